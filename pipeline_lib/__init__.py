@@ -1,0 +1,3 @@
+"""Reelmill's library: everything that the pipeline's stages do, importable piece by piece."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,56 @@
+"""What a stage says in the terminal."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from tqdm import tqdm
+
+_LISTED = 10
+
+
+def say(message: str) -> None:
+    tqdm.write(message)
+    sys.stdout.flush()
+
+
+def count(number: int, noun: str) -> str:
+    plural = "es" if noun.endswith(("ch", "s")) else "s"
+    return f"{number:,} {noun}{'' if number == 1 else plural}"
+
+
+def listing(paths: Sequence[str], reasons: Sequence[str], full_list: str) -> str:
+    """The first few paths with their reasons, each on a new line, and where to find the rest."""
+    pairs = zip(paths[:_LISTED], reasons[:_LISTED], strict=True)
+    lines = [f"\n  {_printable(path)}: {_printable(reason)}" for path, reason in pairs]
+    if len(paths) > _LISTED:
+        lines.append(f"\n  and {len(paths) - _LISTED:,} more{f', in {full_list}' if full_list else ''}")
+    return "".join(lines)
+
+
+def _printable(text: str) -> str:
+    """A file's name must not move the cursor or start a line."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
+def progress(label: str, total: float, *, done: float = 0, counted: bool = True, shown: bool = True) -> tqdm:
+    """A bar with the time left. In a log file it prints every half minute."""
+    position = "{n_fmt}/{total_fmt} " if counted else ""
+    return tqdm(
+        desc=label,
+        total=total,
+        initial=done,
+        disable=not shown or total == 0,
+        mininterval=0.2 if sys.stderr.isatty() else 30,
+        maxinterval=60,
+        smoothing=0.05,
+        dynamic_ncols=True,
+        bar_format="{l_bar}{bar}| " + position + "[{elapsed}, {remaining} left{postfix}]",
+    )
+
+
+def quiet_libraries() -> None:
+    """Keep the model libraries' advice out of the terminal, unless the user has set their variables."""
+    os.environ.setdefault("DIFFUSERS_VERBOSITY", "error")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")

@@ -1,0 +1,98 @@
+"""Writes that appear whole or not at all, and locks."""
+
+import json
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pipeline_lib.errors import ReelmillError
+
+PARTIAL_SUFFIX = ".partial"
+
+
+def partial_path(target: Path) -> Path:
+    """A name beside `target` that no other writer, on any machine, will choose."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    return target.with_name(f".{target.name}.{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+
+
+def publish(partial: Path, target: Path) -> None:
+    """Flush a finished file or folder to disk, then give it its real name."""
+    for path in [partial, *partial.rglob("*")]:
+        if path.is_file():
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
+    if partial.is_dir() and target.is_dir():
+        shutil.rmtree(target)
+    partial.replace(target)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic(target: Path) -> Iterator[Path]:
+    """Yield a path at which to make a file or folder; it becomes `target` if the block succeeds."""
+    partial = partial_path(target)
+    try:
+        yield partial
+        publish(partial, target)
+    finally:
+        remove(partial)
+
+
+def safe_name(text: str) -> str:
+    """A user's text as part of a file name."""
+    return "-".join(re.findall(r"[a-z0-9]+", text.lower()))[:48].strip("-") or "untitled"
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as partial:
+        partial.write_bytes(text.encode())
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ReelmillError(f"{path} is not valid JSON ({error}). Restore it from its source.") from error
+
+
+def check_format(path: Path, found: object, known: int) -> None:
+    """Refuse stored data of another format version rather than misread it."""
+    if str(found) != str(known):
+        raise ReelmillError(
+            f"{path} has format version {found}, and this Reelmill reads version {known}. "
+            "Upgrade Reelmill to the version that wrote it."
+        )
+
+
+@contextmanager
+def locked(path: Path, waiting: str) -> Iterator[None]:
+    """Hold a lock that a killed process gives up; say `waiting` if another process has it."""
+    from filelock import FileLock, Timeout  # Slow to import, and most stages take no lock.
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(path)
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        print(waiting, flush=True)
+        lock.acquire(poll_interval=0.5)
+    try:
+        yield
+    finally:
+        lock.release()
