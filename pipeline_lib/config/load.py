@@ -1,0 +1,105 @@
+"""Read `params.yaml` and find all that is wrong with it in one pass."""
+
+import copy
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from pipeline_lib.config.explain import Location, Problem, explain
+from pipeline_lib.config.schema import SCRATCH, Buckets, Params
+from pipeline_lib.errors import ReelmillError, first_line
+
+
+class ParamsError(ReelmillError):
+    def __init__(self, path: Path, problems: Iterable[Problem]) -> None:
+        lines = [f"\n  {problem}" for problem in problems]
+        super().__init__(f"{path.name} has {len(lines)} error{'s' * (len(lines) > 1)}:{''.join(lines)}")
+
+
+def load_params(path: str | os.PathLike[str] = "params.yaml") -> Params:
+    """Checks all that can be checked without looking at the model or the footage."""
+    params, problems = read_params(Path(path))
+    if problems:
+        raise ParamsError(Path(path), problems)
+    return params
+
+
+def read_params(path: Path) -> tuple[Params, list[Problem]]:
+    """The params, with defaults in place of bad values so that checking can go on, and the problems."""
+    raw = _read_yaml(path)
+    try:
+        params, problems = Params.model_validate(raw), []
+    except ValidationError as error:
+        problems = explain(error)
+        params = Params.model_validate(_without(raw, [problem.location for problem in problems]))
+    faulty = [problem.location for problem in problems]
+    for problem, *others in _conflicts(params):
+        keys = [problem.location, *others]
+        if not any(bad[: len(key)] == key or key[: len(bad)] == bad for bad in faulty for key in keys):
+            problems.append(problem)
+    return params, problems
+
+
+def _read_yaml(path: Path) -> dict[Any, Any]:
+    try:
+        # ruamel.yaml, as in DVC: PyYAML would read 1e-5 as text and 16:9 as a number.
+        raw = YAML(typ="safe", pure=True).load(path.read_bytes())
+    except FileNotFoundError as error:
+        raise ReelmillError(f"{path} does not exist. Run this in a project; `reelmill init` makes one.") from error
+    except MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ReelmillError(f"{path.name}{line}: {error.problem}. Correct the YAML there.") from error
+    except (YAMLError, ValueError) as error:
+        raise ReelmillError(f"{path.name} cannot be read: {first_line(error)}. Save it as UTF-8 YAML.") from error
+    if not isinstance(raw, dict | None):
+        raise ReelmillError(f"{path.name} should hold `key: value` lines. `reelmill init` writes an example.")
+    return raw or {}
+
+
+def _without(raw: dict[Any, Any], locations: list[Location]) -> dict[Any, Any]:
+    raw = copy.deepcopy(raw)
+    for location in locations:
+        if location[:2] == ("buckets", "table") and len(location) > 2:
+            # Mend the row where it stands, so that the other rows keep their numbers.
+            table, row = raw["buckets"]["table"], int(location[2])
+            sound = Buckets().table[0].model_dump()
+            kept = {key: table[row][key] for key in sound if len(location) > 3 and key in table[row]}
+            table[row] = sound | {key: value for key, value in kept.items() if key != location[3]}
+            continue
+        holder = raw
+        for part, following in zip(location, (*location[1:], None), strict=True):
+            if following is None or not isinstance(holder.get(part), dict) or following not in holder[part]:
+                holder.pop(part, None)
+                break
+            holder = holder[part]
+    return raw
+
+
+def _conflicts(params: Params) -> Iterator[tuple[Problem, *tuple[Location, ...]]]:
+    """Values that are each valid but cannot go together, each with the other keys that it rests on."""
+    train, runtime = params.train, params.runtime
+    if params.model.name == SCRATCH and train.method == "lora":
+        message = "lora adapts trained weights, and model.name is scratch. Nearest valid: full"
+        yield Problem(("train", "method"), message), ("model",)
+    if runtime.processes != "auto" and runtime.processes > train.batches_per_step:
+        message = (
+            f"{runtime.processes} processes cannot share the {train.batches_per_step} micro-batches of a step. "
+            f"Nearest valid: {train.batches_per_step}, or raise train.batches_per_step to {runtime.processes}"
+        )
+        yield Problem(("runtime", "processes"), message), ("train", "batches_per_step")
+    if runtime.plugin == "single" and runtime.processes not in ("auto", 1):
+        message = f"single runs one process, and runtime.processes is {runtime.processes}. Nearest valid: ddp"
+        yield (Problem(("runtime", "plugin"), message),)
+    if params.export.weights == "ema" and not train.ema.enabled:
+        yield (Problem(("export", "weights"), "train.ema.enabled is false. Nearest valid: raw"),)
+    seen: dict[tuple[int, int], int] = {}
+    for row, bucket in enumerate(params.buckets.table):
+        first = seen.setdefault((bucket.resolution, bucket.frames), row)
+        if first != row:
+            message = f"has the resolution and frames of row {first}. Remove one of them"
+            yield Problem(("buckets", "table", row), message), ("buckets", "table", first)

@@ -1,0 +1,203 @@
+"""Every key of `params.yaml`, with its type and default. The file's comments say what each means."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+
+def _not_a_switch(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _ratio(text: str) -> str:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?):(\d+(?:\.\d+)?)", text)
+    if not match or not all(float(side) for side in match.groups()):
+        raise ValueError('should be width:height, such as "16:9"')
+    return text
+
+
+def _distinct(values: list[str]) -> list[str]:
+    if len(set(values)) < len(values):
+        raise ValueError("should name each entry once")
+    return values
+
+
+def _prompts(value: Any) -> Any:
+    return value if value == "auto" else _as_list(value)
+
+
+_NUMBER = BeforeValidator(_not_a_switch)
+Positive = Annotated[int, Field(ge=1), _NUMBER]
+Count = Annotated[int, Field(ge=0), _NUMBER]
+Seed = Annotated[int, Field(ge=0, le=2**32 - 1), _NUMBER]
+Amount = Annotated[float, Field(ge=0), _NUMBER]
+Rate = Annotated[float, Field(gt=0), _NUMBER]
+Probability = Annotated[float, Field(ge=0, le=1), _NUMBER]
+BelowOne = Annotated[float, Field(ge=0, lt=1), _NUMBER]
+Name = Annotated[str, Field(min_length=1)]
+Names = Annotated[list[Name], Field(min_length=1), BeforeValidator(_as_list), AfterValidator(_distinct)]
+Auto = Literal["auto"]
+
+DEMO = "demo"
+SCRATCH = "scratch"
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class Data(Section):
+    source: Names = [DEMO]
+    default_caption: str | None = None
+    seed: Seed = 0
+
+
+class Scratch(Section):
+    layers: Positive = 3
+    heads: Positive = 4
+    head_dim: Annotated[int, Field(ge=6, multiple_of=2), _NUMBER] = 24
+    ffn_dim: Positive = 256
+
+
+class Model(Section):
+    name: Name = SCRATCH
+    scratch: Scratch = Scratch()
+
+
+class Optimizer(Section):
+    name: Literal["adamw"] = "adamw"
+    lr: Rate = 0.002
+    betas: tuple[BelowOne, BelowOne] = (0.9, 0.99)
+    eps: Rate = 1e-8
+    weight_decay: Amount = 0.0
+
+
+class Lora(Section):
+    rank: Positive = 32
+    alpha: Rate = 32.0
+    targets: Names = ["to_q", "to_k", "to_v", "to_out.0"]
+
+
+class Schedule(Section):
+    name: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_steps: Count = 50
+
+
+class Timesteps(Section):
+    distribution: Literal["uniform", "logit_normal"] = "uniform"
+    shift: Rate = 5.0
+
+
+class Ema(Section):
+    enabled: bool = True
+    decay: BelowOne = 0.9999
+
+
+class Masks(Section):
+    identity: Probability = 1.0  # takes whatever other masks leave
+
+
+class Train(Section):
+    method: Literal["lora", "full"] = "full"
+    steps: Positive = 1200
+    batches_per_step: Positive = 2
+    optimizer: Optimizer = Optimizer()
+    lora: Lora = Lora()
+    schedule: Schedule = Schedule()
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    tf32: bool = True
+    max_grad_norm: Amount = 1.0
+    caption_dropout: Probability = 0.1
+    timesteps: Timesteps = Timesteps()
+    ema: Ema = Ema()
+    masks: Masks = Masks()
+    run_tag: str = ""
+
+    @property
+    def adapter(self) -> Lora | None:
+        return self.lora if self.method == "lora" else None
+
+
+class Bucket(Section):
+    resolution: Positive
+    frames: Positive
+    batch_size: Positive = 1
+    keep_prob: Probability = 1.0
+
+
+class Buckets(Section):
+    table: Annotated[list[Bucket], Field(min_length=1)] = [
+        Bucket(resolution=64, frames=9, batch_size=8),
+        Bucket(resolution=64, frames=1, batch_size=8),
+    ]
+    fps: Annotated[float, Field(ge=0.01, le=1000), _NUMBER] = 8.0
+    frame_interval: Positive | None = None
+    max_windows: Positive = 4
+    aspect_ratios: Annotated[
+        list[Annotated[str, AfterValidator(_ratio)]], Field(min_length=1), BeforeValidator(_as_list)
+    ] = ["1:1", "4:3", "3:4", "16:9", "9:16"]
+
+
+class Curate(Section):
+    holdout: BelowOne = 0.1
+    enabled: bool = True
+
+
+class Evaluate(Section):
+    prompts: Annotated[Auto | list[str], BeforeValidator(_prompts)] = "auto"
+    samples_per_prompt: Count = 2
+    steps: Positive = 20
+    guidance: Annotated[float, Field(ge=1), _NUMBER] = 2.0
+    negative_prompt: str = ""
+    frames: Positive | None = None
+    height: Positive | None = None
+    width: Positive | None = None
+    loss_timesteps: Positive = 8
+    loss_samples: Positive = 64
+
+
+class Runtime(Section):
+    processes: Auto | Positive = "auto"
+    plugin: Literal["auto", "single", "ddp"] = "auto"
+    store: Name = "data/store"
+    checkpoint_every: Positive = 500
+    keep_checkpoints: Positive = 2
+    max_batch: Positive | None = None
+    tuned: Auto | bool = "auto"
+    activation_checkpointing: Auto | bool = "auto"
+    workers: Auto | Positive = "auto"
+    retry_failed: bool = False
+    sp_size: Literal[1] = 1
+
+
+class Extract(Section):
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+
+
+class Preview(Section):
+    count: Count = 4
+
+
+class Export(Section):
+    weights: Literal["auto", "raw", "ema"] = "auto"
+
+
+class Params(Section):
+    data: Data = Data()
+    model: Model = Model()
+    train: Train = Train()
+    buckets: Buckets = Buckets()
+    curate: Curate = Curate()
+    evaluate: Evaluate = Evaluate()
+    runtime: Runtime = Runtime()
+    seed: Seed = 0
+    extract: Extract = Extract()
+    preview: Preview = Preview()
+    export: Export = Export()
