@@ -1,0 +1,97 @@
+"""From a decoded frame's pixel format and colour tags to 8-bit sRGB."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from av.video.codeccontext import VideoCodecContext
+from av.video.frame import VideoFrame
+from av.video.reformatter import ColorRange, Colorspace, ColorTrc, Interpolation, VideoReformatter
+
+from pipeline_lib.media.info import Size
+
+_UNTAGGED = 2
+_MATRICES = {  # by the codes of ITU-T H.273
+    1: Colorspace.ITU709,
+    4: Colorspace.FCC,
+    5: Colorspace.ITU601,
+    6: Colorspace.ITU601,
+    7: Colorspace.SMPTE240M,
+    9: Colorspace.BT2020,
+    10: Colorspace.BT2020,
+}
+_HD_SIDE = 1280
+_SCALER = Interpolation.AREA | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
+_WHITE_NITS = 203  # where ITU-R BT.2408 puts diffuse white
+_KNEE = 0.75
+_BT2020_LUMA = np.array([0.2627, 0.6780, 0.0593], np.float32)
+_BT2020_TO_BT709 = np.array(
+    [[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]], np.float32
+)
+
+
+@dataclass(frozen=True)
+class ColourTags:
+    matrix: int
+    range: int
+    transfer: int
+
+    @classmethod
+    def of(cls, tagged: VideoFrame | VideoCodecContext) -> "ColourTags":
+        return cls(tagged.colorspace, tagged.color_range, tagged.color_trc)
+
+
+class ToRgb:
+    """Converts and resizes in one pass. The container's tags count where the frames have none."""
+
+    def __init__(self, container_tags: ColourTags) -> None:
+        self._fallback = container_tags
+        self._reformatter = VideoReformatter()
+
+    def __call__(self, frame: VideoFrame, size: Size) -> np.ndarray:
+        own, fallback = ColourTags.of(frame), self._fallback
+        untagged = Colorspace.ITU709 if max(frame.width, frame.height) >= _HD_SIDE else Colorspace.ITU601
+        matrix = _MATRICES.get(own.matrix, _MATRICES.get(fallback.matrix, untagged))
+        transfer = fallback.transfer if own.transfer == _UNTAGGED else own.transfer
+        is_hdr = transfer in (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)
+        has_alpha = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
+        pixels = self._reformatter.reformat(
+            frame,
+            height=size[0],
+            width=size[1],
+            format="gbrpf32le" if is_hdr else "rgba" if has_alpha else "rgb24",
+            src_colorspace=matrix,
+            src_color_range=own.range or fallback.range,
+            dst_color_range=ColorRange.JPEG,
+            interpolation=_SCALER,
+            threads=1,
+        ).to_ndarray()
+        if is_hdr:
+            return _tone_map(_pq_nits(pixels) if transfer == ColorTrc.SMPTE2084 else _hlg_nits(pixels))
+        return on_black(pixels) if has_alpha else pixels
+
+
+def on_black(rgba: np.ndarray) -> np.ndarray:
+    return ((rgba[..., :3].astype(np.uint16) * rgba[..., 3:] + 127) // 255).astype(np.uint8)
+
+
+def _pq_nits(signal: np.ndarray) -> np.ndarray:
+    """The PQ curve of ITU-R BT.2100."""
+    root = np.clip(signal, 0, 1) ** (1 / 78.84375)
+    return 10_000 * (np.maximum(root - 0.8359375, 0) / (18.8515625 - 18.6875 * root)) ** (1 / 0.1593017578125)
+
+
+def _hlg_nits(signal: np.ndarray) -> np.ndarray:
+    """The HLG curve of ITU-R BT.2100, on a display of 1,000 nits."""
+    signal = np.clip(signal, 0, 1)
+    bright = (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12
+    scene = np.where(signal <= 0.5, signal**2 / 3, bright)
+    return 1000 * (scene @ _BT2020_LUMA)[..., None] ** 0.2 * scene
+
+
+def _tone_map(nits: np.ndarray) -> np.ndarray:
+    """Leave the picture alone below the knee, and roll highlights off above it with their hue kept."""
+    light = np.maximum(nits / _WHITE_NITS @ _BT2020_TO_BT709.T, 0)
+    peak = np.maximum(light.max(-1, keepdims=True), _KNEE)
+    over, room = peak - _KNEE, 1 - _KNEE
+    light *= (_KNEE + room * over / (over + room)) / peak
+    return np.rint(255 * light ** (1 / 2.4)).astype(np.uint8)

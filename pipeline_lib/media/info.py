@@ -1,0 +1,30 @@
+"""What is known of a media file."""
+
+from dataclasses import dataclass
+
+from pipeline_lib.errors import ReelmillError
+
+# Matroska rounds timestamps to milliseconds, so a frame may begin that much after its true time.
+TIME_SLACK_S = 0.00101
+
+Size = tuple[int, int]
+"""Height and width, in pixels."""
+
+
+class MediaError(ReelmillError):
+    """A file that cannot be used. `reason` holds no path, so that it can go into a table."""
+
+    def __init__(self, reason: str, path: object = None) -> None:
+        super().__init__(reason if path is None else f"{path}: {reason}")
+        self.reason = reason
+
+
+@dataclass(frozen=True)
+class MediaInfo:
+    """Sizes are as displayed. A still has one frame and no duration."""
+
+    is_image: bool
+    width: int
+    height: int
+    frames: int
+    duration: float

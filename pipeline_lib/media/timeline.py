@@ -1,0 +1,91 @@
+"""When each frame of a video is shown, found by demuxing: headers lie about counts and durations."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import av
+import numpy as np
+from av.container import InputContainer
+from av.stream import Disposition
+from av.video.stream import VideoStream
+
+from pipeline_lib.media.info import MediaError
+
+# Containers that hold their own frames. Playlists are left out: they open other files and URLs.
+_CONTAINERS = "mov,matroska,avi,mpegts,mpeg,mpegvideo,flv,asf,ogg,gif,mxf,nut,ivf,yuv4mpegpipe,dv,rm,mp3,wav,flac,aac"
+_SHORTFALL_S = 0.25
+
+
+@dataclass(frozen=True)
+class Timeline:
+    ticks: np.ndarray  # each frame's timestamp, sorted
+    tick_s: float
+    duration: float
+    stamped: bool  # False if a decoded frame's timestamp says nothing of when it is shown
+
+    @property
+    def times(self) -> np.ndarray:
+        return (self.ticks - self.ticks[0]) * self.tick_s
+
+
+@contextmanager
+def open_video(path: Path) -> Iterator[tuple[InputContainer, VideoStream]]:
+    options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "file"}
+    try:
+        container = av.open(f"file:{path}", metadata_errors="replace", container_options=options)
+    except av.FFmpegError as error:
+        raise MediaError(
+            "not a video or image in a known format, or its header is damaged; convert it or fetch it again"
+        ) from error
+    with container:
+        streams = [each for each in container.streams.video if not each.disposition & Disposition.attached_pic]
+        if not streams:
+            raise MediaError("it has no video stream")
+        if streams[0].codec_context is None:
+            raise MediaError("its video codec is unknown; convert it to H.264")
+        try:
+            yield container, streams[0]
+        except av.FFmpegError as error:
+            if isinstance(error, MemoryError):
+                raise
+            raise MediaError(f"its video is damaged ({error.strerror}); re-encode or replace it") from error
+
+
+def read_timeline(container: InputContainer, stream: VideoStream, first_tick: int | None) -> Timeline:
+    """`first_tick` is the timestamp of the first frame that decodes; a capture may start before it."""
+    by_dts = container.format.name == "avi"
+    stamps: list[tuple[int, int]] = []  # timestamp and length, in file order
+    end_s, ends_corrupt, stamped = 0.0, False, True
+    for packet in container.demux():
+        tick = packet.dts if by_dts or packet.pts is None else packet.pts
+        if tick is not None:
+            end_s = max(end_s, float((tick + (packet.duration or 0)) * packet.time_base))
+        if packet.size == 0 or packet.stream.index != stream.index:
+            continue
+        ends_corrupt = packet.is_corrupt
+        stamped &= packet.pts is not None
+        if tick is None:
+            tick = sum(stamps[-1]) if stamps else 0
+        if not packet.is_discard:
+            stamps.append((tick, packet.duration or 0))
+    if not stamps:
+        raise MediaError("its video stream has no frames")
+
+    ticks = np.array([tick for tick, _ in stamps], np.int64)
+    # With B-frames, true timestamps are out of order in the file. Rising ones only count packets.
+    stamped &= not (stream.codec_context.has_b_frames and bool((np.diff(ticks) >= 0).all()))
+    if stamped and first_tick is not None and first_tick <= ticks.max():
+        ticks = ticks[ticks >= first_tick]
+    ticks = np.sort(ticks)
+    tick_s = float(stream.time_base or 0)
+    usual = np.median(np.diff(ticks)) if len(ticks) > 1 else 1 / float(stream.guessed_rate or 25) / tick_s
+    last_length = max(stamps)[1] or usual
+
+    promised_s = (container.duration or 0) / av.time_base
+    if by_dts:  # The demuxer shrinks an AVI's duration to match the bytes that are left.
+        promised_s = stream.frames * tick_s
+    if ends_corrupt or promised_s - end_s > max(_SHORTFALL_S, 2 * float(np.diff(ticks).max(initial=0)) * tick_s):
+        raise MediaError(f"it is cut short: it ends at {end_s:.2f} s of {promised_s:.2f} s; fetch it again")
+    return Timeline(ticks, tick_s, round(float(ticks[-1] + last_length - ticks[0]) * tick_s, 6), stamped)

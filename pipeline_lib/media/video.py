@@ -1,0 +1,138 @@
+"""Decode chosen frames of a video, upright and with square pixels."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import av
+import numpy as np
+from av.container import InputContainer
+from av.video.codeccontext import VideoCodecContext
+from av.video.frame import VideoFrame
+from av.video.stream import VideoStream
+
+from pipeline_lib.media.colour import ColourTags, ToRgb
+from pipeline_lib.media.info import MediaError, MediaInfo, Size
+from pipeline_lib.media.timeline import open_video, read_timeline
+
+# FFmpeg's own VP8 and VP9 decoders ignore the alpha plane.
+_ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
+_SEEK_BACKOFFS_S = (0, 2, 20)
+_WORTH_A_SEEK_S = 10
+_MISSING_AT_END = 2  # Some encoders close a stream with packets that hold no picture.
+
+
+@dataclass(frozen=True)
+class _Orientation:
+    transpose: bool = False
+    flip_x: bool = False
+    flip_y: bool = False
+
+    @classmethod
+    def of(cls, frame: VideoFrame) -> "_Orientation":
+        """From the display matrix itself, since `frame.rotation` takes a mirror for a half turn."""
+        data = frame.side_data.get("DISPLAYMATRIX")
+        if data is None:
+            return cls()
+        a, b, _, c, d = np.frombuffer(bytes(data), np.int32)[:5].tolist()
+        # The matrix shows (x, y) at (a·x + c·y, b·x + d·y).
+        return cls(True, c < 0, b < 0) if abs(b) > abs(a) else cls(False, a < 0, d < 0)
+
+    def turn(self, size: Size) -> Size:
+        return (size[1], size[0]) if self.transpose else size
+
+    def apply(self, pixels: np.ndarray) -> np.ndarray:
+        pixels = pixels.swapaxes(0, 1) if self.transpose else pixels
+        return pixels[:: -1 if self.flip_y else 1, :: -1 if self.flip_x else 1]
+
+
+class Video:
+    """Holds what was learned of the file, not an open handle, so threads can share it."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with open_video(path) as (container, stream):
+            self._tags = ColourTags.of(stream.codec_context)  # Decoding overwrites them.
+            first = next(_decode(container, stream), None)
+            if first is None:
+                raise MediaError("no frame of it decodes; re-encode or replace it")
+            self._orientation = _Orientation.of(first)
+            stored = first.height, round(first.width * (stream.sample_aspect_ratio or 1))
+            first_tick = first.pts
+        with open_video(path) as (container, stream):
+            self._timeline = read_timeline(container, stream, first_tick)
+        height, width = self._orientation.turn(stored)
+        self.times = self._timeline.times
+        self.info = MediaInfo(False, width, height, len(self.times), self._timeline.duration)
+
+    def pictures(self, indexes: list[int], size: Size) -> Iterator[np.ndarray]:
+        """The frames at rising `indexes`, resized to `size`."""
+        to_rgb = ToRgb(self._tags)
+        gaps = np.flatnonzero(np.diff(self.times[indexes]) > _WORTH_A_SEEK_S) + 1
+        for run in np.split(np.array(indexes), gaps if self._timeline.stamped else []):
+            for frame in self._frames(run.tolist()):
+                if frame.is_corrupt:
+                    raise MediaError("its video is damaged (a frame decodes in part); re-encode or replace it")
+                yield self._orientation.apply(to_rgb(frame, self._orientation.turn(size)))
+
+    def _frames(self, indexes: list[int]) -> Iterator[VideoFrame]:
+        numbered = self._numbered_from(indexes[0])
+        number, shown = next(numbered, (0, None))
+        upcoming = None
+        for index in indexes:
+            while number < index:
+                upcoming = upcoming or next(numbered, None)
+                if upcoming is None or upcoming[0] > index:
+                    break
+                (number, shown), upcoming = upcoming, None
+            if shown is None or index - number > _MISSING_AT_END:
+                raise MediaError(f"the frame at {self.times[index]:.2f} s does not decode; re-encode or replace it")
+            yield shown
+
+    def _numbered_from(self, index: int) -> Iterator[tuple[int, VideoFrame]]:
+        """Frames with their indexes, from `index` or earlier. A seek may land late, so it is checked."""
+        line = self._timeline
+        earlier = [line.ticks[index] - round(seconds / line.tick_s) for seconds in _SEEK_BACKOFFS_S]
+        for tick in [tick for tick in earlier if tick > line.ticks[0] and line.stamped]:
+            with open_video(self._path) as (container, stream):
+                try:
+                    # The first frame names the encoder, and old x264 streams decode wrongly without that.
+                    next(_decode(container, stream), None)
+                    container.seek(int(tick), stream=stream)
+                    numbered = self._number(_decode(container, stream))
+                    first = next(numbered, None)
+                except av.FFmpegError:
+                    continue
+                if first is not None and first[0] <= index and first[1].key_frame:
+                    yield first
+                    yield from numbered
+                    return
+        with open_video(self._path) as (container, stream):
+            frames = _decode(container, stream)
+            yield from self._number(frames) if line.stamped else enumerate(frames)
+
+    def _number(self, frames: Iterator[VideoFrame]) -> Iterator[tuple[int, VideoFrame]]:
+        for frame in frames:
+            if frame.pts is not None:
+                yield int(np.searchsorted(self._timeline.ticks, frame.pts, "right")) - 1, frame
+
+
+def _decode(container: InputContainer, stream: VideoStream) -> Iterator[VideoFrame]:
+    decoder = stream.codec_context
+    has_alpha = any(key.lower() == "alpha_mode" and value == "1" for key, value in stream.metadata.items())
+    if has_alpha and decoder.name in _ALPHA_DECODERS:
+        replacement = av.CodecContext.create(_ALPHA_DECODERS[decoder.name], "r")
+        assert isinstance(replacement, VideoCodecContext)
+        decoder = replacement
+    if not decoder.is_open:
+        decoder.thread_count = 1  # Callers decode several files at once.
+    started = False
+    for packet in container.demux(stream):
+        started |= packet.is_keyframe
+        if packet.size:
+            try:
+                yield from decoder.decode(packet)
+            except av.InvalidDataError:
+                if started:
+                    raise
+    yield from decoder.decode(None)

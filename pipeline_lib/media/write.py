@@ -1,0 +1,43 @@
+"""Write uint8 [T, H, W, 3] frames as MP4 or GIF."""
+
+from pathlib import Path
+
+import imageio.v3 as iio
+import numpy as np
+from einops import rearrange
+
+from pipeline_lib.media.read import read_all
+
+_BT601 = 6
+_OVERVIEW_WIDTH, _GAP = 800, 2
+
+
+def write_mp4(path: Path, frames: np.ndarray, fps: float) -> None:
+    """H.264 that browsers play. Height and width must be even."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with iio.imopen(path, "w", plugin="pyav") as file:
+        file.init_video_stream("libx264", fps=float(fps), pixel_format="yuv420p")
+        # imageio has no argument for these. It converts with the BT.601 matrix, which a player would
+        # not assume of an untagged HD file. One thread gives the same bytes on every machine.
+        assert file._video_stream is not None
+        encoder = file._video_stream.codec_context
+        encoder.options = {"crf": "14"}
+        encoder.colorspace, encoder.thread_count = _BT601, 1
+        for frame in frames:
+            file.write_frame(frame)
+
+
+def write_gif(path: Path, frames: np.ndarray, fps: float) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    delay_ms = max(20, 10 * round(100 / fps))  # GIF counts in hundredths of a second.
+    iio.imwrite(path, frames, plugin="pillow", extension=".gif", is_batch=True, duration=delay_ms, loop=0)
+
+
+def write_overview(path: Path, videos: list[Path], fps: float) -> None:
+    """Videos of one shape as one GIF, in rows with white lines between them; blank if there are none."""
+    columns = 8 if len(videos) > 16 else min(4, len(videos) or 1)
+    cells = [read_all(video, _OVERVIEW_WIDTH // columns) for video in videos] or [np.full((1, 8, 8, 3), 255, np.uint8)]
+    padding = ((0, -len(cells) % columns), (0, 0), (0, _GAP), (0, _GAP), (0, 0))
+    padded = np.pad(np.stack(cells), padding, constant_values=255)
+    grid = rearrange(padded, "(row column) t h w c -> t (row h) (column w) c", column=columns)
+    write_gif(path, grid[:, :-_GAP, :-_GAP], fps)
