@@ -1,0 +1,73 @@
+"""The demo's footage, moving shapes, and a judge that reads colour and direction from pixels."""
+
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+
+from pipeline_lib.console import say
+from pipeline_lib.fileio import atomic, locked
+
+COLOURS = {"red": (230, 50, 50), "green": (50, 210, 70), "blue": (60, 90, 240), "yellow": (235, 220, 50)}
+DIRECTIONS = {"left": (0, -1), "right": (0, 1), "up": (-1, 0), "down": (1, 0)}  # as (y, x)
+SHAPES = ("circle", "square")
+
+PROMPTS = {
+    f"a {colour} {SHAPES[(row + column) % 2]} moving {direction}": (colour, direction)
+    for (row, colour), (column, direction) in product(enumerate(COLOURS), enumerate(DIRECTIONS))
+}
+
+_GROUND = 20
+_RADIUS_PX, _SPEED_PX, _FRAMES, _FPS = 12, 4, 9, 8
+_SIZES = [(64, 64)] * 8 + [(64, 112)]  # one clip of each per caption
+_LEAST_TRAVEL_PX = 8
+
+
+def ensure_demo(folder: Path, lock_file: Path) -> None:
+    """Write the footage unless it is there."""
+    with locked(lock_file, "Another run is writing the demo's footage; waiting for it."):
+        if not (folder.is_dir() and any(folder.iterdir())):
+            say("Writing the demo's footage")
+            with atomic(folder) as partial:
+                _write(partial)
+
+
+def _write(folder: Path) -> None:
+    import imageio.v3 as iio  # Only the first run needs these.
+
+    from pipeline_lib.media.write import write_mp4
+
+    rng = np.random.default_rng(0)
+    for colour, shape in product(COLOURS, SHAPES):
+        for direction, (number, size) in product(DIRECTIONS, enumerate(_SIZES)):
+            path = folder / f"{colour}-{shape}-{direction}-{number}.mp4"
+            write_mp4(path, draw(colour, shape, direction, size, rng), _FPS)
+            path.with_suffix(".txt").write_text(f"a {colour} {shape} moving {direction}\n")
+        for direction in ("left", "up"):
+            path = folder / f"{colour}-{shape}-still-{direction}.png"
+            iio.imwrite(path, draw(colour, shape, direction, _SIZES[0], rng)[_FRAMES // 2])
+            path.with_suffix(".txt").write_text(f"a {colour} {shape}\n")
+
+
+def draw(colour: str, shape: str, direction: str, size: tuple[int, int], rng: np.random.Generator) -> np.ndarray:
+    """uint8 [T, H, W, 3] of one shape that stays in view."""
+    heading = np.array(DIRECTIONS[direction])
+    margin = _RADIUS_PX + np.abs(heading) * _SPEED_PX * (_FRAMES // 2)
+    middle = rng.uniform(margin, np.array(size) - margin)
+    centres = middle + heading * _SPEED_PX * (np.arange(_FRAMES)[:, None] - _FRAMES // 2)
+    offsets = np.indices(size) + 0.5 - centres[:, :, None, None]
+    distance = np.linalg.norm(offsets, ord=2 if shape == "circle" else np.inf, axis=1)
+    cover = np.clip(_RADIUS_PX + 0.5 - distance, 0, 1)[..., None]
+    return np.rint(_GROUND + cover * (np.array(COLOURS[colour]) - _GROUND)).astype(np.uint8)
+
+
+def judge(frames: np.ndarray) -> tuple[str | None, str | None]:
+    """The colour and direction seen in uint8 [T, H, W, 3]; None where there is none to see."""
+    lit = frames.max(-1) > 110
+    if not (lit[0].any() and lit[-1].any()):
+        return None, None
+    seen = frames[lit].mean(0)
+    colour = min(COLOURS, key=lambda name: float(np.linalg.norm(seen - COLOURS[name])))
+    travel = np.argwhere(lit[-1]).mean(0) - np.argwhere(lit[0]).mean(0)
+    direction = max(DIRECTIONS, key=lambda name: float(travel @ DIRECTIONS[name]))
+    return colour, direction if travel @ DIRECTIONS[direction] >= _LEAST_TRAVEL_PX else None

@@ -1,0 +1,47 @@
+"""Remember slow facts about files, such as their hashes, for as long as the files stay the same."""
+
+import json
+import time
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from pipeline_lib.fileio import write_text
+
+_SECOND_NS = 10**9
+
+
+class FileCache:
+    """Only a cache: if it is lost, damaged or overwritten by another run, files are read again."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._changed = False
+        try:
+            self._entries: dict[str, list[Any]] = json.loads(path.read_bytes())
+        except (FileNotFoundError, ValueError):
+            self._entries = {}
+
+    def get(self, name: str, signature: str) -> Any:
+        entry = self._entries.get(name)
+        return entry[1] if entry and entry[0] == signature else None
+
+    def put(self, name: str, signature: str, value: Any) -> None:
+        """`signature` must have been taken, with `settled` true, before the file was read."""
+        self._entries[name] = [signature, value]
+        self._changed = True
+
+    def save(self, only: Collection[str] | None = None) -> None:
+        if only is not None and any(name not in only for name in self._entries):
+            self._entries = {name: entry for name, entry in self._entries.items() if name in only}
+            self._changed = True
+        if self._changed:
+            write_text(self._path, json.dumps(self._entries))
+            self._changed = False
+
+
+def settled(path: Path) -> bool:
+    """False while another write could fall in the same tick of the file system's clock, unseen."""
+    changed_ns = path.stat().st_ctime_ns
+    tick_ns = _SECOND_NS // 50 if changed_ns % (_SECOND_NS // 100) else 2 * _SECOND_NS
+    return abs(time.time_ns() - changed_ns) > tick_ns

@@ -1,0 +1,41 @@
+"""What lives where in the store."""
+
+from pathlib import Path
+
+from pipeline_lib.fileio import write_text
+from pipeline_lib.hashing import digest
+from pipeline_lib.store.file_cache import FileCache
+from pipeline_lib.store.shelf import Shelf
+
+
+class Store:
+    """`latents` and `text` map keys to safetensors bytes. Their indexes are read on first use."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.latents = Shelf(folder / "latents")
+        self.text = Shelf(folder / "text")
+
+    def create(self) -> None:
+        """Make the store and hide it from git wherever it is, since `dvc exp run` commits what it sees."""
+        for name in ("latents", "text", "runs", "files", "locks"):
+            ignore = self.folder / name / ".gitignore"
+            if not ignore.exists():
+                write_text(ignore, "*\n")
+
+    def refresh(self) -> None:
+        self.latents.refresh()
+        self.text.refresh()
+
+    def __reduce__(self) -> tuple[type["Store"], tuple[Path]]:
+        return Store, (self.folder,)  # A worker reads the indexes itself, if it needs them.
+
+    def run_folder(self, key: str) -> Path:
+        return self.folder / "runs" / key
+
+    def lock_file(self, name: str) -> Path:
+        return self.folder / "locks" / f"{name}.lock"
+
+    def file_cache(self, kind: str, folder: Path) -> FileCache:
+        """What has been learned about the files under `folder`."""
+        return FileCache(self.folder / "files" / f"{kind}-{digest(str(folder.resolve()))}.json")

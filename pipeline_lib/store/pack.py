@@ -1,0 +1,100 @@
+"""The pack file: items, then their index, then JSON metadata, then a footer. See docs/store.md."""
+
+import json
+import os
+import struct
+import time
+import uuid
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from types import TracebackType
+from typing import BinaryIO, Self
+
+import numpy as np
+
+from pipeline_lib.fileio import check_format, partial_path, publish
+
+FORMAT_VERSION = 1
+ENTRY = np.dtype([("key", "S32"), ("offset", "<u8"), ("size", "<u8"), ("crc", "<u4"), ("failed", "?")])
+_FOOTER = struct.Struct("<QQII8s")  # entries, metadata bytes, CRC-32 of index and metadata, version, magic
+_MAGIC = b"REELPACK"
+
+
+class DamagedPack(Exception):
+    pass
+
+
+def read_index(path: Path) -> tuple[np.ndarray, dict[str, object]]:
+    """The entries and the metadata, without touching the items."""
+    with path.open("rb") as file:
+        body_size = file.seek(0, os.SEEK_END) - _FOOTER.size
+        if body_size < 0:
+            raise DamagedPack
+        file.seek(body_size)
+        entries, metadata_size, crc, version, magic = _FOOTER.unpack(file.read())
+        if magic != _MAGIC:
+            raise DamagedPack
+        check_format(path, version, FORMAT_VERSION)
+        index_size = entries * ENTRY.itemsize
+        if index_size + metadata_size > body_size:
+            raise DamagedPack
+        file.seek(body_size - index_size - metadata_size)
+        tail = file.read(index_size + metadata_size)
+    if zlib.crc32(tail) != crc:
+        raise DamagedPack
+    return np.frombuffer(tail[:index_size], ENTRY), json.loads(tail[index_size:])
+
+
+def read_item(path: Path, entry: np.void) -> bytes:
+    with path.open("rb") as file:
+        file.seek(int(entry["offset"]))
+        payload = file.read(int(entry["size"]))
+    if zlib.crc32(payload) != entry["crc"]:
+        raise DamagedPack
+    return payload
+
+
+class PackWriter:
+    """Closes a pack, and so makes its items visible, once it is large or old. It takes no lock."""
+
+    def __init__(
+        self, folder: Path, metadata: Mapping[str, object], max_bytes: int = 2**29, max_seconds: float = 30
+    ) -> None:
+        self._folder, self._metadata = folder, dict(metadata)
+        self._max_bytes, self._max_seconds = max_bytes, max_seconds
+        self._file: BinaryIO | None = None
+        self._entries: list[tuple[str, int, int, int, bool]] = []
+        self._since = time.monotonic()
+
+    def add(self, key: str, payload: bytes, *, failed: bool = False) -> None:
+        """With `failed`, the payload is the reason why the item cannot be made."""
+        if self._file is None:
+            self._file = partial_path(self._folder / "pack").open("wb")
+        offset = self._file.tell()
+        self._file.write(payload)
+        self._entries.append((key, offset, len(payload), zlib.crc32(payload), failed))
+        if self._file.tell() >= self._max_bytes or time.monotonic() - self._since >= self._max_seconds:
+            self.flush()
+
+    def flush(self) -> None:
+        file, entries = self._file, self._entries
+        self._file, self._entries, self._since = None, [], time.monotonic()
+        if file is None:
+            return
+        try:
+            with file:
+                metadata = json.dumps(self._metadata).encode()
+                tail = np.array(entries, ENTRY).tobytes() + metadata
+                file.write(tail + _FOOTER.pack(len(entries), len(metadata), zlib.crc32(tail), FORMAT_VERSION, _MAGIC))
+            publish(Path(file.name), self._folder / f"{uuid.uuid4().hex}.pack")
+        finally:
+            Path(file.name).unlink(missing_ok=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self.flush()  # After an error too: what was finished is good.

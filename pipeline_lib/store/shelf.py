@@ -1,0 +1,88 @@
+"""A folder of packs, seen as one map from key to item."""
+
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from pipeline_lib.console import say
+from pipeline_lib.errors import ReelmillError
+from pipeline_lib.fileio import PARTIAL_SUFFIX
+from pipeline_lib.store.pack import ENTRY, DamagedPack, PackWriter, read_index, read_item
+
+_ABANDONED_AFTER_S = 24 * 3600
+
+
+@dataclass(frozen=True)
+class _Index:
+    packs: list[Path]
+    keys: np.ndarray  # sorted; of equal keys, a good item comes before a failure
+    entries: np.ndarray
+    pack_numbers: np.ndarray
+
+
+class Shelf:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def keys(self) -> list[str]:
+        """The key of every item and failure held. One that was written twice appears twice."""
+        return self._index.keys.astype(str).tolist()
+
+    def lookup(self, keys: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        """For each key: is the item held, and is a failure to make it held instead."""
+        index, wanted = self._index, np.array(keys, ENTRY["key"])
+        if not len(index.keys):
+            return np.zeros(len(wanted), bool), np.zeros(len(wanted), bool)
+        places = np.searchsorted(index.keys, wanted).clip(max=len(index.keys) - 1)
+        found, failed = index.keys[places] == wanted, index.entries["failed"][places]
+        return found & ~failed, found & failed
+
+    def read(self, key: str) -> bytes:
+        """The item, or the reason of a failure. A damaged item is marked so that it is made again."""
+        index = self._index
+        place = int(np.searchsorted(index.keys, key.encode()))
+        if place == len(index.keys) or index.keys[place] != key.encode():
+            raise ReelmillError(f"{self.folder} lacks item {key}. Run `dvc repro` to encode it.")
+        pack = index.packs[index.pack_numbers[place]]
+        try:
+            return read_item(pack, index.entries[place])
+        except DamagedPack:
+            pack.with_suffix(f".{key}.damaged").touch()
+            raise ReelmillError(f"item {key} in {pack} is damaged. Run `dvc repro` to encode it again.") from None
+
+    def writer(self, metadata: Mapping[str, object]) -> PackWriter:
+        # A killed writer leaves a file; a living one touches its own far more often than this.
+        for path in self.folder.glob(f".*{PARTIAL_SUFFIX}"):
+            with suppress(FileNotFoundError):
+                if time.time() - path.stat().st_mtime > _ABANDONED_AFTER_S:
+                    path.unlink()
+        return PackWriter(self.folder, metadata)
+
+    def refresh(self) -> None:
+        """See the packs that were closed since the index was read."""
+        self.__dict__.pop("_index", None)
+
+    @cached_property
+    def _index(self) -> _Index:
+        damaged: dict[str, list[bytes]] = {}
+        for marker in self.folder.glob("*.*.damaged"):
+            name, key = marker.name.split(".")[:2]
+            damaged.setdefault(name, []).append(key.encode())
+        packs, parts = [], []
+        for pack in sorted(self.folder.glob("[!.]*.pack")):
+            try:
+                entries, _ = read_index(pack)
+            except DamagedPack:
+                say(f"{pack} is damaged and is passed over, so its items count as missing. You can delete it.")
+                continue
+            packs.append(pack)
+            parts.append(entries[~np.isin(entries["key"], damaged[pack.stem])] if pack.stem in damaged else entries)
+        entries = np.concatenate([np.empty(0, ENTRY), *parts])
+        numbers = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
+        order = np.lexsort((entries["failed"], entries["key"]))
+        return _Index(packs, entries["key"][order], entries[order], numbers[order])
