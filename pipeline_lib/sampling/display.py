@@ -1,0 +1,57 @@
+"""Plans and bucket statistics as text and as charts."""
+
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from pipeline_lib.console import count, listing, say
+from pipeline_lib.errors import ReelmillError
+
+
+def announce_plan(summary: dict[str, Any]) -> None:
+    """Say what the plan holds, or stop if that is nothing to train on."""
+    paths, reasons = ([row[name] for row in summary["dropped"]] for name in ("path", "reason"))
+    if summary["samples"] == summary["held_out_samples"]:
+        others = " Those that fit are all held out (curate.holdout)." if summary["samples"] else ""
+        raise ReelmillError(f"no clip of the training split fits a bucket.{others}{listing(paths, reasons, '')}")
+    say(f"{count(summary['clips'], 'clip')} → {count(summary['samples'], 'sample')}")
+    for note, number in summary["notes"].items():
+        say(f"{note[0].upper()}{note[1:]}: {number:,}")
+    if paths:
+        say(f"Dropped, as they fit no bucket: {len(paths):,}{listing(paths, reasons, 'outputs/plan.json')}")
+
+
+def statistics_table(statistics: dict[str, Any]) -> str:
+    rows = pd.DataFrame(statistics["by_bucket"]).rename(columns={"shape": "H×W×T", "tokens_per_sample": "tokens each"})
+    table = rows.drop(columns="tokens").to_string(index=False, formatters={"crop_loss": "{:.1%}".format})
+    waiting = ", ".join(f"{row['share']:.0%} on {row['world_size']}" for row in statistics["waiting"][1:])
+    return (
+        f"{table}\nAn epoch: {count(statistics['samples'], 'sample')}, {count(statistics['batches'], 'batch')}, "
+        f"{statistics['steps_per_epoch']:g} steps, {count(statistics['tokens'], 'token')}\n"
+        f"Devices would wait: {waiting}"
+    )
+
+
+def write_charts(statistics: dict[str, Any], folder: Path) -> None:
+    from pipeline_lib.charts import BLUE, GREY, as_png, new_chart
+
+    folder.mkdir(parents=True, exist_ok=True)
+    for group, title in {"bucket": "bucket", "shape": "H×W×T", "aspect": "aspect ratio"}.items():
+        rows = pd.DataFrame(statistics[f"by_{group}"])
+        axes = new_chart(f"An epoch by {title}", "count", height_in=1.4 + 0.4 * len(rows))
+        for column, shift, colour in (("samples", -0.2, BLUE), ("batches", 0.2, GREY)):
+            axes.bar_label(axes.barh(rows.index + shift, rows[column], 0.4, color=colour, label=column), padding=3)
+        axes.set_yticks(rows.index, rows[group])
+        axes.invert_yaxis()
+        axes.margins(x=0.1)
+        axes.locator_params(axis="x", integer=True)
+        axes.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+        (folder / f"by_{group}.png").write_bytes(as_png(axes))
+
+    rows = pd.DataFrame(statistics["waiting"])
+    axes = new_chart("Waiting for the slowest device", "devices (micro-batches per step)", "% of the time")
+    labels = [f"{row.world_size} ({row.batches_per_step})" for row in rows.itertuples()]
+    axes.bar_label(axes.bar(labels, 100 * rows["share"], color=BLUE), fmt="%.1f")
+    axes.set_ylim(0, max(5, 115 * rows["share"].max()))
+    (folder / "waiting.png").write_bytes(as_png(axes))

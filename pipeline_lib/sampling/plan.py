@@ -1,0 +1,150 @@
+"""Cut clips into windows, and list each window with every bucket that it can reach."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pipeline_lib.config.schema import Bucket, Buckets
+from pipeline_lib.randomness import ids_of, scramble
+from pipeline_lib.sampling.misfits import why_no_bucket
+from pipeline_lib.sampling.shapes import Grid, bucket_sizes
+from pipeline_lib.tables import SAMPLES
+
+_END_SLACK_S = 0.002  # Rounded durations must not add a frame.
+
+
+@dataclass(frozen=True)
+class Plan:
+    samples: pd.DataFrame
+    dropped: list[dict[str, str]]  # source, path and reason of each clip that fits nowhere
+    notes: dict[str, int]  # what happens to clips that the user may not expect -> how many
+
+    def summary(self) -> dict[str, Any]:
+        first = self.samples[self.samples["choice"] == 0]
+        return {
+            "clips": len(first.drop_duplicates(["source", "path"])),
+            "samples": len(first),
+            "held_out_samples": int((first["split"] == "holdout").sum()),
+            "rows": len(self.samples),
+            "notes": self.notes,
+            "dropped": self.dropped,
+        }
+
+
+@dataclass(frozen=True)
+class _Fit:
+    """How each clip would sit in one row of the bucket table."""
+
+    bucket: Bucket
+    large_enough: np.ndarray
+    long_enough: np.ndarray
+    sizes: np.ndarray  # [clips, 2]
+    aspects: np.ndarray
+
+
+def plan_samples(clips: pd.DataFrame, buckets: Buckets, grid: Grid) -> Plan:
+    # Sorted by content, so that neither ids nor order depend on names. Copies go by their captions.
+    clips = clips[clips["kept"]]
+    clips = clips.assign(text=clips["captions"].map("\n".join))
+    clips = clips.sort_values(["sha256", "start", "text", "source", "path"], ignore_index=True)
+    available = _available_frames(clips, buckets)
+    fits = [_fit(clips, available, bucket, buckets, grid.size_multiple) for bucket in _largest_first(buckets.table)]
+    reach = _reach(fits)
+    window_frames = (reach * np.array([fit.bucket.frames for fit in fits])).max(1, initial=0)
+    as_still = (window_frames == 1) & ~clips["is_image"].to_numpy()
+    tiles = np.where(window_frames > 1, available // window_frames.clip(1), window_frames)
+    clip_of, first_frame = _windows(tiles, buckets.max_windows)
+    first_frame *= window_frames[clip_of]
+
+    copy = clips.groupby(["sha256", "start"]).cumcount().to_numpy()
+    start_ms = np.rint(clips["start"].to_numpy() * 1000)
+    ids = scramble(ids_of(clips["sha256"])[clip_of], start_ms[clip_of], copy[clip_of], first_frame)
+    choice = reach.cumsum(1) - 1
+    parts = []
+    for column, fit in enumerate(fits):
+        here = reach[clip_of, column]
+        rows = _rows(clips, clip_of[here], first_frame[here], fit, buckets)
+        parts.append(rows.assign(sample_id=ids[here], choice=choice[clip_of[here], column])[SAMPLES.names])
+    samples = pd.concat(parts).sort_values(["sample_id", "choice"], ignore_index=True)
+
+    lost = clips.assign(available=available)[window_frames == 0]
+    dropped = [
+        {"source": clip.source, "path": clip.path, "reason": why_no_bucket(clip, buckets, grid)}
+        for clip in lost.itertuples()
+    ]
+    slow = (window_frames > 1) & (available > 1.05 * clips["frames"].to_numpy() + 1)
+    notes = {
+        "videos that fill no video bucket and give one still (buckets.table)": as_still,
+        "clips with more windows than are used (buckets.max_windows)": tiles > buckets.max_windows,
+        "clips of a lower frame rate, whose frames repeat (buckets.fps)": slow,
+        "exact copies of another file, trained on once per copy": (copy > 0) & (window_frames > 0),
+    }
+    return Plan(
+        samples,
+        sorted(dropped, key=lambda row: (row["source"], row["path"])),
+        {note: int(flags.sum()) for note, flags in notes.items() if flags.any()},
+    )
+
+
+def _largest_first(table: list[Bucket]) -> list[Bucket]:
+    """By pixels, but with every video bucket before any for stills: motion is what is to be learned."""
+    return sorted(table, key=lambda row: (row.frames > 1, row.resolution**2 * row.frames, row.frames), reverse=True)
+
+
+def _available_frames(clips: pd.DataFrame, buckets: Buckets) -> np.ndarray:
+    if buckets.frame_interval:
+        return (clips["frames"].to_numpy() - 1) // buckets.frame_interval + 1
+    seconds = (clips["end"] - clips["start"]).to_numpy()
+    frames = np.ceil((seconds - _END_SLACK_S) * buckets.fps).astype(np.int64).clip(1)
+    return np.where(clips["frames"].to_numpy() > 1, frames, 1)
+
+
+def _fit(clips: pd.DataFrame, available: np.ndarray, bucket: Bucket, buckets: Buckets, multiple: int) -> _Fit:
+    named = bucket_sizes(bucket.resolution, buckets.aspect_ratios, multiple)
+    sizes, own = np.array(list(named)), clips[["height", "width"]].to_numpy(np.int64)
+    fills = (sizes <= own[:, None]).all(-1)
+    mismatch = np.abs(np.log(sizes[:, 1] / sizes[:, 0]) - np.log(own[:, 1:] / own[:, :1]))
+    best = np.where(fills, mismatch, np.inf).argmin(1)
+    aspects = np.array(list(named.values()), object)[best]
+    return _Fit(bucket, fills.any(1), available >= bucket.frames, sizes[best], aspects)
+
+
+def _reach(fits: list[_Fit]) -> np.ndarray:
+    """bool [clips, buckets]: those that a clip fits and could land in. No other is worth encoding."""
+    fitting = np.stack([fit.large_enough & fit.long_enough for fit in fits], 1)
+    keep_prob = np.array([fit.bucket.keep_prob for fit in fits])
+    is_last = fitting.cumsum(1) == fitting.sum(1, keepdims=True)
+    certain = fitting & (keep_prob == 1)
+    return fitting & (certain.cumsum(1) - certain == 0) & ((keep_prob > 0) | is_last)
+
+
+def _windows(tiles: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each window's clip and tile. Tiles lie end to end, so a new `most` finds some already encoded."""
+    taken = np.minimum(tiles, most)
+    clip_of = np.repeat(np.arange(len(tiles)), taken)
+    number = np.arange(len(clip_of)) - (taken.cumsum() - taken)[clip_of]
+    return clip_of, number * (tiles[clip_of] - 1) // (taken[clip_of] - 1).clip(1)
+
+
+def _rows(clips: pd.DataFrame, chosen: np.ndarray, first: np.ndarray, fit: _Fit, buckets: Buckets) -> pd.DataFrame:
+    rows = clips.iloc[chosen]
+    height, width = fit.sizes[chosen].T
+    stretch = (width / height) / (rows["width"] / rows["height"]).to_numpy()
+    if buckets.frame_interval:
+        unit, start, step = "frames", first * float(buckets.frame_interval), float(buckets.frame_interval)
+    else:
+        unit, start, step = "seconds", rows["start"].to_numpy() + first / buckets.fps, 1 / buckets.fps
+    # A first frame is the same at any rate, and is then written the same, so that its key is too.
+    is_still = fit.bucket.frames == 1
+    return rows.assign(
+        **fit.bucket.model_dump(),
+        unit=np.where(is_still & (start == 0), "seconds", unit),
+        start=start,
+        step=0.0 if is_still else step,
+        height=height,
+        width=width,
+        aspect=fit.aspects[chosen],
+        crop_loss=1 - np.minimum(stretch, 1 / stretch),
+    )

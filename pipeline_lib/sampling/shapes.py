@@ -1,0 +1,42 @@
+"""The shapes that a model takes, and the height and width of a bucket."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Frame counts are `frame_stride`·k + 1, and sides are multiples of `size_multiple`."""
+
+    frame_stride: int
+    size_multiple: int
+
+    def frames_within(self, frames: int) -> int:
+        return frames - (frames - 1) % self.frame_stride
+
+
+def bucket_size(resolution: int, aspect: str, multiple: int) -> tuple[int, int]:
+    """Multiples of `multiple`, of at most the resolution's area, closest to that area and to the aspect."""
+    across, down = map(float, aspect.split(":"))
+    ratio, cells = across / down, (resolution / multiple) ** 2
+
+    def around(side: float) -> list[int]:
+        return [min(max(1, rounded(side)), max(1, int(cells))) for rounded in (math.floor, math.ceil)]
+
+    def error(size: tuple[int, int]) -> float:
+        return abs(math.log(size[1] / size[0] / ratio)) + abs(math.log(size[0] * size[1] / cells))
+
+    sizes = [(h, w) for h in around(math.sqrt(cells / ratio)) for w in around(math.sqrt(cells * ratio))]
+    rows, columns = min([(h, w) for h, w in sizes if h * w <= cells] or [(1, 1)], key=error)
+    return rows * multiple, columns * multiple
+
+
+def bucket_sizes(resolution: int, aspects: Sequence[str], multiple: int) -> dict[tuple[int, int], str]:
+    """Each distinct size with its aspect. Where aspects round to one size, the nearest names it."""
+    sizes: dict[tuple[int, int], list[tuple[float, str]]] = {}
+    for aspect in aspects:
+        across, down = map(float, aspect.split(":"))
+        height, width = bucket_size(resolution, aspect, multiple)
+        sizes.setdefault((height, width), []).append((abs(math.log(width / height * down / across)), aspect))
+    return {size: min(names)[1] for size, names in sorted(sizes.items())}

@@ -1,0 +1,64 @@
+"""What training will see in its first epoch."""
+
+from collections.abc import Callable
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pipeline_lib.sampling.steps import CostOfShape, Position, StepStream, deal
+
+_WORLD_SIZES = (1, 2, 4, 8, 16, 64)
+_SIMULATED_BATCHES = 20_000
+_SIMULATED_STEPS = 200
+
+
+def bucket_statistics(
+    rows: pd.DataFrame,
+    tokens: Callable[[int, int, int], int],
+    cost: CostOfShape,
+    batches_per_step: int,
+    seed: int,
+) -> dict[str, Any]:
+    stream = StepStream(rows, cost, seed)
+    batches, table = stream.epochs.batches(0), stream.buckets
+    landed = stream.epochs.buckets[batches.rows]
+    table = table.assign(
+        bucket=[f"{row.resolution}px × {row.frames}f, {row.aspect}" for row in table.itertuples()],
+        shape=[f"{row.height}×{row.width}×{row.frames}" for row in table.itertuples()],
+        tokens_per_sample=[tokens(row.frames, row.height, row.width) for row in table.itertuples()],
+        samples=np.bincount(landed, minlength=len(table)),
+        batches=np.bincount(batches.buckets, minlength=len(table)),
+        cropped=np.bincount(landed, rows["crop_loss"].to_numpy()[batches.rows], len(table)),
+    )
+    table["tokens"] = table["tokens_per_sample"] * table["samples"]
+
+    def summed(by: list[str]) -> list[dict[str, Any]]:
+        sums = table.groupby(by, sort=False)[["samples", "batches", "tokens", "cropped"]].sum().reset_index()
+        sums["crop_loss"] = (sums.pop("cropped") / sums["samples"].clip(lower=1)).round(4)
+        return list(sums.to_dict("records"))
+
+    return {
+        "samples": len(batches.rows),
+        "batches": len(batches),
+        "steps_per_epoch": round(len(batches) / batches_per_step, 2),
+        "tokens": int(table["tokens"].sum()),
+        "crop_loss": round(float(table["cropped"].sum()) / len(batches.rows), 4),
+        "by_bucket": summed(["bucket", "shape", "batch_size", "tokens_per_sample"]),
+        "by_shape": summed(["shape"]),
+        "by_aspect": summed(["aspect"]),
+        "waiting": [_waiting(stream, world_size, batches_per_step) for world_size in _WORLD_SIZES],
+    }
+
+
+def _waiting(stream: StepStream, world_size: int, batches_per_step: int) -> dict[str, Any]:
+    """The share of device time spent waiting for the slowest rank, if time follows cost."""
+    per_step = max(batches_per_step, world_size)  # Fewer would be refused.
+    wanted = max(_SIMULATED_STEPS // world_size, min(_SIMULATED_BATCHES, len(stream.epochs.ids)) // per_step)
+    steps = islice(stream.steps(per_step, Position()), max(wanted, 8))
+    costs = np.array([[batch.cost for batch in step.batches] for step in steps])
+    loads = np.zeros((len(costs), world_size))
+    np.add.at(loads, (np.arange(len(costs))[:, None], deal(costs, world_size)), costs)
+    share = 1 - loads.mean(1).sum() / loads.max(1).sum()
+    return {"world_size": world_size, "batches_per_step": per_step, "share": round(float(share), 4)}
