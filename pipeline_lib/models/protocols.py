@@ -1,0 +1,69 @@
+"""The seams between a model family and the rest. Latents are always [B, C, T, H, W]."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from pipeline_lib.config.schema import Lora
+
+Predict = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""Noisy latents, timesteps [B] and text [B, L, D] -> the fp32 prediction."""
+
+
+class Codec(Protocol):
+    def tune(self, setting: bool | Literal["auto"], pixels: float) -> str:
+        """Choose a path for encoding this many pixels, and name it."""
+
+    def encode(self, pixels_bthwc: Tensor) -> Tensor:
+        """uint8 frames -> the posterior's mean and log-variance, joined along channels, not normalised."""
+
+    def decode(self, latents: Tensor) -> Tensor:
+        """Latents that are not normalised -> uint8 [B, T, H, W, 3]."""
+
+
+class TextEncoder(Protocol):
+    def encode(self, caption: str) -> Tensor:
+        """[tokens, dim], without padding."""
+
+
+class Denoiser(Protocol):
+    module: nn.Module
+    """Callable as a `Predict`."""
+
+    def trainable(self) -> dict[str, nn.Parameter]:
+        """In fp32, under the names that they are saved with."""
+
+    def tune(self, *, compiled: bool, checkpointed: bool) -> None: ...
+
+
+class Objective(Protocol):
+    """Sigma runs from data at 0 to noise at 1."""
+
+    def noisy(self, clean: Tensor, noise: Tensor, sigma: Tensor) -> Tensor: ...
+
+    def target(self, clean: Tensor, noise: Tensor, sigma: Tensor) -> Tensor: ...
+
+    def timestep(self, sigma: Tensor) -> Tensor: ...
+
+
+class Family(Protocol):
+    @property
+    def objective(self) -> Objective: ...
+
+    def codec(self, device: torch.device, dtype: torch.dtype) -> Codec: ...
+
+    def text_encoder(self, device: torch.device, dtype: torch.dtype) -> TextEncoder: ...
+
+    def denoiser(self, device: torch.device, dtype: torch.dtype, lora: Lora | None, seed: int) -> Denoiser:
+        """The model before training. `dtype` is that of its products; `seed` draws any fresh weights."""
+
+    def scheduler(self) -> Any:
+        """A new diffusers scheduler, to sample with."""
+
+    def export(self, denoiser: Denoiser, lora: Lora | None, folder: Path) -> None: ...
+
+    def load_export(self, folder: Path, is_lora: bool) -> Predict:
+        """With stock diffusers alone, as a user would: in fp32, on the CPU."""

@@ -1,0 +1,44 @@
+"""Conversions between pixels, stored tensors and what a transformer is fed."""
+
+import torch
+from einops import rearrange
+from torch import Tensor
+from torch.nn import functional
+
+from pipeline_lib.models.spec import ModelSpec
+
+_LOG_VARIANCE_RANGE = (-30.0, 20.0)  # as in diffusers' DiagonalGaussianDistribution
+
+
+def to_signed(pixels: Tensor, dtype: torch.dtype) -> Tensor:
+    """uint8 -> [-1, 1]."""
+    return pixels.float().div_(127.5).sub_(1).to(dtype)
+
+
+def to_pixels(video_bcthw: Tensor) -> Tensor:
+    """[-1, 1] -> uint8 [B, T, H, W, 3]."""
+    levels = (video_bcthw.float() * 127.5 + 127.5).nan_to_num().round().clamp(0, 255)
+    return rearrange(levels.to(torch.uint8), "b c t h w -> b t h w c")
+
+
+def draw_latents(moments: Tensor, noise: Tensor | None = None) -> Tensor:
+    """An fp32 draw from the posterior, or its mean."""
+    mean, log_variance = moments.float().chunk(2, dim=1)
+    return mean if noise is None else mean + noise * torch.exp(0.5 * log_variance.clamp(*_LOG_VARIANCE_RANGE))
+
+
+def normalise(latents: Tensor, spec: ModelSpec) -> Tensor:
+    return (latents - _per_channel(spec.latents_mean, latents)) / _per_channel(spec.latents_std, latents)
+
+
+def denormalise(latents: Tensor, spec: ModelSpec) -> Tensor:
+    return latents * _per_channel(spec.latents_std, latents) + _per_channel(spec.latents_mean, latents)
+
+
+def pad_text(embeddings: list[Tensor], spec: ModelSpec) -> Tensor:
+    """fp32 [B, text_length, dim], zeros after each caption."""
+    return torch.stack([functional.pad(each.float(), (0, 0, 0, spec.text_length - len(each))) for each in embeddings])
+
+
+def _per_channel(values: tuple[float, ...], like: Tensor) -> Tensor:
+    return like.new_tensor(values).view(1, -1, 1, 1, 1)
