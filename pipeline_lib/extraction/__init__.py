@@ -1,0 +1,1 @@
+"""Encode the latents and embeddings that the store lacks."""

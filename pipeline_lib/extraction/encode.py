@@ -1,0 +1,120 @@
+"""Encode clips and captions into the store, one process per device."""
+
+from contextlib import closing
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pipeline_lib.console import count, progress, say
+from pipeline_lib.errors import ReelmillError, first_line
+from pipeline_lib.extraction.items import to_bytes
+from pipeline_lib.extraction.jobs import ClipJob, Share, divide
+from pipeline_lib.hashing import file_sha256, signature
+from pipeline_lib.media import MediaError
+from pipeline_lib.media.read import read_window
+from pipeline_lib.models.identity import ModelIdentity
+from pipeline_lib.models.precision import dtype_name, encoding_dtype
+from pipeline_lib.models.registry import open_family
+from pipeline_lib.parallel.devices import claim_devices, describe
+from pipeline_lib.parallel.launch import Worker, launch
+from pipeline_lib.prefetch import prefetch
+from pipeline_lib.project import Project
+
+_AUTOMATIC_THREADS = 8  # Each holds a decoded clip in memory.
+
+
+@dataclass(frozen=True)
+class _Job:
+    project: Project
+    identity: ModelIdentity
+    share: Share
+
+
+def encode_all(project: Project, identity: ModelIdentity, work: Share) -> None:
+    with claim_devices(project.params.runtime.processes, most=len(work.clips) or len(work.texts)) as devices:
+        say(f"Encoding {count(len(work.clips), 'window')} and {count(len(work.texts), 'text')} on {describe(devices)}")
+        jobs = [_Job(project, identity, share) for share in divide(work, len(devices))]
+        full = sum(launch(_encode_share, jobs, devices))
+    if full:
+        length = project.model.spec.text_length
+        say(f"{count(full, 'caption')} reached the text encoder's limit of {length} tokens; the rest of each is cut.")
+
+
+def _encode_share(worker: Worker, job: _Job) -> int:
+    full = encode_texts(worker, job.project, job.identity, job.share.texts)
+    if job.share.clips:
+        _encode_clips(worker, job.project, job.identity, job.share.clips)
+    return full
+
+
+def encode_texts(worker: Worker, project: Project, identity: ModelIdentity, texts: dict[str, str]) -> int:
+    """Store each key's caption. Returns how many filled the text encoder's length."""
+    if not texts:
+        return 0
+    dtype = encoding_dtype(project.params.extract.precision, worker.device)
+    encoder = open_family(project.model).text_encoder(worker.device, dtype)
+    project.check_identity(identity)  # There may have been a long wait since the items were named.
+    full = 0
+    with (
+        project.store.text.writer({"dtype": dtype_name(dtype)}) as writer,
+        progress("texts", len(texts), counted=worker.world_size == 1, shown=worker.rank == 0) as bar,
+    ):
+        for key, caption in texts.items():
+            embedding = encoder.encode(caption)
+            _check_finite(embedding, f"the embedding of the caption {caption[:80]!r}", dtype)
+            writer.add(key, to_bytes(embedding))
+            full += len(embedding) == project.model.spec.text_length
+            bar.update()
+    return full
+
+
+def _encode_clips(worker: Worker, project: Project, identity: ModelIdentity, clips: list[ClipJob]) -> None:
+    runtime, pixels = project.params.runtime, sum(clip.pixels for clip in clips)
+    dtype = encoding_dtype(project.params.extract.precision, worker.device)
+    codec = open_family(project.model).codec(worker.device, dtype)
+    project.check_identity(identity)
+    path = codec.tune(runtime.tuned, pixels)
+    threads = project.workers
+    if runtime.workers == "auto":
+        threads = max(1, min(_AUTOMATIC_THREADS, threads // worker.world_size))
+    with (
+        project.store.latents.writer({"dtype": dtype_name(dtype), "path": path}) as writer,
+        closing(prefetch(_decode, clips, threads)) as decoded,
+        # Shares cost the same, so the first rank's time left is everyone's.
+        progress(f"latents ({path})", pixels, counted=False, shown=worker.rank == 0) as bar,
+    ):
+        for clip, frames in zip(clips, decoded, strict=True):
+            if isinstance(frames, str):
+                writer.add(clip.key, frames.encode(errors="backslashreplace"), failed=True)
+            else:
+                moments = codec.encode(frames[None])[0]
+                _check_finite(moments, f"the latent of {clip.path}", dtype)
+                writer.add(clip.key, to_bytes(moments))
+            bar.update(clip.pixels)
+
+
+def _decode(clip: ClipJob) -> Tensor | str:
+    """The frames, or the reason why these bytes give none."""
+    outcome: Tensor | str
+    before = signature(clip.path)
+    try:
+        outcome = torch.from_numpy(read_window(clip.path, clip.window))
+    except MediaError as error:
+        outcome = error.reason
+    except (OSError, MemoryError):
+        raise  # This machine's trouble is not to be stored as the file's.
+    except Exception as error:  # A damaged file can make a decoder raise anything.
+        outcome = f"the decoder failed ({first_line(error)}); re-encode or remove it"
+    # What is stored under the hash must come from those bytes. Hashing after a failure also shows
+    # that the disk is not to blame.
+    trusted = before == clip.signature and not isinstance(outcome, str)
+    if not (trusted or file_sha256(clip.path) == clip.sha256) or signature(clip.path) != before:
+        raise ReelmillError(f"{clip.path} changed after it was scanned. Run `dvc repro` again.")
+    return outcome
+
+
+def _check_finite(tensor: Tensor, subject: str, dtype: torch.dtype) -> None:
+    if not tensor.isfinite().all():
+        fix = "Check the model's weights" + ("" if dtype == torch.float32 else ", or set extract.precision: fp32")
+        raise ReelmillError(f"{subject} is not finite, and was not stored. {fix}.")

@@ -1,0 +1,53 @@
+"""What is to be encoded, and how it is shared among processes."""
+
+import heapq
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pipeline_lib.hashing import digest
+from pipeline_lib.models.identity import ModelIdentity
+from pipeline_lib.project import Project
+from pipeline_lib.store.keys import text_key
+from pipeline_lib.window import Window
+
+
+@dataclass(frozen=True)
+class ClipJob:
+    key: str
+    path: Path
+    sha256: str
+    signature: str | None  # of the file when it had that hash, if known
+    window: Window
+
+    @property
+    def pixels(self) -> int:
+        return self.window.frames * self.window.height * self.window.width
+
+
+@dataclass
+class Share:
+    """One process's work."""
+
+    clips: list[ClipJob] = field(default_factory=list)
+    texts: dict[str, str] = field(default_factory=dict)  # key -> caption
+
+
+def caption_keys(captions: set[str], project: Project, identity: ModelIdentity) -> dict[str, str]:
+    length, precision = project.model.spec.text_length, project.params.extract.precision
+    encoder = digest(identity.text_encoder, identity.tokenizer, length, precision)
+    return {caption: text_key(caption, encoder) for caption in sorted(captions)}
+
+
+def divide(work: Share, processes: int) -> list[Share]:
+    """The dearest clip left goes to the least loaded process. Each then takes its clips file by file."""
+    shares = [Share() for _ in range(processes)]
+    loads = [(0, rank) for rank in range(processes)]
+    for clip in sorted(work.clips, key=lambda clip: -clip.pixels):
+        load, rank = loads[0]
+        shares[rank].clips.append(clip)
+        heapq.heapreplace(loads, (load + clip.pixels, rank))
+    for number, key in enumerate(sorted(work.texts, key=lambda key: -len(work.texts[key]))):
+        shares[number % processes].texts[key] = work.texts[key]
+    for share in shares:
+        share.clips.sort(key=lambda clip: (clip.sha256, clip.window.start))
+    return shares

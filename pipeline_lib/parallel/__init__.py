@@ -1,0 +1,1 @@
+"""Devices, worker processes and the plugins that keep them in step."""

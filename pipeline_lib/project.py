@@ -1,0 +1,99 @@
+"""A project: its params, and where its files are."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from pipeline_lib.config.explain import Problem
+from pipeline_lib.config.load import ParamsError, read_params
+from pipeline_lib.config.schema import DEMO, Params
+from pipeline_lib.errors import ReelmillError, nearest
+from pipeline_lib.lifetime import usable_cores
+from pipeline_lib.models.identity import ModelIdentity, identify
+from pipeline_lib.models.locate import LocatedModel, locate
+from pipeline_lib.store import Store
+
+# Above these, fine-tuning is likely to wreck a pretrained model.
+_HIGHEST_SENSIBLE_LR = {"lora": 1e-3, "full": 1e-4}
+
+
+@dataclass(frozen=True)
+class Project:
+    """Relative paths in the params are resolved against `root`, the user's real workspace.
+
+    An experiment may run in a temporary copy of it, which has neither the footage nor the store.
+    """
+
+    params: Params
+    root: Path
+    model: LocatedModel
+
+    @classmethod
+    def load(cls, params_file: Path, root: Path) -> "Project":
+        """Raises one error that lists every problem with the params."""
+        params, problems = read_params(params_file)
+        faulty = {problem.location[:2] for problem in problems}
+        model = None
+        if not faulty & {("model",), ("model", "name")}:
+            try:
+                model = locate(params.model, root)
+                problems += model.spec.problems(params)
+            except ReelmillError as error:
+                problems.append(Problem(("model", "name"), str(error)))
+        if problems or model is None:
+            raise ParamsError(params_file, problems + _source_problems(params, root))
+        return cls(params, root, model)
+
+    @cached_property
+    def store(self) -> Store:
+        return Store(_resolve(self.params.runtime.store, self.root))
+
+    @property
+    def sources(self) -> dict[str, Path]:
+        return {source: self.source_folder(source) for source in self.params.data.source}
+
+    def source_folder(self, source: str) -> Path:
+        """For the `source` of a table's row."""
+        return _source_folder(source, self.root)
+
+    @property
+    def workers(self) -> int:
+        workers = self.params.runtime.workers
+        return min(usable_cores(), 32) if workers == "auto" else workers
+
+    def check_sources(self, params_file: Path) -> None:
+        if problems := _source_problems(self.params, self.root):
+            raise ParamsError(params_file, problems)
+
+    def warnings(self) -> list[str]:
+        train = self.params.train
+        if self.model.folder is None or train.optimizer.lr <= _HIGHEST_SENSIBLE_LR[train.method]:
+            return []
+        lr, usual = train.optimizer.lr, _HIGHEST_SENSIBLE_LR[train.method] / 10
+        return [f"train.optimizer.lr is {lr:g}, which is high for {train.method} fine-tuning; {usual:g} is usual."]
+
+    def check_identity(self, expected: ModelIdentity) -> None:
+        if identify(self.model, self.store) != expected:
+            raise ReelmillError(f"the files of {self.params.model.name} have changed. Run `dvc repro` again.")
+
+
+def _resolve(path: str, root: Path) -> Path:
+    return root / Path(path).expanduser()
+
+
+def _source_folder(source: str, root: Path) -> Path:
+    return root / "data" / "demo" if source == DEMO else _resolve(source, root)
+
+
+def _source_problems(params: Params, root: Path) -> list[Problem]:
+    messages = []
+    for source in params.data.source:
+        folder = _source_folder(source, root)
+        if source == DEMO or folder.is_dir():
+            continue
+        if folder.exists():
+            messages.append(f"{folder} is a file. Give the folder that holds the videos and their .txt captions")
+        else:
+            siblings = [str(Path(source).with_name(path.name)) for path in folder.parent.glob("[!.]*") if path.is_dir()]
+            messages.append(f"there is no folder {folder}. Nearest valid: {nearest(source, [DEMO, *siblings])}")
+    return [Problem(("data", "source"), message) for message in messages]

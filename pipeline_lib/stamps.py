@@ -1,0 +1,100 @@
+"""One stamp per stage: the params that it uses and a hash of the code that it runs.
+
+A stage depends on its stamp and not on `params.yaml`, because DVC records params when a stage ends, and
+would take an edit made meanwhile for the value that was used.
+"""
+
+import ast
+import functools
+import hashlib
+import json
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import pipeline_lib
+from pipeline_lib.errors import ReelmillError
+from pipeline_lib.fileio import read_json, write_json
+from pipeline_lib.hashing import digest
+from pipeline_lib.project import Project
+
+_LIBRARY = Path(pipeline_lib.__file__).parent
+_TRAINED_MODEL = ("train.method", "train.lora", "export")
+
+# The model's weights count through data/model.json, so that moving them reruns nothing.
+STAGE_KEYS = {
+    "scan": ("data.source", "data.default_caption"),
+    "curate": ("curate", "data.seed"),
+    "plan": ("buckets", "spec"),
+    "extract": ("model", "extract"),
+    "preview": ("preview", "extract", "buckets.fps"),
+    "buckets": ("seed", "train.batches_per_step", "spec"),
+    "train": ("seed", "train"),
+    "evaluate": ("evaluate", "extract", "buckets.fps", "train.precision", *_TRAINED_MODEL),
+    "export": _TRAINED_MODEL,
+    "report": ("model.name", "train.method"),
+}
+
+
+def write_stamps(project: Project, folder: Path, scripts: Path) -> None:
+    for stage in STAGE_KEYS:
+        stamp = {"params": _params(project, stage), "code": code_hash(scripts / f"{stage}.py")}
+        write_json(folder / f"{stage}.json", stamp)
+
+
+def check_stamp(project: Project, folder: Path, scripts: Path, stage: str) -> None:
+    """Refuse to run under a stamp that would misdescribe the result."""
+    path = folder / f"{stage}.json"
+    if not path.is_file():
+        raise ReelmillError(f"{path} is missing. Run `dvc repro {stage}`, without -s.")
+    stamp = read_json(path)
+    changed = [key for key, value in _params(project, stage).items() if stamp["params"].get(key) != value]
+    if stamp["code"] != code_hash(scripts / f"{stage}.py"):
+        changed.append("the code")
+    if changed:
+        raise ReelmillError(f"{', '.join(changed)} changed after `prepare` ran. Run `dvc repro` again, without -s.")
+
+
+def _params(project: Project, stage: str) -> dict[str, Any]:
+    values = project.params.model_dump() | {"spec": asdict(project.model.spec)}
+    chosen = {key: functools.reduce(dict.__getitem__, key.split("."), values) for key in STAGE_KEYS[stage]}
+    return dict(json.loads(json.dumps(chosen)))
+
+
+def code_hash(script: Path) -> str:
+    """Of a script and all that it imports, at any depth, from its own package and this library."""
+    roots = {script.parent.name: script.parent, _LIBRARY.name: _LIBRARY}
+    hashes: dict[str, str] = {}
+    waiting = [f"{script.parent.name}.{script.stem}"]
+    while waiting:
+        name = waiting.pop()
+        package, *inner = name.split(".")
+        if name in hashes or package not in roots:
+            continue
+        base = roots[package].joinpath(*inner)
+        for path in (base / "__init__.py", base.with_suffix(".py")):
+            if path.is_file():
+                hashes[name], imports = _read_module(path)
+                waiting += [name.rpartition(".")[0], *imports]
+                break
+    return digest(hashes)
+
+
+@functools.cache
+def _read_module(path: Path) -> tuple[str, list[str]]:
+    """A module's hash, with that of the template named after it, and the names that it imports."""
+    source, template = path.read_bytes(), path.with_suffix(".html")
+    content = source + (template.read_bytes() if template.is_file() else b"")
+    return hashlib.sha256(content.replace(b"\r\n", b"\n")).hexdigest(), list(_imports(ast.parse(source, path)))
+
+
+def _imports(node: ast.AST) -> Iterator[str]:
+    if isinstance(node, ast.Import):
+        yield from (alias.name for alias in node.names)
+    elif isinstance(node, ast.ImportFrom):
+        yield str(node.module)
+        yield from (f"{node.module}.{alias.name}" for alias in node.names)
+    for child in ast.iter_child_nodes(node):
+        if not isinstance(child, ast.expr):
+            yield from _imports(child)

@@ -1,0 +1,1 @@
+"""The training run: its key, batches, loop, optimizer and checkpoints."""
