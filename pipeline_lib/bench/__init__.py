@@ -1,0 +1,1 @@
+"""Time the tuned paths beside stock diffusers in one run, with random weights."""

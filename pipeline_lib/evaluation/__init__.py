@@ -1,0 +1,1 @@
+"""Held-out loss before and after training, and samples."""

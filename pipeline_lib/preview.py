@@ -1,0 +1,60 @@
+"""Sources beside what their stored latents decode to: the best that a trained model could draw."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pipeline_lib.console import count, say
+from pipeline_lib.extraction.items import read_tensor
+from pipeline_lib.fileio import safe_name, write_json
+from pipeline_lib.media.read import read_window
+from pipeline_lib.media.write import write_mp4
+from pipeline_lib.models.identity import ModelIdentity
+from pipeline_lib.models.precision import encoding_dtype
+from pipeline_lib.models.registry import open_family
+from pipeline_lib.models.tensors import draw_latents
+from pipeline_lib.parallel.devices import claim_devices
+from pipeline_lib.project import Project
+from pipeline_lib.window import Window
+
+_PERFECT_DB = 99.0  # JSON has no infinity.
+
+
+def preview(project: Project, latents: pd.DataFrame, identity: ModelIdentity, folder: Path) -> None:
+    rows = _varied(latents[latents["status"] == "ok"], project.params.preview.count)
+    entries = _reconstruct(project, rows, identity, folder) if len(rows) else []
+    mean = float(np.mean([entry["psnr"] for entry in entries])) if entries else None
+    write_json(folder / "preview.json", {"psnr": mean, "clips": entries})
+    if entries:
+        say(f"{count(len(entries), 'clip')} beside their reconstructions in {folder}: PSNR {mean:.1f} dB")
+
+
+def psnr_db(first: np.ndarray, second: np.ndarray) -> float:
+    error = np.mean([np.square(a.astype(np.float32) - b).mean() for a, b in zip(first, second, strict=True)])
+    return min(_PERFECT_DB, 10 * math.log10(255**2 / error)) if error else _PERFECT_DB
+
+
+def _varied(rows: pd.DataFrame, most: int) -> pd.DataFrame:
+    """Different files, from as many different shapes as there are, the longest first."""
+    rows = rows.sort_values(["choice", "sample_id"]).drop_duplicates("sha256")
+    rows = rows.assign(turn=rows.groupby(["frames", "height", "width"]).cumcount())
+    return rows.sort_values(["turn", "frames", "sample_id"], ascending=[True, False, True])[:most]
+
+
+def _reconstruct(project: Project, rows: pd.DataFrame, identity: ModelIdentity, folder: Path) -> list[dict[str, Any]]:
+    project.check_identity(identity)
+    entries = []
+    with claim_devices(1, most=1) as [device]:
+        codec = open_family(project.model).codec(device, encoding_dtype(project.params.extract.precision, device))
+        for number, row in enumerate(rows.itertuples()):
+            source = read_window(project.source_folder(row.source) / row.path, Window.of(row))
+            moments = read_tensor(project.store.latents, row.latent_key)
+            decoded = codec.decode(draw_latents(moments[None]))[0].cpu().numpy()
+            name = f"{number:02}-{safe_name(Path(row.path).stem)}.mp4"
+            write_mp4(folder / name, np.concatenate([source, decoded], axis=2), project.params.buckets.fps)
+            shape = f"{row.height}×{row.width}×{row.frames}"
+            entries.append({"path": row.path, "shape": shape, "psnr": round(psnr_db(source, decoded), 2), "mp4": name})
+    return entries

@@ -1,0 +1,1 @@
+"""The headline metrics and the report page."""

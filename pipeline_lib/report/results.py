@@ -1,0 +1,66 @@
+"""Gather what the stages found."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pipeline_lib.fileio import read_json
+from pipeline_lib.tables import FILES, LATENTS, read_table
+
+_ORIGIN = ["source", "path"]
+
+
+@dataclass(frozen=True)
+class Results:
+    outputs: Path
+    files: int
+    clips: pd.DataFrame  # those in use, with their split
+    dropped: pd.DataFrame  # source, path, reason
+    failed_windows: pd.DataFrame  # of clips that are in use all the same
+    notes: dict[str, int]
+    buckets: dict[str, Any]
+    preview: dict[str, Any]
+    log: pd.DataFrame
+    evaluation: dict[str, Any]
+    loss_by_noise: pd.DataFrame
+    export: dict[str, Any]
+
+    @classmethod
+    def read(cls, data: Path, outputs: Path) -> "Results":
+        files, latents = (
+            read_table(data / "files.parquet", FILES),
+            read_table(data / "latents.parquet", LATENTS),
+        )
+        plan, encoded = read_json(outputs / "plan.json"), latents["status"] == "ok"
+        in_use = encoded.groupby([latents[name] for name in _ORIGIN]).transform("any")
+        lost = [files[files["status"] != "ok"], latents[~in_use].drop_duplicates(_ORIGIN)]
+        lost.append(pd.DataFrame(plan["dropped"], columns=[*_ORIGIN, "reason"]))
+        return cls(
+            outputs,
+            len(files),
+            latents[encoded].drop_duplicates(_ORIGIN),
+            pd.concat([each[[*_ORIGIN, "reason"]] for each in lost]).sort_values(_ORIGIN),
+            latents[in_use & ~encoded].drop_duplicates(_ORIGIN),
+            plan["notes"],
+            read_json(outputs / "buckets.json"),
+            read_json(outputs / "preview/preview.json"),
+            pd.read_csv(outputs / "train/log.csv"),
+            read_json(outputs / "eval/summary.json"),
+            pd.read_csv(outputs / "eval/loss_by_noise.csv"),
+            read_json(outputs / "model/verified.json"),
+        )
+
+    def metrics(self) -> dict[str, float | None]:
+        """Few and short, since `dvc metrics show` gives each a column."""
+        losses = self.log["loss"][np.isfinite(self.log["loss"])]
+        values = {
+            "base_loss": self.evaluation["base_loss"],
+            "val_loss": self.evaluation["val_loss"],
+            "train_loss": losses.tail(max(1, len(losses) // 10)).mean() if len(losses) else None,
+            "psnr": self.preview["psnr"],
+        }
+        counts = {"clips": len(self.clips), "dropped": len(self.dropped), "steps": len(self.log)}
+        return counts | {name: None if value is None else float(f"{value:.7g}") for name, value in values.items()}

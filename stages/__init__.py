@@ -1,0 +1,9 @@
+"""One script per stage of dvc.yaml: read params, call the library, write outputs."""
+
+import gc
+
+from pipeline_lib.console import quiet_libraries
+
+# Here, because both must come before a script's own imports.
+quiet_libraries()
+gc.set_threshold(50_000)  # The default spends over a second on the objects that importing torch makes.

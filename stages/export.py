@@ -1,0 +1,9 @@
+"""Write a model that stock diffusers loads, and check that it does."""
+
+from pipeline_lib.export import export
+from pipeline_lib.models.identity import ModelIdentity
+from stages.common import MODEL_JSON, OUTPUTS, WEIGHTS, stage
+
+if __name__ == "__main__":
+    with stage("export") as project:
+        export(project, ModelIdentity.read(MODEL_JSON), WEIGHTS, OUTPUTS / "model")

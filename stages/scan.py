@@ -1,0 +1,16 @@
+"""Find, hash and probe the footage."""
+
+from pipeline_lib.config.schema import DEMO
+from pipeline_lib.dataset.demo import ensure_demo
+from pipeline_lib.dataset.scan import scan
+from pipeline_lib.tables import FILES, write_table
+from stages.common import DATA, OUTPUTS, stage
+
+if __name__ == "__main__":
+    with stage("scan") as project:
+        store, sources = project.store, project.sources
+        if DEMO in sources:
+            ensure_demo(sources[DEMO], store.lock_file(DEMO))
+        own_folders = [store.folder, project.root / OUTPUTS, project.source_folder(DEMO)]
+        files = scan(sources, store, project.params.data.default_caption, project.workers, skip=own_folders)
+        write_table(DATA / "files.parquet", files, FILES)
