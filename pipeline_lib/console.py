@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 
 from tqdm import tqdm
@@ -54,3 +55,5 @@ def quiet_libraries() -> None:
     os.environ.setdefault("DIFFUSERS_VERBOSITY", "error")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    # fp32 gains on bf16 activations are what mixed precision means.
+    warnings.filterwarnings("ignore", "Mismatch dtype between input and weight")

@@ -27,7 +27,7 @@ class WanFamily:
         self._folder, self._spec = model.folder, model.spec
 
     def codec(self, device: torch.device, dtype: torch.dtype) -> WanCodec:
-        return WanCodec(load_part(AutoencoderKLWan, self._folder / "vae", torch_dtype=dtype).to(device))
+        return WanCodec(load_part(AutoencoderKLWan, self._folder / "vae", dtype=dtype).to(device))
 
     def text_encoder(self, device: torch.device, dtype: torch.dtype) -> WanTextEncoder:
         tokenizer = load_part(AutoTokenizer, self._folder / "tokenizer")
@@ -36,7 +36,7 @@ class WanFamily:
 
     def denoiser(self, device: torch.device, dtype: torch.dtype, lora: Lora | None, seed: int) -> WanDenoiser:
         stored = dtype if lora else torch.float32
-        transformer = load_part(WanTransformer3DModel, self._folder / "transformer", torch_dtype=stored)
+        transformer = load_part(WanTransformer3DModel, self._folder / "transformer", dtype=stored)
         torch.manual_seed(seed)
         return WanDenoiser(transformer, device, dtype, lora)
 
@@ -51,7 +51,7 @@ class WanFamily:
         parts: dict[str, Any] = {"text_encoder": None, "tokenizer": None, "vae": None}
         if not is_lora:
             parts["transformer"] = load_part(WanTransformer3DModel, folder / "transformer")
-        pipeline = WanPipeline.from_pretrained(self._folder, torch_dtype=torch.float32, **parts)
+        pipeline = WanPipeline.from_pretrained(self._folder, dtype=torch.float32, **parts)
         if is_lora:
             pipeline.load_lora_weights(folder, weight_name=LORA_FILE)
         return stock_predict(pipeline.transformer)

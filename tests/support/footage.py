@@ -1,0 +1,80 @@
+"""Real media files, written with PyAV and Pillow directly and not with the code under test."""
+
+from fractions import Fraction
+
+import av
+import numpy as np
+from PIL import Image
+
+QUADRANTS = np.array([[200, 40, 40], [40, 180, 60], [50, 60, 200], [220, 200, 50]])
+
+
+def clock_frames(count, height=48, width=64):
+    """Four coloured quadrants, and a centre whose grey level tells the frame's number."""
+    frames = np.empty((count, height, width, 3), np.uint8)
+    frames[:] = QUADRANTS.reshape(2, 2, 3).repeat(height // 2, 0).repeat(width // 2, 1)
+    levels = 20 + 4 * np.arange(count)
+    frames[:, height // 3 : -height // 3, width // 3 : -width // 3] = levels[:, None, None, None]
+    return frames
+
+
+def frame_numbers(frames):
+    centre = frames[:, frames.shape[1] // 2, frames.shape[2] // 2].mean(-1)
+    return np.rint((centre - 20) / 4).astype(int).tolist()
+
+
+def quadrants(frame):
+    height, width = frame.shape[:2]
+    return frame[np.ix_([height // 6, -height // 6], [width // 6, -width // 6])].reshape(4, 3).astype(int)
+
+
+def write_video(path, frames, fps=8, codec="libx264", *, ticks=None, options=None, muxer=None, prepare=None):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with av.open(str(path), "w", options=muxer or {}) as container:
+        stream = container.add_stream(codec, Fraction(fps), options or {"crf": "8", "b": "2M"})
+        stream.height, stream.width = frames.shape[1:3]
+        stream.pix_fmt = "yuv420p"
+        convert = (prepare(stream) if prepare else None) or {}
+        for tick, pixels in zip(ticks or range(len(frames)), frames, strict=True):
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels)).reformat(format=stream.pix_fmt, **convert)
+            frame.pts, frame.time_base = tick, 1 / Fraction(fps)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return path
+
+
+def noise_frames(seed, count, height, width):
+    coarse = np.random.default_rng(seed).integers(256, size=(count, height // 8, width // 8, 3), dtype=np.uint8)
+    return coarse.repeat(8, 1).repeat(8, 2)
+
+
+def add_clip(folder, name, seed, *, frames=5, size=(32, 32), fps=8, caption=None):
+    """A captioned video, or a still if the name ends in .png."""
+    path, pixels = folder / name, noise_frames(seed, frames, *size)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.suffix == ".png":
+        Image.fromarray(pixels[0]).save(path)
+    else:
+        write_video(path, pixels, fps)
+    path.with_suffix(".txt").write_text(caption or f"clip number {seed}", encoding="utf-8")
+    return path
+
+
+def add_mixed_footage(folder):
+    """Eleven usable files of mixed sizes, lengths and rates."""
+    for seed in range(5):
+        add_clip(folder, f"short-{seed}.mp4", seed)
+    for seed in range(5, 8):
+        add_clip(folder, f"wide/{seed}.mkv", seed, frames=30, size=(48, 88), fps=24)
+    for seed in range(8, 11):
+        add_clip(folder, f"still-{seed}.png", seed, size=(40, 40))
+
+
+def damage_middle(path):
+    """Leave the header and the first frame sound, so that only decoding further finds the fault."""
+    with av.open(str(path)) as container:
+        packet = [each for each in container.demux(video=0) if each.size][3]
+        start, size = packet.pos, packet.size
+    content = bytearray(path.read_bytes())
+    content[start : start + size] = b"\xff" * size
+    path.write_bytes(content)

@@ -1,0 +1,136 @@
+"""Projects in temporary folders, driven through the library or through real DVC."""
+
+import copy
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+
+import pandas as pd
+from ruamel.yaml import YAML
+
+from pipeline_lib.cli.init import init_project
+from pipeline_lib.dataset.curate import curate
+from pipeline_lib.dataset.scan import scan
+from pipeline_lib.project import Project
+from pipeline_lib.sampling.plan import plan_samples
+from pipeline_lib.sampling.shapes import Grid
+from pipeline_lib.store import Store
+
+REPOSITORY = Path(__file__).parents[2]
+
+SMALL = {
+    "data.source": "data/raw",
+    "model.scratch": {"layers": 1, "heads": 2, "head_dim": 12, "ffn_dim": 32},
+    "buckets.table": [
+        {"resolution": 48, "frames": 9, "batch_size": 2, "keep_prob": 0.5},
+        {"resolution": 32, "frames": 5, "batch_size": 3},
+        {"resolution": 32, "frames": 1, "batch_size": 2},
+    ],
+    "curate.holdout": 0.2,
+    "train.steps": 6,
+    "train.batches_per_step": 3,
+    "train.optimizer.lr": 1e-3,
+    "train.schedule.warmup_steps": 2,
+    "evaluate.prompts": ["a first prompt"],
+    "evaluate.steps": 3,
+    "evaluate.loss_timesteps": 2,
+    "preview.count": 2,
+}
+
+
+def set_params(path, settings):
+    yaml = YAML()
+    params = yaml.load(path) if path.exists() else {}
+    for key, value in settings.items():
+        *parents, last = key.split(".")
+        holder = params
+        for parent in parents:
+            holder = holder.setdefault(parent, {})
+        holder[last] = json.loads(json.dumps(value, default=str))
+    yaml.dump(params, path)
+    return path
+
+
+def load_project(root, settings=None):
+    """A project with small params, for calls to the library."""
+    (root / "params.yaml").unlink(missing_ok=True)
+    return Project.load(set_params(root / "params.yaml", SMALL | (settings or {})), root)
+
+
+def planned_samples(project):
+    params, spec = project.params, project.model.spec
+    files = scan(project.sources, project.store, params.data.default_caption, workers=1, skip=[])
+    clips = curate(files, params.curate.holdout, params.data.seed)
+    return plan_samples(clips, params.buckets, Grid(spec.frame_stride, spec.size_multiple)).samples
+
+
+def wait_for(condition, process=None, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert process is None or process.poll() is None, f"it ended early:\n{process.stdout.read()}"
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+
+
+class Workspace:
+    """A project made by `reelmill init`."""
+
+    def __init__(self, root, settings=None):
+        self.root, self.raw = root, root / "data/raw"
+        init_project(root)
+        if settings:
+            self.set(settings)
+
+    def copy(self, root):
+        other = copy.copy(self)
+        other.root, other.raw = shutil.copytree(self.root, root), root / "data/raw"
+        return other
+
+    def set(self, settings):
+        set_params(self.root / "params.yaml", settings)
+
+    def start(self, *command):
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
+        environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "stdin": subprocess.DEVNULL}
+        return subprocess.Popen(command, cwd=self.root, env=environment, text=True, start_new_session=True, **pipes)
+
+    def run(self, *command, fails=False):
+        process = self.start(*command)
+        output = process.communicate(timeout=900)[0]
+        assert bool(process.returncode) == fails, output
+        assert "Traceback" not in output, output
+        return output
+
+    def dvc(self, *arguments, fails=False):
+        return self.run("dvc", *arguments, fails=fails)
+
+    def commit(self):
+        self.run("git", "add", "--all")
+        self.run("git", "commit", "--message", "A baseline")
+
+    def held(self):
+        """How often the store holds each latent and each text."""
+        store = Store(self.root / "data/store")
+        return Counter(store.latents.keys()), Counter(store.text.keys())
+
+    def newly_encoded(self, *arguments):
+        """The numbers of latents and texts that a DVC command adds to the store."""
+        before = self.held()
+        self.dvc(*(arguments or ("repro", "extract")))
+        return tuple((now - then).total() for now, then in zip(self.held(), before, strict=True))
+
+    def table(self, name):
+        return pd.read_parquet(self.root / f"data/{name}.parquet")
+
+    def json(self, path):
+        return json.loads((self.root / path).read_text())
+
+
+def stages_run(output):
+    return {line.split("'")[1] for line in output.splitlines() if line.startswith("Running stage")}

@@ -1,0 +1,34 @@
+"""The demo, with the params that ship."""
+
+import av
+import numpy as np
+import pytest
+
+from pipeline_lib.cli.main import main
+from pipeline_lib.dataset import demo
+from tests.support.projects import REPOSITORY, Workspace
+
+
+def test_the_demo_learns_colour_and_direction(tmp_path):
+    workspace = Workspace(tmp_path / "project")
+    assert (workspace.root / "params.yaml").read_bytes() == (REPOSITORY / "params.yaml").read_bytes()
+    assert "outputs/report.html" in workspace.dvc("repro")
+
+    right = []
+    for entry in workspace.json("outputs/eval/summary.json")["samples"]:
+        with av.open(str(workspace.root / "outputs/eval" / entry["mp4"])) as container:
+            frames = np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+        right.append([seen in entry["prompt"].split() for seen in demo.judge(frames)])
+    assert len(right) == 32
+    assert (np.mean(right, axis=0) >= 0.9).all()
+    metrics = workspace.json("outputs/metrics.json")
+    assert metrics["val_loss"] < metrics["base_loss"] / 4
+    assert (metrics["clips"], metrics["dropped"]) == (304, 0)
+    assert metrics["psnr"] > 22
+
+
+def test_init_overwrites_nothing(tmp_path):
+    (tmp_path / "params.yaml").write_text("mine")
+    with pytest.raises(SystemExit, match="not an empty folder"):
+        main(["init", str(tmp_path)])
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]

@@ -1,0 +1,58 @@
+import os
+import signal
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+import torch.distributed
+
+from pipeline_lib.errors import ReelmillError
+from pipeline_lib.parallel.launch import launch
+from pipeline_lib.parallel.leases import lease
+
+GPUS = ["gpu-a", "gpu-b", "gpu-c"]
+HOLDER = """
+import sys
+from pathlib import Path
+from pipeline_lib.parallel.leases import lease
+with lease(sys.argv[2:], 2, 2, Path(sys.argv[1])) as held:
+    print(held, flush=True)
+    input()
+"""
+
+
+def test_runs_never_hold_the_same_gpu_and_a_killed_one_frees_its_own(tmp_path, capsys):
+    command = [sys.executable, "-c", HOLDER, tmp_path, *GPUS]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as other:
+        assert other.stdout.readline() == "[0, 1]\n"
+        with lease(GPUS, 1, 3, tmp_path) as held:
+            assert held == [2]
+        threading.Timer(2, other.kill).start()
+        with lease(GPUS, 3, 3, tmp_path) as held:
+            assert held == [0, 1, 2]
+            assert other.wait(10) == -signal.SIGKILL
+    assert capsys.readouterr().out.count("Waiting for 3 free GPUs") == 1
+
+
+def fail_on_the_second_rank(worker, how):
+    with worker.process_group():
+        if worker.rank == 1:
+            if how == "killed":
+                os.kill(os.getpid(), signal.SIGKILL)
+            raise {"plain": ReelmillError, "bug": ZeroDivisionError}[how]("the real cause")
+        torch.distributed.all_reduce(torch.ones(1))
+
+
+@pytest.mark.parametrize(
+    ("how", "kind", "message"),
+    [
+        ("plain", ReelmillError, "^the real cause$"),
+        ("bug", RuntimeError, "ZeroDivisionError: the real cause"),
+        ("killed", ReelmillError, "rank 1 was ended by SIGKILL"),
+    ],
+)
+def test_the_first_real_error_is_the_one_raised(how, kind, message):
+    with pytest.raises(kind, match=message):
+        launch(fail_on_the_second_rank, [how] * 2, [torch.device("cpu")] * 2)

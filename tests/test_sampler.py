@@ -1,0 +1,169 @@
+import json
+from collections import Counter
+from itertools import islice
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.data import DataLoader
+
+from pipeline_lib.randomness import Draws, Purpose
+from pipeline_lib.sampling import BucketBatchSampler
+from pipeline_lib.sampling.statistics import bucket_statistics
+from pipeline_lib.sampling.steps import Position, StepStream, deal
+
+SIZES, KEEP = [1, 2, 3, 5], [0.5, 0.0, 0.8, 0.3]
+samples = st.lists(st.lists(st.integers(0, 3), min_size=1, max_size=3, unique=True), max_size=30)
+
+
+def items_of(samples):
+    return [bucket for each in samples for bucket in each], [7 * n for n, each in enumerate(samples) for _ in each]
+
+
+def sampler_of(samples, **options):
+    buckets, ids = items_of(samples)
+    return BucketBatchSampler(buckets, SIZES, sample_ids=ids, keep_probs=KEEP, **options)
+
+
+@given(samples, st.integers(0, 9), st.booleans(), st.booleans())
+def test_an_epoch_has_each_sample_once_in_pure_batches_and_an_exact_length(samples, seed, shuffle, drop_last):
+    buckets, ids = items_of(samples)
+    sampler = sampler_of(samples, seed=seed, shuffle=shuffle, drop_last=drop_last)
+    for _ in range(3):
+        length = len(sampler)
+        batches = [batch for batch in sampler]  # noqa: C416
+        assert len(batches) == length
+        assert all(len({buckets[item] for item in batch}) == 1 for batch in batches)
+        short = Counter(buckets[batch[0]] for batch in batches if len(batch) != SIZES[buckets[batch[0]]])
+        seen = [ids[item] for batch in batches for item in batch]
+        assert len(seen) == len(set(seen))
+        assert max(short.values(), default=0) <= (not drop_last)
+        assert len(samples) - len(seen) <= (sum(SIZES) - len(SIZES) if drop_last else 0)
+
+
+@given(samples, st.integers(0, 40))
+def test_a_resume_goes_on_with_the_next_batch(samples, taken):
+    whole, stopped, resumed = (sampler_of(samples) for _ in range(3))
+    whole.set_epoch(2)
+    stopped.set_epoch(2)
+    first, second = list(whole), list(whole)
+    taken = min(taken, len(first))
+    assert list(islice(stopped, taken)) == first[:taken]
+    resumed.load_state_dict(json.loads(json.dumps(stopped.state_dict())))
+    expected = first[taken:] or second
+    assert len(resumed) == len(expected)
+    assert list(resumed) == expected
+
+
+def test_shuffling_follows_the_seed_and_epoch_and_can_be_turned_off():
+    buckets = [0, 1] * 20
+    sampler = BucketBatchSampler(buckets, 3)
+    first = list(sampler)
+    assert first == list(BucketBatchSampler(buckets, 3))
+    assert sorted(map(sorted, first)) != sorted(map(sorted, sampler))
+    assert first != list(BucketBatchSampler(buckets, 3, seed=1))
+    assert list(BucketBatchSampler([0, 1, 0, 0, 1], 2, shuffle=False)) == [[0, 2], [1, 4], [3]]
+
+
+def test_samples_fall_through_as_often_as_keep_prob_says():
+    sampler = sampler_of([[0, 2, 3]] * 4000)
+    landed = [sorted(item for batch in sampler for item in batch) for _ in range(2)]
+    assert np.bincount(np.array(landed[0]) % 3) / 4000 == pytest.approx([0.5, 0.4, 0.1], abs=0.025)
+    assert landed[0] != landed[1]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.filterwarnings("ignore:.*fork.*")
+def test_it_resumes_in_a_data_loader_that_reads_ahead(workers):
+    def loader():
+        return DataLoader(range(20), batch_sampler=BucketBatchSampler([0, 1] * 10, [2, 4]), num_workers=workers)
+
+    whole = [batch.tolist() for batch in loader()]
+    assert len(whole) == len(loader()) == 8
+    stopped, resumed = loader(), loader()
+    head = [batch.tolist() for batch in islice(stopped, 6)]
+    resumed.batch_sampler.load_state_dict(stopped.batch_sampler.state_dict(consumed=6))
+    resumed.batch_sampler.set_epoch(0)
+    assert head + [batch.tolist() for batch in resumed] == whole
+
+
+def test_bad_arguments_and_a_foreign_state_are_refused():
+    for arguments, options in [
+        (([0, 2], [1, 1]), {}),
+        (([0], 0), {}),
+        (([0.5], 1), {}),
+        (([0], 1), {"keep_probs": [2]}),
+    ]:
+        with pytest.raises(ValueError, match="must"):
+            BucketBatchSampler(*arguments, **options)
+    with pytest.raises(ValueError, match="other data"):
+        BucketBatchSampler([0, 0], 1).load_state_dict(BucketBatchSampler([0], 1).state_dict())
+
+
+def rows_of(samples):
+    buckets, ids = map(np.array, items_of(samples))
+    columns = {"frames": 1 + 4 * buckets, "batch_size": np.take(SIZES, buckets), "keep_prob": np.take(KEEP, buckets)}
+    return pd.DataFrame(columns).assign(sample_id=ids, resolution=32, height=32, width=32, aspect="1:1", crop_loss=0.25)
+
+
+def volume(frames, height, width):
+    return frames * height * width
+
+
+def plain(steps):
+    return [([(batch.epoch, batch.rows.tolist()) for batch in step.batches], step.after) for step in steps]
+
+
+@given(samples.filter(len), st.integers(1, 6), st.integers(1, 20))
+def test_the_stream_covers_each_epoch_and_resumes_from_a_position_alone(samples, per_step, stop):
+    rows = rows_of(samples)
+    steps = plain(islice(StepStream(rows, volume, 3).steps(per_step, Position()), 40))
+    assert all(len(batches) == per_step for batches, _ in steps)
+    for epoch in range(steps[-1][1].epoch):
+        seen = [row for batches, _ in steps for number, batch in batches for row in batch if number == epoch]
+        assert sorted(rows.sample_id.to_numpy()[seen]) == sorted(rows.sample_id.unique())
+    assert plain(islice(StepStream(rows, volume, 3).steps(per_step, steps[stop - 1][1]), 40 - stop)) == steps[stop:]
+
+
+def test_a_steps_batches_are_of_like_cost_and_steps_come_in_no_order_of_cost():
+    steps = list(islice(StepStream(rows_of([[0], [3]] * 300), volume, 0).steps(4, Position()), 200))
+    costs = [{batch.cost for batch in step.batches} for step in steps]
+    assert sum(len(each) > 1 for each in costs) <= 3
+    assert np.count_nonzero(np.diff([max(each) for each in costs])) > 20
+
+
+@given(st.lists(st.floats(1, 100), min_size=1, max_size=12), st.integers(1, 12))
+def test_dealing_is_even_to_within_one_batch(costs, world_size):
+    [owners] = deal(np.array([costs]), world_size)
+    assert np.ptp(np.bincount(owners, minlength=world_size)) <= 1
+    assert np.ptp(np.bincount(owners, costs, world_size)) <= max(costs) + 1e-9
+
+
+def test_statistics_add_up_and_show_the_waiting():
+    statistics = bucket_statistics(rows_of([[0]] * 6 + [[2]] * 7), volume, volume, batches_per_step=3, seed=0)
+    assert [(row["shape"], row["samples"], row["batches"]) for row in statistics["by_shape"]] == [
+        ("32×32×1", 6, 6),
+        ("32×32×9", 7, 3),
+    ]
+    assert statistics["by_aspect"] == [
+        {"aspect": "1:1", "samples": 13, "batches": 9, "tokens": 69 * 1024, "crop_loss": 0.25}
+    ]
+    # Three equal batches on two ranks: one of them waits for half the time.
+    even = bucket_statistics(rows_of([[0]] * 6), volume, volume, batches_per_step=3, seed=0)
+    assert [row["share"] for row in even["waiting"][:3]] == [0, 0.25, 0]
+
+
+def test_every_part_of_a_draws_key_matters():
+    keys = [
+        (0, 0, 0, 0),
+        (1, 0, 0, 0),
+        (2**32, 0, 0, 0),
+        (0, 1, 0, 0),
+        (0, 0, 2**63, 0),
+        (0, 0, 2**63 + 1, 0),
+        (0, 0, 0, 1),
+    ]
+    values = [Draws(*key).rng(purpose).random(50) for key in keys for purpose in Purpose]
+    assert len(np.unique(values)) == np.size(values)

@@ -1,0 +1,114 @@
+import struct
+from dataclasses import replace
+
+import pandas as pd
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pipeline_lib.errors import ReelmillError
+from pipeline_lib.fileio import atomic
+from pipeline_lib.hashing import digest
+from pipeline_lib.store.keys import latent_key, text_key
+from pipeline_lib.store.pack import PackWriter
+from pipeline_lib.store.shelf import Shelf
+from pipeline_lib.tables import FILES, read_table, write_table
+from pipeline_lib.window import Window
+
+A, B = digest("a"), digest("b")
+
+
+def fill(folder, items, **limits):
+    with PackWriter(folder, {}, **limits) as writer:
+        for key, payload in items.items():
+            writer.add(key, payload)
+
+
+@given(st.dictionaries(st.integers().map(digest), st.binary(max_size=50), max_size=12), st.integers(1, 200))
+def test_items_come_back_whatever_packs_they_fall_into(tmp_path_factory, items, max_bytes):
+    folder = tmp_path_factory.mktemp("shelf")
+    fill(folder, items, max_bytes=max_bytes)
+    shelf = Shelf(folder)
+    assert {key: shelf.read(key) for key in shelf.keys()} == items  # noqa: SIM118
+    assert shelf.lookup([*items, A])[0].tolist() == [True] * len(items) + [False]
+
+
+def test_an_item_is_visible_only_once_its_pack_is_closed_by_size_or_age(tmp_path):
+    for name, limits, visible in [("open", {}, []), ("large", {"max_bytes": 3}, [A]), ("old", {"max_seconds": 0}, [A])]:
+        with PackWriter(tmp_path / name, {}, **limits) as writer:
+            writer.add(A, b"abc")
+            assert Shelf(tmp_path / name).keys() == visible
+
+
+def test_a_later_success_overrides_a_stored_failure(tmp_path):
+    with PackWriter(tmp_path, {}) as writer:
+        writer.add(A, b"why", failed=True)
+    assert [flags.tolist() for flags in Shelf(tmp_path).lookup([A, B])] == [[False, False], [True, False]]
+    fill(tmp_path, {A: b"item"})
+    assert [flags.tolist() for flags in Shelf(tmp_path).lookup([A])] == [[True], [False]]
+    assert Shelf(tmp_path).read(A) == b"item"
+
+
+def test_a_damaged_item_is_never_returned_and_then_counts_as_missing(tmp_path):
+    fill(tmp_path, {A: b"first", B: b"second"})
+    [pack] = tmp_path.glob("*.pack")
+    pack.write_bytes(pack.read_bytes().replace(b"first", b"firsT"))
+    with pytest.raises(ReelmillError, match="damaged"):
+        Shelf(tmp_path).read(A)
+    assert Shelf(tmp_path).keys() == [B]
+    fill(tmp_path, {A: b"first"})
+    assert Shelf(tmp_path).read(A) == b"first"
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda raw: raw[:-5], lambda raw: b"", lambda raw: raw.replace(A.encode(), B.encode())]
+)
+def test_a_damaged_pack_is_passed_over_aloud(tmp_path, capsys, damage):
+    fill(tmp_path, {A: b"first"})
+    [pack] = tmp_path.glob("*.pack")
+    pack.write_bytes(damage(pack.read_bytes()))
+    assert Shelf(tmp_path).keys() == []
+    assert pack.name in capsys.readouterr().out
+
+
+def test_stored_data_of_a_later_format_is_refused(tmp_path):
+    fill(tmp_path, {A: b"first"})
+    [pack] = tmp_path.glob("*.pack")
+    pack.write_bytes(pack.read_bytes()[:-12] + struct.pack("<I", 2) + b"REELPACK")
+    with pytest.raises(ReelmillError, match="format version 2"):
+        Shelf(tmp_path).keys()
+    table = tmp_path / "files.parquet"
+    write_table(table, pd.DataFrame(columns=FILES.names), FILES)
+    pq.write_table(pq.read_table(table).replace_schema_metadata({"reelmill.format_version": "2"}), table)
+    with pytest.raises(ReelmillError, match="format version 2"):
+        read_table(table, FILES)
+
+
+def test_a_failed_write_leaves_the_old_file_and_no_litter(tmp_path):
+    (target := tmp_path / "file").write_text("old")
+    with pytest.raises(ZeroDivisionError), atomic(target) as partial:
+        partial.write_text("half")
+        raise ZeroDivisionError
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+few = st.integers(1, 3)
+windows = st.builds(Window, st.sampled_from(["seconds", "frames"]), few.map(float), few.map(float), few, few, few)
+short = st.text('ab,"', max_size=2)
+
+
+@given(st.lists(st.tuples(short, windows, short), max_size=30), st.lists(st.tuples(short, short), max_size=30))
+def test_different_inputs_never_share_a_key(latents, texts):
+    keys = {latent_key(*each) for each in latents} | {text_key(*each) for each in texts}
+    assert len(keys) == len(set(latents)) + len(set(texts))
+
+
+def test_keys_stay_as_they_are_or_every_users_store_is_encoded_again():
+    window = Window("seconds", 0.0, 0.125, 9, 64, 64)
+    assert (
+        latent_key("file", window, "vae")
+        == latent_key("file", replace(window, start=0), "vae")
+        == "63d082ab9447fb938d26f823e07a0f84"
+    )
+    assert text_key("a café", "t5") == "cf61806900c4922977626c69bb3a0a33"

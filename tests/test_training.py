@@ -1,0 +1,270 @@
+import shutil
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from diffusers import WanTransformer3DModel
+from safetensors.torch import load_file, save_file
+from torch.testing import assert_close
+
+from pipeline_lib.config.schema import Timesteps, Train
+from pipeline_lib.errors import ReelmillError
+from pipeline_lib.evaluation.evaluate import evaluate
+from pipeline_lib.export import export, probe_inputs, verify
+from pipeline_lib.extraction.extract import extract
+from pipeline_lib.extraction.items import read_tensor, to_bytes
+from pipeline_lib.extraction.jobs import caption_keys
+from pipeline_lib.fileio import read_json
+from pipeline_lib.hashing import digest
+from pipeline_lib.models.registry import open_family
+from pipeline_lib.parallel.launch import Worker
+from pipeline_lib.randomness import Draws
+from pipeline_lib.sampling.steps import Position
+from pipeline_lib.tables import usable_rows
+from pipeline_lib.training.batches import draw_sigma
+from pipeline_lib.training.feed import feed
+from pipeline_lib.training.optimizer import learning_rate
+from pipeline_lib.training.run import run_key, train
+from pipeline_lib.training.weights import load_into, read_tensors, save_tensors
+from tests.support.footage import add_mixed_footage
+from tests.support.projects import load_project, planned_samples
+
+CPU = torch.device("cpu")
+LORA = {"train.method": "lora", "train.lora.rank": 4, "train.lora.alpha": 6}
+_numbers = count()
+
+
+@dataclass
+class Bench:
+    """Extracted footage, on which each test trains runs of its own."""
+
+    root: Path
+    model: Path
+    latents: pd.DataFrame
+    identity: object
+
+    def project(self, settings):
+        return load_project(self.root, {"model.name": self.model} | settings)
+
+    def train(self, settings, latents=None, fresh=True):
+        if fresh:
+            shutil.rmtree(self.root / "data/store/runs", ignore_errors=True)
+        folder = self.root / f"out-{next(_numbers)}"
+        train(self.project(settings), self.latents if latents is None else latents, self.identity, folder)
+        return folder
+
+    def checkpoints(self):
+        return sorted(self.root.glob("data/store/runs/*/step-*"))
+
+    def steps(self, settings, number):
+        project = self.project(settings)
+        empty = caption_keys({""}, project, self.identity)[""]
+        return feed(project, usable_rows(self.latents, "train"), empty, Worker(0, 1, CPU), Position(), number)
+
+
+@pytest.fixture(scope="module")
+def bench(tmp_path_factory, tiny_wan):
+    root = tmp_path_factory.mktemp("training")
+    add_mixed_footage(root / "data/raw")
+    project = load_project(root, {"model.name": tiny_wan})
+    return Bench(root, tiny_wan, *extract(project, planned_samples(project)))
+
+
+def weights_of(folder):
+    return {kind.name: dict(read_tensors(kind)) for kind in (folder / "weights").iterdir()}
+
+
+def log_of(folder):
+    return pd.read_csv(folder / "log.csv")
+
+
+def assert_same_run(first, second, tolerance=0.0):
+    assert_close(weights_of(first), weights_of(second), atol=tolerance, rtol=0)
+    assert_close(log_of(first).to_numpy(), log_of(second).to_numpy(), atol=tolerance, rtol=tolerance)
+
+
+def test_training_is_plain_adamw_on_the_mean_loss_of_each_steps_samples(bench):
+    optimizer = {"lr": 1e-3, "betas": [0.8, 0.9], "eps": 1e-4, "weight_decay": 0.5}
+    settings = {"train.optimizer": optimizer, "train.max_grad_norm": 0.3, "train.ema.decay": 0.25}
+    result = bench.train(settings)
+
+    model = WanTransformer3DModel.from_pretrained(bench.model / "transformer")
+    matrices = [each.weight for each in model.modules() if isinstance(each, torch.nn.Linear | torch.nn.Conv3d)]
+    others = [each for each in model.parameters() if not any(each is matrix for matrix in matrices)]
+    adamw = torch.optim.AdamW([{"params": matrices}, {"params": others, "weight_decay": 0}], **optimizer)
+    warm_up = torch.optim.lr_scheduler.LambdaLR(adamw, lambda step: min(1, (step + 1) / 2))
+    ema, expected = {name: each.detach().clone() for name, each in model.named_parameters()}, []
+    for number, step in enumerate(bench.steps(settings, 6), 1):
+        losses = []
+        for batch in step.batches:
+            for clean, noise, sigma, text in zip(batch.clean, batch.noise, batch.sigma, batch.text, strict=True):
+                prediction = model(((1 - sigma) * clean + sigma * noise)[None], 1000 * sigma[None], text[None]).sample
+                losses.append(torch.nn.functional.mse_loss(prediction[0], noise - clean))
+        adamw.zero_grad()
+        (loss := torch.stack(losses).mean()).backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.3)
+        expected.append([number, loss.item(), warm_up.get_last_lr()[0], norm.item()])
+        adamw.step()
+        warm_up.step()
+        decay = min(0.25, number / (number + 9))
+        ema = {name: decay * ema[name] + (1 - decay) * each.detach() for name, each in model.named_parameters()}
+
+    assert log_of(result).grad_norm.min() > 0.3
+    assert log_of(result)[["step", "loss", "lr", "grad_norm"]].to_numpy() == pytest.approx(np.array(expected), rel=1e-4)
+    assert_close(weights_of(result), {"raw": dict(model.state_dict()), "ema": ema}, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("method", [{}, LORA], ids=["full", "lora"])
+def test_the_runtime_does_not_change_the_model(bench, method):
+    alone = bench.train(method)
+    assert log_of(alone).samples.nunique() > 1
+    assert_same_run(
+        alone, bench.train(method | {"runtime.max_batch": 1, "runtime.activation_checkpointing": True}), 1e-4
+    )
+    assert_same_run(alone, bench.train(method | {"runtime.processes": 2}), 1e-4)
+    assert len(list(bench.root.glob("data/store/runs/*/logs/rank-[01].log"))) == 2
+
+
+@pytest.mark.parametrize(("precision", "bound"), [("bf16", 2e-2), ("fp16", 3e-3)])
+@pytest.mark.parametrize("method", [{}, LORA], ids=["full", "lora"])
+def test_mixed_precision_follows_fp32_and_keeps_fp32_weights(bench, method, precision, bound):
+    exact, mixed = bench.train(method), bench.train(method | {"train.precision": precision})
+    assert 0 < (log_of(mixed).loss / log_of(exact).loss - 1).abs().max() < bound
+    assert log_of(mixed).grad_norm.dropna().iloc[-1] == pytest.approx(log_of(exact).grad_norm.iloc[-1], rel=0.1)
+    assert {each.dtype for each in weights_of(mixed)["raw"].values()} == {torch.float32}
+
+
+@pytest.mark.parametrize("settings", [{}, LORA, {"train.precision": "fp16"}], ids=["full", "lora", "fp16"])
+def test_raising_the_steps_continues_to_the_same_bits_and_lowering_them_does_not_resume(bench, settings, capsys):
+    unbroken = bench.train(settings)
+    short = bench.train(settings | {"train.steps": 4}, fresh=False)
+    assert "Resuming" not in capsys.readouterr().out
+    assert len(log_of(short)) == 4
+    shutil.rmtree(bench.checkpoints()[-1])
+    assert_same_run(unbroken, bench.train(settings, fresh=False))
+    assert "Resuming from step 4" in capsys.readouterr().out
+
+
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(bench, capsys):
+    settings = {"runtime.checkpoint_every": 2}
+    unbroken = bench.train(settings)
+    assert [int(each.name[5:]) for each in bench.checkpoints()] == [4, 6]
+    [file] = bench.checkpoints()[-1].glob("optimizer/*")
+    file.write_bytes(file.read_bytes()[:-4] + b"\xff" * 4)
+    assert_same_run(unbroken, bench.train(settings, fresh=False))
+    assert "Resuming from step 4" in capsys.readouterr().out.partition("is damaged")[2]
+
+
+def test_the_runs_key_follows_what_shapes_training_and_nothing_else(bench):
+    rows = usable_rows(bench.latents, "train")
+
+    def key(settings, rows=rows):
+        return run_key(bench.project(settings), rows, bench.identity)
+
+    same = [{"train.steps": 99}, {"runtime.processes": 2}, {"evaluate.steps": 9}, {"train.lora.rank": 2}]
+    assert {key(each) for each in same} == {key({}, rows.assign(path="moved"))} == {key({})}
+    cosine = {"train.schedule.name": "cosine"}
+    others = [
+        {},
+        {"seed": 1},
+        {"train.run_tag": "b"},
+        {"train.optimizer.lr": 0.1},
+        LORA,
+        cosine,
+        cosine | {"train.steps": 9},
+    ]
+    keys = [key(each) for each in others]
+    keys += [
+        key({}, each) for each in (rows[1:], rows.assign(batch_size=9), rows.assign(text_keys=[["x"]] * len(rows)))
+    ]
+    assert len(set(keys)) == len(keys)
+
+
+def test_a_non_finite_step_is_skipped_by_name_and_a_streak_stops_the_run(bench, capsys):
+    rows, shelf = usable_rows(bench.latents, "train"), bench.project({}).store.latents
+    poisoned = rows.assign(latent_key=[digest(key) for key in rows.latent_key])
+    with shelf.writer({}) as writer:
+        for key in rows.latent_key:
+            writer.add(digest(key), to_bytes(read_tensor(shelf, key) * torch.nan))
+    culprit = rows.path.iloc[0]
+    result = bench.train({}, pd.concat([rows[rows.path != culprit], poisoned[rows.path == culprit]]))
+    assert f"the loss is not finite for {culprit}\n" in capsys.readouterr().out
+    assert 0 < log_of(result).loss.isna().sum() < 6
+    assert all(each.isfinite().all() for each in weights_of(result)["raw"].values())
+    with pytest.raises(ReelmillError, match="20 steps in a row"):
+        bench.train({"train.steps": 30}, poisoned)
+
+
+@pytest.mark.parametrize("probability", [0, 0.3, 1])
+def test_captions_are_dropped_as_often_as_asked(bench, probability):
+    steps = bench.steps({"train.caption_dropout": probability}, 60)
+    tokens = torch.cat([batch.text.any(-1).sum(1) for step in steps for batch in step.batches])
+    assert (tokens == 1).float().mean() == pytest.approx(probability, abs=0.08 * (0 < probability < 1))
+
+
+def test_timesteps_follow_their_distribution_and_shift():
+    def quartiles(**settings):
+        return np.quantile([draw_sigma(Draws(0, 0, each), Timesteps(**settings)) for each in range(3000)], [0.25, 0.5])
+
+    assert quartiles(shift=1) == pytest.approx([0.25, 0.5], abs=0.03)
+    assert quartiles(shift=3) == pytest.approx([0.5, 0.75], abs=0.03)
+    assert quartiles(shift=1, distribution="logit_normal") == pytest.approx([0.337, 0.5], abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("name", "rates"),
+    [("constant", [1, 1, 1, 1]), ("linear", [1, 0.75, 0.5, 0.25]), ("cosine", [1, 0.8536, 0.5, 0.1464])],
+)
+def test_schedules(name, rates):
+    settings = Train(steps=6, optimizer={"lr": 1}, schedule={"name": name, "warmup_steps": 2})
+    assert [learning_rate(step, settings) for step in range(1, 7)] == pytest.approx([0.5, 1, *rates], abs=1e-4)
+
+
+def test_large_weights_are_sharded_and_a_missing_shard_is_noticed(tmp_path):
+    tensors = {f"t{number}": torch.randn(10) for number in range(5)}
+    save_tensors(tensors, tmp_path, shard_bytes=80)
+    shards = sorted(tmp_path.iterdir())
+    assert len(shards) == 3
+    assert_close(dict(read_tensors(tmp_path)), tensors)
+    shards[1].unlink()
+    with pytest.raises(ReelmillError, match="lacks t2"):
+        load_into(tensors, tmp_path)
+
+
+def test_the_held_out_loss_is_comparable_between_experiments(bench):
+    def summary(settings, weights):
+        folder = bench.root / f"eval-{next(_numbers)}"
+        evaluate(bench.project(LORA | settings), bench.latents, bench.identity, weights / "weights", folder)
+        return read_json(folder / "summary.json")
+
+    other = {"seed": 5, "train.timesteps": {"distribution": "logit_normal", "shift": 1}, "train.caption_dropout": 1}
+    weights = bench.train(LORA | {"train.optimizer.lr": 0.02})
+    first, second = summary({}, weights), summary(other, weights)
+    assert first == second
+    assert first["val_loss"] < first["base_loss"]
+    assert summary({"export.weights": "raw"}, weights)["val_loss"] != first["val_loss"]
+
+
+@pytest.mark.parametrize("method", [{}, LORA], ids=["full", "lora"])
+def test_the_export_check_passes_a_true_export_and_fails_a_wrong_one(bench, method):
+    project, weights = bench.project(method), bench.train(method | {"train.optimizer.lr": 0.01}) / "weights"
+    export(project, bench.identity, weights, folder := weights.parent / "model")
+    assert read_json(folder / "verified.json")["error"] < 1e-5
+    assert str(bench.model) not in "".join(path.read_text() for path in folder.rglob("*.json"))
+
+    family = open_family(project.model)
+    denoiser = family.denoiser(CPU, torch.float32, project.params.train.adapter, seed=0)
+    load_into(denoiser.trainable(), weights / "ema")
+    [file] = folder.rglob("*.safetensors")
+    # What forgetting alpha would do to a LoRA.
+    save_file(
+        {name: each / (1.5 if "lora_B" in name or "proj_out" in name else 1) for name, each in load_file(file).items()},
+        file,
+    )
+    inputs = probe_inputs(project.model.spec, family)
+    with pytest.raises(ReelmillError, match="predicts otherwise"):
+        verify(family, folder, bool(method), inputs, denoiser.module(*inputs).detach())
