@@ -10,13 +10,13 @@ model:
   name: scratch           # scratch, or the diffusers folder or hub id of a Wan 2.1 text-to-video model
   scratch:                # size of the transformer when name is scratch
     layers: 3             # transformer blocks
-    heads: 4              # attention heads
-    head_dim: 24          # width of a head; even
+    heads: 8              # attention heads
+    head_dim: 12          # width of a head; even
     ffn_dim: 256          # width of the feed-forward layers
 
 train:
   method: full            # lora or full
-  steps: 1200             # optimizer steps; raising it continues the run if the schedule is constant
+  steps: 1400             # optimizer steps; raising it continues the run if the schedule is constant
   batches_per_step: 2     # micro-batches in a step, over all devices; at least runtime.processes
   optimizer:
     name: adamw           # adamw
@@ -37,7 +37,7 @@ train:
   caption_dropout: 0.1    # share of samples that get the empty caption, which guidance needs
   timesteps:
     distribution: uniform # uniform or logit_normal
-    shift: 5.0            # above 1 favours noisier steps; Wan uses 3 at 480p and 5 at 720p
+    shift: auto           # above 1 favours noisier steps; auto is the checkpoint's own, or 10 for scratch
   ema:
     enabled: true         # keep a moving average of the trained weights
     decay: 0.9999         # reached gradually, so that short runs benefit too
@@ -64,7 +64,7 @@ evaluate:
   prompts: auto           # a list of texts; auto takes the demo's own, or four of your captions
   samples_per_prompt: 2   # 0 makes no samples
   steps: 20               # denoising steps per sample
-  guidance: 2.0           # 1 turns guidance off; Wan uses 5
+  guidance: auto          # 1 turns guidance off; auto is 5 for Wan and 2 for scratch
   negative_prompt: ""     # what guidance steers away from
   frames: null            # frames in a sample; null takes those of the fullest bucket
   height: null            # likewise, in pixels

@@ -61,6 +61,16 @@ class Project:
         workers = self.params.runtime.workers
         return min(usable_cores(), 32) if workers == "auto" else workers
 
+    @property
+    def timestep_shift(self) -> float:
+        shift = self.params.train.timesteps.shift
+        return self.model.spec.shift if shift == "auto" else shift
+
+    @property
+    def guidance(self) -> float:
+        guidance = self.params.evaluate.guidance
+        return self.model.spec.guidance if guidance == "auto" else guidance
+
     def check_sources(self, params_file: Path) -> None:
         if problems := _source_problems(self.params, self.root):
             raise ParamsError(params_file, problems)

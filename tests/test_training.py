@@ -11,7 +11,7 @@ from diffusers import WanTransformer3DModel
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
-from pipeline_lib.config.schema import Timesteps, Train
+from pipeline_lib.config.schema import Train
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.evaluation.evaluate import evaluate
 from pipeline_lib.export import export, probe_inputs, verify
@@ -166,6 +166,7 @@ def test_the_runs_key_follows_what_shapes_training_and_nothing_else(bench):
         return run_key(bench.project(settings), rows, bench.identity)
 
     same = [{"train.steps": 99}, {"runtime.processes": 2}, {"evaluate.steps": 9}, {"train.lora.rank": 2}]
+    same.append({"train.timesteps.shift": 3})  # what `auto` reads from this checkpoint
     assert {key(each) for each in same} == {key({}, rows.assign(path="moved"))} == {key({})}
     cosine = {"train.schedule.name": "cosine"}
     others = [
@@ -207,8 +208,8 @@ def test_captions_are_dropped_as_often_as_asked(bench, probability):
 
 
 def test_timesteps_follow_their_distribution_and_shift():
-    def quartiles(**settings):
-        return np.quantile([draw_sigma(Draws(0, 0, each), Timesteps(**settings)) for each in range(3000)], [0.25, 0.5])
+    def quartiles(shift, distribution="uniform"):
+        return np.quantile([draw_sigma(Draws(0, 0, each), distribution, shift) for each in range(3000)], [0.25, 0.5])
 
     assert quartiles(shift=1) == pytest.approx([0.25, 0.5], abs=0.03)
     assert quartiles(shift=3) == pytest.approx([0.5, 0.75], abs=0.03)

@@ -121,7 +121,7 @@ def test_without_a_compiler_it_says_so_once_and_runs_eagerly(capsys):
 def test_compiling_switches_on_for_a_real_job_and_not_for_a_small_one():
     vae = dict(tiny_vae().config)
     real = dict(tiny_transformer().config, num_layers=30, num_attention_heads=12, attention_head_dim=128, ffn_dim=8960)
-    step = spec_of_configs(real, vae).flops(17, 480, 832)
+    step = spec_of_configs(real, vae, {"shift": 3}).flops(17, 480, 832)
     assert worth_compiling("auto", 1000 * step, torch.device("cuda"))
     assert not worth_compiling("auto", 20 * step, torch.device("cuda"))
     assert WanCodec(tiny_vae()).tune("auto", pixels=1e12) == "tuned, compiled"

@@ -61,8 +61,8 @@ class Data(Section):
 
 class Scratch(Section):
     layers: Positive = 3
-    heads: Positive = 4
-    head_dim: Annotated[int, Field(ge=6, multiple_of=2), _NUMBER] = 24
+    heads: Positive = 8
+    head_dim: Annotated[int, Field(ge=6, multiple_of=2), _NUMBER] = 12
     ffn_dim: Positive = 256
 
 
@@ -92,7 +92,7 @@ class Schedule(Section):
 
 class Timesteps(Section):
     distribution: Literal["uniform", "logit_normal"] = "uniform"
-    shift: Rate = 5.0
+    shift: Auto | Rate = "auto"
 
 
 class Ema(Section):
@@ -106,7 +106,7 @@ class Masks(Section):
 
 class Train(Section):
     method: Literal["lora", "full"] = "full"
-    steps: Positive = 1200
+    steps: Positive = 1400
     batches_per_step: Positive = 2
     optimizer: Optimizer = Optimizer()
     lora: Lora = Lora()
@@ -154,7 +154,7 @@ class Evaluate(Section):
     prompts: Annotated[Auto | list[str], BeforeValidator(_prompts)] = "auto"
     samples_per_prompt: Count = 2
     steps: Positive = 20
-    guidance: Annotated[float, Field(ge=1), _NUMBER] = 2.0
+    guidance: Auto | Annotated[float, Field(ge=1), _NUMBER] = "auto"
     negative_prompt: str = ""
     frames: Positive | None = None
     height: Positive | None = None

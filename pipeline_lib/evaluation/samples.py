@@ -82,7 +82,7 @@ class Samples:
                 noise = torch.from_numpy(np.stack([each.normal(Purpose.GENERATION, shape) for each in draws]))
                 text = self._text([request.prompt for request in group])
                 negative = self._text([settings.negative_prompt] * len(group))
-                steps, guidance = settings.steps, settings.guidance
+                steps, guidance = settings.steps, self._project.guidance
                 latents = denoise(
                     predict,
                     family.scheduler(),

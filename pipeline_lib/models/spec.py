@@ -24,6 +24,8 @@ class ModelSpec:
     ffn_dim: int
     max_positions: int  # tokens along any one axis
     block_layers: tuple[str, ...]  # the linear layers of a block, which a LoRA may target
+    shift: float  # what `auto` means for train.timesteps.shift
+    guidance: float  # and for evaluate.guidance
 
     @property
     def size_multiple(self) -> int:

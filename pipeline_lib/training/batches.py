@@ -9,7 +9,6 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pipeline_lib.config.schema import Timesteps
 from pipeline_lib.extraction.items import read_tensor
 from pipeline_lib.models.protocols import Objective, Predict
 from pipeline_lib.models.spec import ModelSpec
@@ -72,7 +71,7 @@ class BatchReader:
         )
 
 
-def draw_sigma(draws: Draws, timesteps: Timesteps) -> float:
+def draw_sigma(draws: Draws, distribution: str, shift: float) -> float:
     rng = draws.rng(Purpose.TIMESTEP)
-    level = rng.random() if timesteps.distribution == "uniform" else 1 / (1 + math.exp(-rng.standard_normal()))
-    return timesteps.shift * level / (1 + (timesteps.shift - 1) * level)
+    level = rng.random() if distribution == "uniform" else 1 / (1 + math.exp(-rng.standard_normal()))
+    return shift * level / (1 + (shift - 1) * level)

@@ -31,7 +31,7 @@ def feed(
     def pick(row: int, epoch: int) -> Pick:
         draws = Draws(params.seed, epoch, reader.sample_id(row))
         text_key = empty_text_key if drops_caption(draws, train.caption_dropout) else reader.text_key(row)
-        return Pick(row, draws, draw_sigma(draws, train.timesteps), text_key)
+        return Pick(row, draws, draw_sigma(draws, train.timesteps.distribution, project.timestep_shift), text_key)
 
     def load(step: Step) -> LoadedStep:
         batches = []

@@ -16,6 +16,9 @@ TEXT_LENGTH, TEXT_DIM = 16, 64
 _LATENTS_MEAN = (-0.7, 0.0, 0.0, 0.0) * 3
 _LATENTS_STD = (0.18,) * 12
 
+# A caption says something new about motion only under heavy noise. At 5, some seeds learn it far later.
+_SHIFT = 10.0
+
 
 def scratch_spec(size: Scratch) -> ModelSpec:
     return ModelSpec(
@@ -32,4 +35,6 @@ def scratch_spec(size: Scratch) -> ModelSpec:
         ffn_dim=size.ffn_dim,
         max_positions=1024,
         block_layers=BLOCK_LAYERS,
+        shift=_SHIFT,
+        guidance=2.0,
     )

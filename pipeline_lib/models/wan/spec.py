@@ -13,6 +13,7 @@ BLOCK_LAYERS = (
     "ffn.net.2",
 )
 _TEXT_LENGTH = 512  # what the pipeline's call uses; its `encode_prompt` alone defaults to 226
+_GUIDANCE = 5.0  # the pipeline's default
 
 
 def wan_spec(folder: Path) -> ModelSpec:
@@ -22,10 +23,10 @@ def wan_spec(folder: Path) -> ModelSpec:
         raise ReelmillError(f"{folder} holds Wan 2.2. Of Wan, 2.1 text-to-video is supported")
     if transformer["in_channels"] != vae["z_dim"] or transformer.get("image_dim") or vae.get("patch_size"):
         raise ReelmillError(f"the transformer in {folder} takes more than its VAE's latents. Use a text-to-video one")
-    return spec_of_configs(transformer, vae)
+    return spec_of_configs(transformer, vae, read_json(folder / "scheduler/scheduler_config.json"))
 
 
-def spec_of_configs(transformer: dict[str, Any], vae: dict[str, Any]) -> ModelSpec:
+def spec_of_configs(transformer: dict[str, Any], vae: dict[str, Any], scheduler: dict[str, Any]) -> ModelSpec:
     patch_frames, patch, patch_width = transformer["patch_size"]
     if patch_frames != 1 or patch != patch_width:
         raise ReelmillError(f"the transformer's patch_size is {transformer['patch_size']}, and must be [1, n, n]")
@@ -43,4 +44,6 @@ def spec_of_configs(transformer: dict[str, Any], vae: dict[str, Any]) -> ModelSp
         ffn_dim=transformer["ffn_dim"],
         max_positions=transformer["rope_max_seq_len"],
         block_layers=BLOCK_LAYERS,
+        shift=float(scheduler["flow_shift" if "flow_shift" in scheduler else "shift"]),
+        guidance=_GUIDANCE,
     )

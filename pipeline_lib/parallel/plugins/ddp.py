@@ -12,7 +12,7 @@ from pipeline_lib.parallel.launch import Worker
 
 class Ddp:
     def __init__(self, module: nn.Module) -> None:
-        self.predict = DistributedDataParallel(module, broadcast_buffers=False)
+        self.predict = DistributedDataParallel(module)
 
     def one_pass(self, last: bool) -> AbstractContextManager[object]:
         # Only the last pass talks to other ranks, so they need not run equally many.
