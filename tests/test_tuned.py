@@ -44,6 +44,14 @@ def test_the_uncompiled_encoder_matches_stock(shape, setting, path):
     assert_encodes_like_stock(codec, vae, shape)
 
 
+def test_in_bf16_the_tuned_encoder_is_as_close_to_fp32_as_stock():
+    pixels = torch.randint(256, (1, 13, 32, 32, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    exact, codec = WanCodec(tiny_vae()).encode(pixels), WanCodec(tiny_vae().to(torch.bfloat16))
+    stock_error = (codec.encode(pixels) - exact).norm()
+    codec.tune("auto", pixels=1)
+    assert (codec.encode(pixels) - exact).norm() < 1.25 * stock_error
+
+
 def test_the_compiled_encoder_matches_stock_and_new_shapes_compile_nothing(capsys):
     codec = WanCodec(vae := tiny_vae())
     assert codec.tune(True, pixels=1) == "tuned, compiled"
@@ -124,7 +132,7 @@ def test_compiling_switches_on_for_a_real_job_and_not_for_a_small_one():
     step = spec_of_configs(real, vae, {"shift": 3}).flops(17, 480, 832)
     assert worth_compiling("auto", 1000 * step, torch.device("cuda"))
     assert not worth_compiling("auto", 20 * step, torch.device("cuda"))
-    assert WanCodec(tiny_vae()).tune("auto", pixels=1e12) == "tuned, compiled"
+    assert WanCodec(tiny_vae()).tune("auto", pixels=1e12) == "tuned"
 
 
 def test_the_benchmark_times_ours_beside_stock(tmp_path, capsys):

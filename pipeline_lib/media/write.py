@@ -1,5 +1,8 @@
 """Write uint8 [T, H, W, 3] frames as MP4 or GIF."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import imageio.v3 as iio
@@ -12,6 +15,17 @@ _BT601 = 6
 _OVERVIEW_WIDTH, _GAP = 800, 2
 
 
+@contextmanager
+def _cheap_collections() -> Iterator[None]:
+    """imageio collects garbage twice per video, which takes half a second once torch is loaded."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+@_cheap_collections()
 def write_mp4(path: Path, frames: np.ndarray, fps: float) -> None:
     """H.264 that browsers play. Height and width must be even."""
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,7 @@
 """When to compile, and what to do if that fails."""
 
 import functools
+import logging
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -10,7 +11,7 @@ from pipeline_lib.console import say
 from pipeline_lib.errors import first_line
 
 # The work at which the time saved passes the time spent compiling; docs/performance.md has the reckoning.
-_BREAK_EVEN_FLOPS = {"cuda": 2e16, "cpu": 1e14}
+_BREAK_EVEN_FLOPS = {"cuda": 2e16, "cpu": 2e13}
 _RECOMPILE_LIMIT = 64
 
 
@@ -30,6 +31,8 @@ class Compiler:
         config = torch._dynamo.config
         config.recompile_limit = max(config.recompile_limit, _RECOMPILE_LIMIT)
         config.optimize_ddp = False  # It would split the small graphs that are compiled here.
+        # It warns of in-place operations under every selective checkpoint, whether there are any or not.
+        logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)
         compiled = torch.compile(function, fullgraph=True, dynamic=False)
 
         @functools.wraps(function)

@@ -23,7 +23,8 @@ class WanCodec:
             self._tuned = None
             return "stock"
         flops = pixels * _FLOPS_PER_PIXEL_AND_WIDTH_SQUARED * self._vae.config.base_dim**2
-        compiled = worth_compiling(setting, flops, self._vae.device)
+        # On a CPU the convolutions are nearly all of the time, and compiling the rest never repays.
+        compiled = worth_compiling(setting, flops if self._vae.device.type == "cuda" else 0, self._vae.device)
         if compiled:  # A job long enough for one is long enough for the other.
             torch.backends.cudnn.benchmark = True
         self._tuned = TunedEncoder(self._vae, compiled)

@@ -130,7 +130,12 @@ class TunedEncoder:
         return _Sum(torch.cat(parts, 1), torch.zeros_like(smaller.bias))
 
     def _convolve(self, convolution: Any, x: Tensor, stride: tuple[int, ...], padding: tuple[int, ...]) -> _Sum:
-        product = functional.conv3d(x.permute(0, 4, 1, 2, 3), self._weights[convolution], None, stride, padding)
+        x, weight = x.permute(0, 4, 1, 2, 3), self._weights[convolution]
+        if x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+            # For one clip, torch would mostly choose a fallback that unfolds the whole input first.
+            product = torch.mkldnn_convolution(x, weight, None, padding, stride, (1, 1, 1), 1)
+        else:
+            product = functional.conv3d(x, weight, None, stride, padding)
         return _Sum(product.permute(0, 2, 3, 4, 1).contiguous(), convolution.bias)
 
 
