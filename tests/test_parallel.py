@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 import torch
@@ -37,11 +38,16 @@ def test_runs_never_hold_the_same_gpu_and_a_killed_one_frees_its_own(tmp_path, c
 
 
 def fail_on_the_second_rank(worker, how):
+    if (worker.rank, how) == (1, "stopped early"):
+        raise KeyboardInterrupt("before the ranks met")
     with worker.process_group():
         if worker.rank == 1:
             if how == "killed":
                 os.kill(os.getpid(), signal.SIGKILL)
-            raise {"plain": ReelmillError, "bug": ZeroDivisionError}[how]("the real cause")
+            raise (ReelmillError if how == "plain" else ZeroDivisionError)("the real cause")
+        if how == "bug":  # Under NCCL the others neither notice nor heed SIGTERM.
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            time.sleep(600)
         torch.distributed.all_reduce(torch.ones(1))
 
 
@@ -50,9 +56,11 @@ def fail_on_the_second_rank(worker, how):
     [
         ("plain", ReelmillError, "^the real cause$"),
         ("bug", RuntimeError, "ZeroDivisionError: the real cause"),
+        ("stopped early", KeyboardInterrupt, "before the ranks met"),
         ("killed", ReelmillError, "rank 1 was ended by SIGKILL"),
     ],
 )
-def test_the_first_real_error_is_the_one_raised(how, kind, message):
+def test_the_first_real_error_is_the_one_raised(how, kind, message, monkeypatch):
+    monkeypatch.setattr("pipeline_lib.parallel.launch._SECONDS_TO_LEAVE", 1)
     with pytest.raises(kind, match=message):
         launch(fail_on_the_second_rank, [how] * 2, [torch.device("cpu")] * 2)

@@ -24,7 +24,8 @@ def claim_devices(processes: int | Literal["auto"], most: int) -> Iterator[list[
     # By UUID, since an index means another card under another CUDA_VISIBLE_DEVICES.
     names = [str(torch.cuda.get_device_properties(index).uuid) for index in range(gpus)]
     with lease(names, 1 if processes == "auto" else wanted, wanted) as indexes:
-        torch.cuda.set_device(indexes[0])
+        if len(indexes) == 1:  # Then this process does the work; otherwise it should take no GPU memory.
+            torch.cuda.set_device(indexes[0])
         try:
             yield [torch.device("cuda", index) for index in indexes]
         except torch.OutOfMemoryError as error:
@@ -33,10 +34,12 @@ def claim_devices(processes: int | Literal["auto"], most: int) -> Iterator[list[
 
 def out_of_memory() -> ReelmillError:
     return ReelmillError(
-        "the GPU ran out of memory. Lower runtime.max_batch, or the resolution or frames in buckets.table; "
-        "train.method: lora needs far less than full."
+        "the GPU ran out of memory. Lower the resolution or frames in buckets.table. For train, also try "
+        "runtime.max_batch and train.method: lora; for the text encoder and VAE, extract.precision: bf16."
     )
 
 
 def describe(devices: list[torch.device]) -> str:
-    return count(len(devices), "GPU" if devices[0].type == "cuda" else "CPU process")
+    if devices[0].type == "cuda":
+        return f"{len(devices)} of {count(torch.cuda.device_count(), 'GPU')}"
+    return count(len(devices), "CPU process")

@@ -1,14 +1,16 @@
 """Run a function once per device on this machine."""
 
-import logging
 import pickle
 import signal
 import tempfile
+import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,11 +19,17 @@ import torch.distributed
 import torch.multiprocessing
 
 from pipeline_lib.errors import ReelmillError
+from pipeline_lib.fileio import atomic
 from pipeline_lib.lifetime import deferred_stop, stop_with_parent, usable_cores
 from pipeline_lib.parallel.devices import out_of_memory
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
+
+_SECONDS_TO_LEAVE = 20
+# Ranks wait while the first writes a checkpoint, perhaps to a slow disk. A dead rank is noticed by `launch`.
+_COLLECTIVE_TIMEOUT = timedelta(hours=2)
+_EXPLAINED = (ReelmillError, OSError, KeyboardInterrupt)  # Anything else is a bug, and keeps its traceback.
 
 
 @dataclass(frozen=True)
@@ -40,6 +48,7 @@ class Worker:
                 init_method=((self.meeting or Path(alone)) / "rendezvous").as_uri(),
                 rank=self.rank,
                 world_size=self.world_size,
+                timeout=_COLLECTIVE_TIMEOUT,
             )
             yield
             # Not after an error: it could wait for ranks that are themselves waiting for this one.
@@ -50,61 +59,85 @@ def launch(work: Callable[[Worker, Job], Result], jobs: Sequence[Job], devices: 
     """Each rank's result. If any fails, the rest are ended and the earliest error is raised."""
     if len(devices) == 1:
         return [work(Worker(0, 1, devices[0]), jobs[0])]
-    logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory(prefix="reelmill-") as name, deferred_stop() as stop:
         meeting = Path(name)
         for rank, job in enumerate(jobs):
             (meeting / f"job-{rank}").write_bytes(pickle.dumps((work, job)))
         context = torch.multiprocessing.start_processes(_run, (meeting, list(devices)), len(devices), join=False)
-        interrupted = False
         try:
-            while not context.join(timeout=0.2):
-                if stop.is_set() and not interrupted:
-                    interrupted = True
-                    for process in context.processes:
-                        process.terminate()  # SIGTERM, on which a worker saves and leaves.
-        except torch.multiprocessing.ProcessExitedException as death:
-            if interrupted:
-                raise KeyboardInterrupt from None
-            raise _first_error(meeting, context.processes, death) from None
-        outcomes = [pickle.loads((meeting / f"result-{rank}").read_bytes()) for rank in range(len(devices))]
-    if any(isinstance(outcome, KeyboardInterrupt) for outcome in outcomes):
-        raise KeyboardInterrupt
-    return outcomes
+            codes = _wait(context.processes, stop)
+            if any(codes):
+                raise KeyboardInterrupt if stop.is_set() else _first_error(meeting, codes)
+        finally:
+            _end(context.processes)
+        return [pickle.loads((meeting / f"result-{rank}").read_bytes()) for rank in range(len(devices))]
+
+
+def _wait(processes: list[BaseProcess], stop: threading.Event) -> list[int | None]:
+    """Until all have finished or one has failed. Returns the exit codes at that moment."""
+    passed_on = False
+    while True:
+        codes = [process.exitcode for process in processes]
+        if any(codes) or None not in codes:
+            return codes
+        if stop.is_set() and not passed_on:
+            passed_on = True
+            for process in processes:
+                process.terminate()  # SIGTERM, on which a worker saves and leaves.
+        time.sleep(0.05)
+
+
+def _end(processes: list[BaseProcess]) -> None:
+    """A rank that waits in a collective for a dead one never sees the SIGTERM."""
+    for process in processes:
+        process.terminate()
+    deadline = time.monotonic() + _SECONDS_TO_LEAVE
+    for process in processes:
+        process.join(max(0, deadline - time.monotonic()))
+        process.kill()
+        process.join()
 
 
 def _run(rank: int, meeting: Path, devices: list[torch.device]) -> None:
     stop_with_parent()
+    # Ctrl-C reaches a worker twice, from the terminal and from its parent; the second must not cut a save short.
+    _on_stop(_interrupt_once)
     try:
         torch.set_num_threads(max(1, min(torch.get_num_threads(), usable_cores() // len(devices))))
         if devices[rank].type == "cuda":
             torch.cuda.set_device(devices[rank])
         work, job = pickle.loads((meeting / f"job-{rank}").read_bytes())
-        outcome = work(Worker(rank, len(devices), devices[rank], meeting), job)
-    except KeyboardInterrupt as interrupt:
-        outcome = interrupt
-    except Exception as error:
+        result = work(Worker(rank, len(devices), devices[rank], meeting), job)
+        _on_stop(signal.SIG_IGN)
+    except (Exception, KeyboardInterrupt) as error:
+        _on_stop(signal.SIG_IGN)
         if isinstance(error, torch.OutOfMemoryError):
             error = out_of_memory()
-        elif not isinstance(error, ReelmillError | OSError):
+        elif not isinstance(error, _EXPLAINED):
             error = RuntimeError(f"rank {rank} failed:\n{traceback.format_exc()}")
-        (meeting / f"error-{time.time_ns()}-{rank}").write_bytes(pickle.dumps(error))
+        with atomic(meeting / f"error-{time.time_ns()}-{rank}") as partial:
+            partial.write_bytes(pickle.dumps(error))
         raise SystemExit(1) from None
-    finally:
-        for number in (signal.SIGINT, signal.SIGTERM):  # It is leaving; another signal would only add noise.
-            signal.signal(number, signal.SIG_IGN)
-    (meeting / f"result-{rank}").write_bytes(pickle.dumps(outcome))
+    (meeting / f"result-{rank}").write_bytes(pickle.dumps(result))
 
 
-def _first_error(meeting: Path, processes: list[Any], death: Any) -> BaseException:
-    """A rank that was killed explains the errors of the others, which only lost their connection to it."""
-    errors = sorted(meeting.glob("error-*"))
-    first = pickle.loads(errors[0].read_bytes()) if errors else None
-    killed = [rank for rank, process in enumerate(processes) if process.exitcode == -9]
-    if isinstance(first, ReelmillError | OSError) or (first and death.exit_code == 1 and not killed):
-        return first
-    rank, how = (killed[0], "SIGKILL") if death.exit_code == 1 and killed else (death.error_index, death.signal_name)
-    return ReelmillError(
-        f"rank {rank} was ended by {how or f'exit status {death.exit_code}'}, which often means that the machine "
-        "ran out of memory. Run again to go on from the work that was saved."
-    )
+def _on_stop(handler: Any) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, handler)
+
+
+def _interrupt_once(*_: object) -> None:
+    _on_stop(signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
+def _first_error(meeting: Path, codes: list[int | None]) -> BaseException:
+    """A rank that died without a word explains the errors of the others, which only lost their connection."""
+    for rank, code in enumerate(codes):
+        if code and not any(meeting.glob(f"error-*-{rank}")):
+            how = signal.Signals(-code).name if code < 0 else f"exit status {code}"
+            why = ", which often means that the machine ran out of memory" if how == "SIGKILL" else ""
+            return ReelmillError(
+                f"rank {rank} was ended by {how}{why}. Run again to go on from the work that was saved."
+            )
+    return pickle.loads(min(meeting.glob("error-*")).read_bytes())

@@ -9,6 +9,8 @@ from pipeline_lib.models.identity import ModelIdentity
 from pipeline_lib.project import Project
 from pipeline_lib.training.checkpoints import Checkpoint
 
+DIVERGENCE_FIX = "Lower train.optimizer.lr, or set train.precision to bf16 or fp32."
+
 
 @dataclass(frozen=True)
 class TrainingJob:

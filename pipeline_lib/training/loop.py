@@ -13,7 +13,7 @@ from pipeline_lib.parallel.launch import Worker
 from pipeline_lib.parallel.plugins import choose_plugin, start_plugin
 from pipeline_lib.parallel.plugins.protocol import Plugin
 from pipeline_lib.training.feed import LoadedStep, feed
-from pipeline_lib.training.job import TrainingJob
+from pipeline_lib.training.job import DIVERGENCE_FIX, TrainingJob
 from pipeline_lib.training.journal import Journal
 from pipeline_lib.training.optimizer import learning_rate
 from pipeline_lib.training.state import TrainingState, build_state
@@ -21,7 +21,8 @@ from pipeline_lib.training.state import TrainingState, build_state
 _SKIPS_IN_A_ROW = 20  # More than an fp16 loss scale needs to fall from 2^16 to 1.
 
 
-def run_steps(worker: Worker, job: TrainingJob) -> None:
+def run_steps(worker: Worker, job: TrainingJob) -> bool:
+    """Returns False if it was asked to stop, and saved."""
     train, runtime = job.project.params.train, job.project.params.runtime
     state, leads = build_state(job, worker), worker.rank == 0
     plugin_name = choose_plugin(runtime.plugin, worker.world_size)
@@ -56,9 +57,8 @@ def run_steps(worker: Worker, job: TrainingJob) -> None:
                 state.save(job, step, journal.csv_lines)
                 journal.note(f"Saved step {step}", aloud=bool(stopping))
             if stopping:
-                break
-    if stopping:
-        raise KeyboardInterrupt
+                return False
+    return True
 
 
 def _accumulate(loaded: LoadedStep, state: TrainingState, plugin: Plugin, worker: Worker) -> Tensor:
@@ -88,9 +88,10 @@ def _report_skip(
         message = f"Step {step} was skipped: its gradient is not finite. Clips: {', '.join(paths[:8])}"
         journal.note(message, aloud=not state.optimizer.scales_loss)
     elif faulty := [path for path, fine in zip(paths, losses.isfinite().tolist(), strict=True) if not fine]:
-        journal.note(f"Step {step} was skipped: the loss is not finite for {', '.join(faulty[:8])}", aloud=True)
+        # When all of several fail, the model is the likelier cause.
+        culprits = "any of its clips" if len(faulty) == len(paths) > 2 else ", ".join(faulty[:8])
+        journal.note(f"Step {step} was skipped: the loss is not finite for {culprits}", aloud=True)
     if skips >= _SKIPS_IN_A_ROW:
         raise ReelmillError(
-            f"{skips} steps in a row, up to step {step}, had a loss or gradient that is not finite. "
-            "Lower train.optimizer.lr, or set train.precision to bf16 or fp32."
+            f"{skips} steps in a row, up to step {step}, had a loss or gradient that is not finite. " + DIVERGENCE_FIX
         )

@@ -4,9 +4,11 @@ import hashlib
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from pipeline_lib.console import say
+from pipeline_lib.errors import ReelmillError
 from pipeline_lib.extraction.jobs import caption_keys
 from pipeline_lib.fileio import atomic, locked
 from pipeline_lib.hashing import digest
@@ -14,9 +16,10 @@ from pipeline_lib.models.identity import ModelIdentity
 from pipeline_lib.project import Project
 from pipeline_lib.tables import usable_rows
 from pipeline_lib.training.checkpoints import Checkpoints
-from pipeline_lib.training.job import TrainingJob
+from pipeline_lib.training.job import DIVERGENCE_FIX, TrainingJob
 
 RECIPE = 1  # Raise it when a change to the code would train another model from the same params.
+_DIVERGED_STEPS = 3
 _KEYED_COLUMNS = ("sample_id", "latent_key", "resolution", "aspect", "batch_size", "keep_prob")
 
 
@@ -54,11 +57,14 @@ def train(project: Project, latents: pd.DataFrame, identity: ModelIdentity, fold
             empty_text_key = caption_keys({""}, project, identity)[""]
             log_file = (folder / "log.csv").absolute()
             _launch(TrainingJob(project, identity, rows, empty_text_key, run_folder, resume, log_file, code))
+        _report_skips(pd.read_csv(checkpoints.folder_of(steps) / "log.csv"))
         _hand_over(checkpoints.folder_of(steps), folder)
 
 
 def _launch(job: TrainingJob) -> None:
     # A finished run needs no torch.
+    import torch
+
     from pipeline_lib.parallel.devices import claim_devices, describe
     from pipeline_lib.parallel.launch import launch
     from pipeline_lib.parallel.plugins import most_processes
@@ -68,7 +74,10 @@ def _launch(job: TrainingJob) -> None:
     most = most_processes(params.runtime.plugin, params.train.batches_per_step)
     with claim_devices(params.runtime.processes, most) as devices:
         say(f"On {describe(devices)}; checkpoints and a log per rank are in {job.run_folder}")
-        launch(run_steps, [job] * len(devices), devices)
+        if len(devices) == params.train.batches_per_step < torch.cuda.device_count():
+            say("A higher train.batches_per_step would let more GPUs share a step.")
+        if not all(launch(run_steps, [job] * len(devices), devices)):
+            raise KeyboardInterrupt
 
 
 def _hand_over(checkpoint: Path, folder: Path) -> None:
@@ -78,6 +87,12 @@ def _hand_over(checkpoint: Path, folder: Path) -> None:
                 shutil.copytree(checkpoint / kind, weights / kind)
     with atomic(folder / "log.csv") as log:
         shutil.copyfile(checkpoint / "log.csv", log)
-    skipped = int((~(pd.read_csv(folder / "log.csv")["grad_norm"] < float("inf"))).sum())
-    if skipped:
+
+
+def _report_skips(log: pd.DataFrame) -> None:
+    """Steps that are not applied leave the weights finite, so a run that has diverged would look well."""
+    lost = ~np.isfinite(log["loss"])
+    if len(log) > 1 and lost.tail(_DIVERGED_STEPS).all():
+        raise ReelmillError(f"training diverged: the loss of its last steps is not finite. {DIVERGENCE_FIX}")
+    if skipped := int((~np.isfinite(log["grad_norm"])).sum()):
         say(f"{skipped:,} of the steps were skipped for a loss or gradient that is not finite; see log.csv.")
