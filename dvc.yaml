@@ -44,6 +44,9 @@ stages:
     desc: Train, or go on from the last checkpoint
     cmd: python -m stages.train
     deps: [data/stamps/train.json, data/latents.parquet, data/model.json, outputs/buckets.json]
+    # So that `dvc status` and `dvc repro -s`, which skip `prepare`, see an edit here. Other sections are
+    # not listed, because DVC would then refuse a params.yaml that leaves them out.
+    params: [train]
     outs: [outputs/train/weights, outputs/train/log.csv]
   evaluate:
     desc: Measure the held-out loss, and sample

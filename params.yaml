@@ -1,4 +1,4 @@
-# Every key, the most used first. A key that is left out takes the value shown here.
+# Every key, the most used first. A key that is left out takes the value shown here; keep `train:` itself.
 # As it stands this runs the demo; docs/your-footage.md has the values for Wan.
 
 data:
@@ -73,7 +73,7 @@ evaluate:
   loss_samples: 64        # the most held-out samples that it is measured on
 
 runtime:                  # where and how fast, never what: editing these reruns nothing
-  processes: auto         # one per device; auto takes the free GPUs, or one CPU process
+  processes: auto         # one per device; auto takes free GPUs, up to train.batches_per_step, or one CPU
   plugin: auto            # auto, single or ddp
   store: data/store       # folder for latents, embeddings and checkpoints
   checkpoint_every: 500   # in steps

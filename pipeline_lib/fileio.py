@@ -15,6 +15,11 @@ from pipeline_lib.errors import ReelmillError
 PARTIAL_SUFFIX = ".partial"
 
 
+def user_path(text: str, root: Path) -> Path:
+    """A path from the params. Unlike `Path.expanduser`, this leaves an unknown `~name` as it is."""
+    return root / os.path.expanduser(text)  # noqa: PTH111
+
+
 def partial_path(target: Path) -> Path:
     """A name beside `target` that no other writer, on any machine, will choose."""
     target.parent.mkdir(parents=True, exist_ok=True)

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from pipeline_lib.config.explain import Problem
 from pipeline_lib.config.load import ParamsError, read_params
-from pipeline_lib.config.schema import DEMO, Params
+from pipeline_lib.config.schema import DEMO, Params, Runtime
 from pipeline_lib.errors import ReelmillError, nearest
+from pipeline_lib.fileio import user_path
 from pipeline_lib.lifetime import usable_cores
 from pipeline_lib.models.identity import ModelIdentity, identify
 from pipeline_lib.models.locate import LocatedModel, locate
@@ -33,6 +34,7 @@ class Project:
         """Raises one error that lists every problem with the params."""
         params, problems = read_params(params_file)
         faulty = {problem.location[:2] for problem in problems}
+        problems += _store_problems(params, root)
         model = None
         if not faulty & {("model",), ("model", "name")}:
             try:
@@ -46,7 +48,7 @@ class Project:
 
     @cached_property
     def store(self) -> Store:
-        return Store(_resolve(self.params.runtime.store, self.root))
+        return Store(user_path(self.params.runtime.store, self.root))
 
     @property
     def sources(self) -> dict[str, Path]:
@@ -87,18 +89,28 @@ class Project:
             raise ReelmillError(f"the files of {self.params.model.name} have changed. Run `dvc repro` again.")
 
 
-def _resolve(path: str, root: Path) -> Path:
-    return root / Path(path).expanduser()
-
-
 def _source_folder(source: str, root: Path) -> Path:
-    return root / "data" / "demo" if source == DEMO else _resolve(source, root)
+    return root / "data" / "demo" if source == DEMO else user_path(source, root)
+
+
+def _store_problems(params: Params, root: Path) -> list[Problem]:
+    store = user_path(params.runtime.store, root).resolve()
+    if any(path.is_file() for path in (store, *store.parents)):
+        cause = "is a file, or lies under one"
+    elif store.is_relative_to(root.resolve() / "outputs"):
+        cause = "lies in outputs/, where DVC deletes things"
+    else:
+        return []
+    return [Problem(("runtime", "store"), f"{store} {cause}. Nearest valid: {Runtime().store}")]
 
 
 def _source_problems(params: Params, root: Path) -> list[Problem]:
     messages = []
+    first_named: dict[Path, str] = {}
     for source in params.data.source:
         folder = _source_folder(source, root)
+        if (first := first_named.setdefault(folder.resolve(), source)) != source:
+            messages.append(f"{source} is the same folder as {first}. Remove one of them")
         if source == DEMO or folder.is_dir():
             continue
         if folder.exists():

@@ -1,6 +1,6 @@
 """One stamp per stage: the params that it uses and a hash of the code that it runs.
 
-A stage depends on its stamp and not on `params.yaml`, because DVC records params when a stage ends, and
+A stage cannot rely on `params:` in dvc.yaml alone, because DVC records params when a stage ends, and
 would take an edit made meanwhile for the value that was used.
 """
 
@@ -31,7 +31,7 @@ STAGE_KEYS = {
     "preview": ("preview", "extract", "buckets.fps"),
     "buckets": ("seed", "train.batches_per_step", "spec"),
     "train": ("seed", "train"),
-    "evaluate": ("evaluate", "extract", "buckets.fps", "train.precision", *_TRAINED_MODEL),
+    "evaluate": ("evaluate", "extract", "buckets.fps", "train.precision", "train.tf32", *_TRAINED_MODEL),
     "export": _TRAINED_MODEL,
     "report": ("model.name", "train.method"),
 }

@@ -81,6 +81,10 @@ def test_all_errors_are_shown_at_once_each_with_the_nearest_valid_value(tmp_path
         ({"train.steps": True}, "train.steps"),
         ({"buckets.aspect_ratios": ["wide"]}, "buckets.aspect_ratios[0]"),
         ({"model.name": "no/such/folder"}, "model.name"),
+        ({"model.name": "~no_such_user/wan"}, "model.name"),
+        ({"evaluate.prompts": ["fine", None]}, "evaluate.prompts[1]"),
+        ({"runtime.store": "outputs/eval"}, "runtime.store"),
+        ({"runtime.store": "params.yaml"}, "runtime.store"),
         ({"model.name": "offline/model"}, "model.name"),
         # A bad value must not be followed by complaints about the default that stood in for it.
         ({"train.batches_per_step": "many", "runtime.processes": 4}, "train.batches_per_step"),
@@ -88,6 +92,15 @@ def test_all_errors_are_shown_at_once_each_with_the_nearest_valid_value(tmp_path
 )
 def test_one_mistake_gives_one_error_under_its_key(tmp_path, settings, key):
     assert list(problems(tmp_path, settings)) == [key]
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [("~no_such_user/raw", "no folder"), ([".", "./"], "same folder"), ("params.yaml", "is a file")],
+)
+def test_a_bad_source_is_refused(tmp_path, source, cause):
+    with pytest.raises(ParamsError, match=f"data.source: .*{cause}"):
+        load_project(tmp_path, {"data.source": source}).check_sources(tmp_path / "params.yaml")
 
 
 def test_lora_targets_are_checked_against_the_model(tmp_path, tiny_wan):

@@ -4,13 +4,14 @@ import threading
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline_lib.dataset import demo
-from pipeline_lib.dataset.curate import held_out
+from pipeline_lib.dataset.curate import curate, held_out
 from pipeline_lib.dataset.discover import decode_caption
 from pipeline_lib.dataset.examine import examine_all
 from pipeline_lib.dataset.scan import scan
@@ -115,20 +116,28 @@ ids = st.lists(st.integers(0, 2**64 - 1), min_size=2, max_size=40, unique=True).
 
 @given(ids, ids, st.floats(0.01, 0.9), st.integers(0, 9))
 def test_the_split_has_two_sides_and_only_a_borrowed_source_ever_moves(first, added, share, seed):
-    before = held_out(first, share, seed)
-    after = held_out(np.concatenate([first, added]), share, seed)[: len(first)]
-    assert before.any()
-    assert not before.all()
-    assert (before != after).sum() <= (min(before.sum(), (~before).sum()) == 1)
-    assert (held_out(np.concatenate([first, first])[::-1], share, seed) == np.tile(before[::-1], 2)).all()
+    before, borrowed = held_out(first, share, seed)
+    after = held_out(np.concatenate([first, added]), share, seed)[0][: len(first)]
+    assert 0 < before.sum() < len(first)
+    assert borrowed.sum() <= (min(before.sum(), (~before).sum()) == 1)
+    assert (before == after)[~borrowed].all()
+    assert (held_out(np.concatenate([first, first])[::-1], share, seed)[0] == np.tile(before[::-1], 2)).all()
 
 
 def test_the_split_follows_its_share_and_seed():
-    many = np.arange(10_000, dtype=np.uint64)
-    assert held_out(many, 0.2, 0).mean() == pytest.approx(0.2, abs=0.015)
-    assert (held_out(many, 0.2, 0) != held_out(many, 0.2, 1)).any()
-    assert not held_out(many, 0, 0).any()
-    assert not held_out(many[:1], 0.99, 0).any()
+    def held(number, share, seed=0):
+        return held_out(np.arange(number, dtype=np.uint64), share, seed)[0]
+
+    assert held(10_000, 0.2).mean() == pytest.approx(0.2, abs=0.015)
+    assert (held(100, 0.2) != held(100, 0.2, seed=1)).any()
+    assert not held(100, 0).any()
+    assert not held(1, 0.99).any()
+
+
+def test_a_borrowed_file_is_named(capsys):
+    files = pd.DataFrame({"path": ["a.mp4", "b.mp4"], "sha256": ["a" * 64, "b" * 64], "status": "ok", "duration": 1})
+    [name] = curate(files, 1e-9, 0).query("split == 'holdout'").path
+    assert f"borrows:\n  {name}" in capsys.readouterr().out
 
 
 def test_the_demos_judge_is_right_on_true_footage_and_not_fooled_by_the_rest():

@@ -46,6 +46,11 @@ def test_editing_the_runtime_reruns_nothing(workspace):
     assert stages_run(workspace.dvc("repro")) == {"prepare", "scan", "extract"}
 
 
+def test_a_single_stage_is_not_called_up_to_date_after_an_edit(workspace):
+    workspace.set({"train.optimizer.lr": 0.5})
+    assert "train changed after `prepare` ran" in workspace.dvc("repro", "-s", "train", fails=True)
+
+
 def test_editing_a_prompt_retrains_nothing(workspace):
     workspace.set({"evaluate.prompts": ["another", "a first prompt"], "evaluate.samples_per_prompt": 1})
     assert stages_run(workspace.dvc("repro")) == {"prepare", "scan", "extract", "evaluate", "report"}

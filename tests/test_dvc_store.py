@@ -102,6 +102,11 @@ def test_a_model_is_its_bytes_and_not_its_path(tmp_path, tiny_wan):
     assert not keys & set(workspace.table("latents").latent_key)
 
 
+def test_a_name_beyond_the_terminals_encoding_is_still_listed(workspace):
+    (workspace.raw / "海边.mp4").touch()
+    assert "\\u6d77" in workspace.run("env", "PYTHONIOENCODING=ascii", "python", "-m", "stages.scan")
+
+
 def test_bad_params_stop_in_prepare(workspace):
     workspace.set({"train.stpes": 1, "runtime.plugin": "dpp"})
     output = workspace.dvc("repro", fails=True)

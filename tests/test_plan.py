@@ -37,6 +37,7 @@ def choices(plan, path="0.mp4"):
 def test_the_native_sizes_of_wan_can_be_reached():
     assert bucket_size(632, "16:9", 16) == (480, 832)
     assert bucket_size(960, "9:16", 16) == (1280, 720)
+    assert bucket_size(632, "1:1", 16) == (624, 624)
 
 
 def test_a_clip_takes_the_largest_bucket_that_it_fills():
@@ -44,6 +45,11 @@ def test_a_clip_takes_the_largest_bucket_that_it_fills():
     plan = plan_samples(clips, buckets_of((64, 17), (128, 9), (256, 1), (128, 17), (64, 1)), GRID)
     assert [choices(plan, path) for path in clips.path] == [[(128, 17)], [(128, 9)], [(64, 17)], [(256, 1)], [(256, 1)]]
     assert [number for note, number in plan.notes.items() if "still" in note] == [1]
+
+
+def test_videos_that_can_fall_to_a_still_are_counted():
+    plan = plan_samples(clips_of((64, 64, 9, 8), (64, 64, 1, None)), buckets_of((64, 9, 0.3), (64, 1)), GRID)
+    assert [number for note, number in plan.notes.items() if "keep_prob" in note] == [1]
 
 
 def test_only_buckets_that_a_clip_can_land_in_are_listed():

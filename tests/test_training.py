@@ -200,6 +200,11 @@ def test_a_non_finite_step_is_skipped_by_name_and_a_streak_stops_the_run(bench, 
         bench.train({"train.steps": 30}, poisoned)
 
 
+def test_a_run_that_ends_diverged_is_no_success(bench):
+    with pytest.raises(ReelmillError, match="diverged"):
+        bench.train({"train.optimizer.lr": 1e9, "train.precision": "fp16", "train.steps": 12})
+
+
 @pytest.mark.parametrize("probability", [0, 0.3, 1])
 def test_captions_are_dropped_as_often_as_asked(bench, probability):
     steps = bench.steps({"train.caption_dropout": probability}, 60)

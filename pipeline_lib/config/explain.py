@@ -30,7 +30,11 @@ def explain(error: ValidationError) -> list[Problem]:
     by_key: dict[Location, list[ErrorDetails]] = {}
     for details in error.errors():
         by_key.setdefault(_location(details), []).append(details)
-    return [Problem(location, _message(location, found)) for location, found in by_key.items()]
+    # A bad entry in a list also fails the other kinds that the key accepts, which is not worth saying.
+    holders = {location[:-1] for location in by_key}
+    return [
+        Problem(location, _message(location, found)) for location, found in by_key.items() if location not in holders
+    ]
 
 
 def _subsection(section: type[Section], key: str) -> type[Section] | None:

@@ -174,7 +174,7 @@ class Runtime(Section):
     activation_checkpointing: Auto | bool = "auto"
     workers: Auto | Positive = "auto"
     retry_failed: bool = False
-    sp_size: Literal[1] = 1
+    sp_size: Annotated[int, Field(ge=1, le=1), _NUMBER] = 1
 
 
 class Extract(Section):

@@ -16,7 +16,7 @@ from pipeline_lib.evaluation.samples import Samples
 from pipeline_lib.fileio import write_json, write_text
 from pipeline_lib.media.read import read_all
 from pipeline_lib.models.identity import ModelIdentity
-from pipeline_lib.models.precision import encoding_dtype, training_dtype
+from pipeline_lib.models.precision import allow_tf32, encoding_dtype, training_dtype
 from pipeline_lib.models.protocols import Family
 from pipeline_lib.models.registry import open_family
 from pipeline_lib.parallel.devices import claim_devices
@@ -33,6 +33,7 @@ def evaluate(project: Project, latents: pd.DataFrame, identity: ModelIdentity, w
     project.check_identity(identity)
     with claim_devices(1, most=1) as [device]:
         samples = Samples(project, latents, identity, device)
+        allow_tf32(params.train.tf32)
         losses = _run_transformer(project, family, rows, samples, weights, device)
         index = samples.write(family.codec(device, encoding_dtype(params.extract.precision, device)), folder)
 

@@ -14,7 +14,7 @@ from pipeline_lib.hashing import file_sha256, signature
 from pipeline_lib.media import MediaError
 from pipeline_lib.media.read import read_window
 from pipeline_lib.models.identity import ModelIdentity
-from pipeline_lib.models.precision import dtype_name, encoding_dtype
+from pipeline_lib.models.precision import allow_tf32, dtype_name, encoding_dtype
 from pipeline_lib.models.registry import open_family
 from pipeline_lib.parallel.devices import claim_devices, describe
 from pipeline_lib.parallel.launch import Worker, launch
@@ -42,6 +42,7 @@ def encode_all(project: Project, identity: ModelIdentity, work: Share) -> None:
 
 
 def _encode_share(worker: Worker, job: _Job) -> int:
+    allow_tf32(False)  # What is stored as fp32 is fp32.
     full = encode_texts(worker, job.project, job.identity, job.share.texts)
     if job.share.clips:
         _encode_clips(worker, job.project, job.identity, job.share.clips)

@@ -1,7 +1,5 @@
 """Find what the store lacks, have it encoded, and index the result. A full store needs no torch."""
 
-from dataclasses import replace
-
 import numpy as np
 import pandas as pd
 
@@ -19,7 +17,7 @@ from pipeline_lib.window import Window
 
 def extract(project: Project, samples: pd.DataFrame) -> tuple[pd.DataFrame, ModelIdentity]:
     """The latents table, and the identity of the model that it belongs to."""
-    project = replace(project, model=project.model.download())
+    project.model.download()
     store = project.store
     store.create()
     identity = identify(project.model, store)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pipeline_lib.config.schema import SCRATCH, Model
-from pipeline_lib.errors import ReelmillError, first_line, nearest
-from pipeline_lib.fileio import read_json
+from pipeline_lib.errors import ReelmillError, first_line, is_disk_full, nearest
+from pipeline_lib.fileio import read_json, user_path
 from pipeline_lib.models.scratch.spec import scratch_spec
 from pipeline_lib.models.spec import ModelSpec
 from pipeline_lib.models.wan.spec import wan_spec
@@ -29,19 +29,17 @@ class LocatedModel:
     folder: Path | None  # None for scratch; for a hub model its snapshot, which may hold only configs so far
     on_hub: bool = False
 
-    def download(self) -> "LocatedModel":
-        """With its weights on this machine, and, for a hub model, brought up to date if the hub answers."""
-        if not self.on_hub:
-            return self
-        folder = _snapshot(self.settings.name, _CONFIGS + _WEIGHTS)
-        return LocatedModel(self.settings, _read_spec(folder), folder, on_hub=True)
+    def download(self) -> None:
+        """Fetch what is missing of the weights. A hub model stays at the revision that its configs came from."""
+        if self.on_hub and self.folder:
+            _snapshot(self.settings.name, _CONFIGS + _WEIGHTS, revision=self.folder.name)
 
 
 def locate(settings: Model, root: Path) -> LocatedModel:
     name = settings.name
     if name == SCRATCH:
         return LocatedModel(settings, scratch_spec(settings.scratch), None)
-    folder = root / Path(name).expanduser()
+    folder = user_path(name, root)
     if folder.is_dir():
         return LocatedModel(settings, _read_spec(folder), folder)
     if folder.exists():
@@ -80,12 +78,16 @@ def _cached_configs(hub_id: str) -> Path | None:
     return Path(str(paths[0])).parent if all(isinstance(path, str) for path in paths) else None
 
 
-def _snapshot(hub_id: str, patterns: list[str]) -> Path:
+def _snapshot(hub_id: str, patterns: list[str], revision: str | None = None) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(hub_id, allow_patterns=patterns, ignore_patterns=["*.bin", "*.pth"]))
+        return Path(
+            snapshot_download(hub_id, revision=revision, allow_patterns=patterns, ignore_patterns=["*.bin", "*.pth"])
+        )
     except Exception as error:  # The hub's client raises its own errors and those of its HTTP library.
+        if is_disk_full(error):
+            raise
         raise ReelmillError(
             f"{hub_id} is not a folder here and cannot be fetched from the hub ({first_line(error)}). "
             "Check the name and the connection; for a gated model run `hf auth login`"

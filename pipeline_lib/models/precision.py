@@ -14,6 +14,11 @@ def encoding_dtype(precision: str, device: torch.device) -> torch.dtype:
     return _DTYPES.get(precision) or _automatic(device, older_gpu=torch.float32)
 
 
+def allow_tf32(allowed: bool) -> None:
+    """For this process. Left alone, torch rounds fp32 convolutions on a GPU, but not fp32 products."""
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allowed
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return next(name for name, each in _DTYPES.items() if each == dtype)
 

@@ -63,7 +63,8 @@ class ModelSpec:
             endings = {ending for ending in endings if not ending.isdigit()}
             for target in lora.targets:
                 if target not in endings:
-                    message = f'"{target}" ends the name of no linear layer. Nearest valid: {nearest(target, endings)}'
+                    cause = f'"{target}" ends the name of no linear layer in a block'
+                    message = f"{cause}. Nearest valid: {nearest(target, endings)}"
                     yield Problem(("train", "lora", "targets"), message)
 
     def _frames(self, key: Location, frames: int) -> Iterator[Problem]:

@@ -55,12 +55,17 @@ class Results:
 
     def metrics(self) -> dict[str, float | None]:
         """Few and short, since `dvc metrics show` gives each a column."""
-        losses = self.log["loss"][np.isfinite(self.log["loss"])]
+        losses = self.log["loss"].tail(max(1, len(self.log) // 10))
+        losses = losses[np.isfinite(losses)]
         values = {
             "base_loss": self.evaluation["base_loss"],
             "val_loss": self.evaluation["val_loss"],
-            "train_loss": losses.tail(max(1, len(losses) // 10)).mean() if len(losses) else None,
+            "train_loss": losses.mean() if len(losses) else None,
             "psnr": self.preview["psnr"],
         }
-        counts = {"clips": len(self.clips), "dropped": len(self.dropped), "steps": len(self.log)}
+        counts = {
+            "clips": len(self.clips),
+            "dropped": len(self.dropped),
+            "steps": int(np.isfinite(self.log["grad_norm"]).sum()),
+        }
         return counts | {name: None if value is None else float(f"{value:.7g}") for name, value in values.items()}

@@ -75,7 +75,9 @@ def plan_samples(clips: pd.DataFrame, buckets: Buckets, grid: Grid) -> Plan:
         for clip in lost.itertuples()
     ]
     slow = (window_frames > 1) & (available > 1.05 * clips["frames"].to_numpy() + 1)
+    reaches_still = reach[:, [fit.bucket.frames == 1 for fit in fits]].any(1)
     notes = {
+        "videos that keep_prob turns into a still in some epochs (buckets.table)": reaches_still & (window_frames > 1),
         "videos that fill no video bucket and give one still (buckets.table)": as_still,
         "clips with more windows than are used (buckets.max_windows)": tiles > buckets.max_windows,
         "clips of a lower frame rate, whose frames repeat (buckets.fps)": slow,

@@ -28,7 +28,8 @@ def bucket_size(resolution: int, aspect: str, multiple: int) -> tuple[int, int]:
         return abs(math.log(size[1] / size[0] / ratio)) + abs(math.log(size[0] * size[1] / cells))
 
     sizes = [(h, w) for h in around(math.sqrt(cells / ratio)) for w in around(math.sqrt(cells * ratio))]
-    rows, columns = min([(h, w) for h, w in sizes if h * w <= cells] or [(1, 1)], key=error)
+    allowed = [(h, w) for h, w in sizes if h * w <= cells and (h == w or ratio != 1)]
+    rows, columns = min(allowed or [(1, 1)], key=error)
     return rows * multiple, columns * multiple
 
 

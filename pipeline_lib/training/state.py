@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from pipeline_lib.models.compiling import worth_compiling
-from pipeline_lib.models.precision import dtype_name, training_dtype
+from pipeline_lib.models.precision import allow_tf32, dtype_name, training_dtype
 from pipeline_lib.models.protocols import Denoiser, Objective
 from pipeline_lib.models.registry import open_family
 from pipeline_lib.parallel.launch import Worker
@@ -47,7 +47,7 @@ class TrainingState:
 def build_state(job: TrainingJob, worker: Worker) -> TrainingState:
     project = job.project
     train, family = project.params.train, open_family(project.model)
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = train.tf32
+    allow_tf32(train.tf32)
     dtype = training_dtype(train.precision, worker.device)
     denoiser = family.denoiser(worker.device, dtype, train.adapter, project.params.seed)
     project.check_identity(job.identity)

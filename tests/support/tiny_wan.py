@@ -1,5 +1,6 @@
 """A Wan 2.1 pipeline of the real classes, tiny and with random weights."""
 
+import json
 import string
 import sys
 from pathlib import Path
@@ -33,6 +34,9 @@ def save_tiny_wan(folder, seed=0):
     scheduler = UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0)
     pipeline = WanPipeline(tokenizer, UMT5EncoderModel(config), tiny_vae(seed), scheduler, tiny_transformer(seed))
     pipeline.save_pretrained(folder)
+    # As published: the config unties the embeddings, and the file holds only the shared one.
+    config_file = folder / "text_encoder/config.json"
+    config_file.write_text(json.dumps(json.loads(config_file.read_text()) | {"tie_word_embeddings": False}))
     return folder
 
 
