@@ -16,7 +16,7 @@ model:
 
 train:
   method: full            # lora or full
-  steps: 1200             # optimizer steps; raising it continues the run if the schedule is constant
+  steps: 1500             # optimizer steps; raising it continues the run if the schedule is constant
   batches_per_step: 2     # micro-batches in a step, over all devices; at least runtime.processes
   optimizer:
     name: adamw           # adamw

@@ -106,7 +106,7 @@ class Masks(Section):
 
 class Train(Section):
     method: Literal["lora", "full"] = "full"
-    steps: Positive = 1200
+    steps: Positive = 1500
     batches_per_step: Positive = 2
     optimizer: Optimizer = Optimizer()
     lora: Lora = Lora()
