@@ -72,3 +72,8 @@ def usable_rows(latents: pd.DataFrame, split: str) -> pd.DataFrame:
     """The encoded rows of one split, in an order that comes from content alone."""
     rows = latents[(latents["status"] == "ok") & (latents["split"] == split)]
     return rows.sort_values(["sample_id", "choice"], ignore_index=True)
+
+
+def largest_buckets(latents: pd.DataFrame, split: str) -> pd.DataFrame:
+    """One row per sample: the largest of its buckets that was encoded."""
+    return usable_rows(latents, split).drop_duplicates("sample_id")

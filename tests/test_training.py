@@ -255,6 +255,14 @@ def test_the_held_out_loss_is_comparable_between_experiments(bench):
     assert summary({"export.weights": "raw"}, weights)["val_loss"] != first["val_loss"]
 
 
+def test_samples_are_made_when_no_clips_largest_bucket_could_be_decoded(bench):
+    latents = bench.latents.assign(status=np.where(bench.latents.choice == 0, "failed", "ok"))
+    folder = bench.train({}, latents)
+    evaluate(bench.project({"evaluate.prompts": "auto"}), latents, bench.identity, folder / "weights", folder / "eval")
+    prompts = {entry["prompt"] for entry in read_json(folder / "eval/summary.json")["samples"]}
+    assert prompts == set(latents[latents.status == "ok"].captions.explode())
+
+
 @pytest.mark.parametrize("method", [{}, LORA], ids=["full", "lora"])
 def test_the_export_check_passes_a_true_export_and_fails_a_wrong_one(bench, method):
     project, weights = bench.project(method), bench.train(method | {"train.optimizer.lr": 0.01}) / "weights"

@@ -21,15 +21,15 @@ from pipeline_lib.models.protocols import Family
 from pipeline_lib.models.registry import open_family
 from pipeline_lib.parallel.devices import claim_devices
 from pipeline_lib.project import Project
-from pipeline_lib.tables import usable_rows
+from pipeline_lib.tables import largest_buckets
 from pipeline_lib.training.weights import chosen_weights, load_into
 
 
 def evaluate(project: Project, latents: pd.DataFrame, identity: ModelIdentity, weights: Path, folder: Path) -> None:
     params, family = project.params, open_family(project.model)
     weights = chosen_weights(weights, params.export)
-    # Each sample in its largest bucket. Ids are hashes, so the first few are a fair draw.
-    rows = usable_rows(latents, "holdout").drop_duplicates("sample_id")[: params.evaluate.loss_samples]
+    # Ids are hashes, so the first few are a fair draw.
+    rows = largest_buckets(latents, "holdout")[: params.evaluate.loss_samples]
     project.check_identity(identity)
     with claim_devices(1, most=1) as [device]:
         samples = Samples(project, latents, identity, device)

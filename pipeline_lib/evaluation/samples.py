@@ -15,7 +15,7 @@ from pipeline_lib.dataset import demo
 from pipeline_lib.evaluation.generation import denoise
 from pipeline_lib.extraction.encode import encode_texts
 from pipeline_lib.extraction.items import read_tensor
-from pipeline_lib.extraction.jobs import caption_keys
+from pipeline_lib.extraction.jobs import caption_keys, missing_texts
 from pipeline_lib.fileio import safe_name
 from pipeline_lib.hashing import digest
 from pipeline_lib.media.write import write_gif, write_mp4, write_overview
@@ -25,6 +25,7 @@ from pipeline_lib.models.tensors import denormalise, pad_text
 from pipeline_lib.parallel.launch import Worker
 from pipeline_lib.project import Project
 from pipeline_lib.randomness import Draws, Purpose, ids_of
+from pipeline_lib.tables import largest_buckets
 
 _AUTOMATIC_PROMPTS = 4
 _OVERVIEW_CELLS = 32
@@ -43,17 +44,15 @@ class Samples:
     def __init__(self, project: Project, latents: pd.DataFrame, identity: ModelIdentity, device: torch.device) -> None:
         """Embeds the prompts that the store lacks."""
         self._project, self._device = project, device
-        settings, usable = (
-            project.params.evaluate,
-            latents[(latents["status"] == "ok") & (latents["choice"] == 0)],
-        )
-        prompts = _automatic_prompts(usable) if settings.prompts == "auto" else settings.prompts
+        settings = project.params.evaluate
+        trained, held_out = (largest_buckets(latents, split) for split in ("train", "holdout"))
+        prompts = _automatic_prompts(pd.concat([held_out, trained])) if settings.prompts == "auto" else settings.prompts
         self._requests = [
             Request(prompt, take, f"{number:02}-{safe_name(prompt)}-{take}")
             for number, prompt in enumerate(dict.fromkeys(prompts))
             for take in range(settings.samples_per_prompt)
         ]
-        usual = _fullest_bucket(usable[usable["split"] == "train"])
+        usual = _fullest_bucket(trained)
         self._shape = (settings.frames or usual[0], settings.height or usual[1], settings.width or usual[2])
         self._latents: list[Tensor] = []
         self._batch_size = (
@@ -62,9 +61,7 @@ class Samples:
 
         texts = {*prompts, settings.negative_prompt} if self._requests else set()
         self._keys = caption_keys(texts, project, identity)
-        held, _ = project.store.text.lookup(list(self._keys.values()))
-        missing = {key: text for (text, key), there in zip(self._keys.items(), held, strict=True) if not there}
-        encode_texts(Worker(0, 1, device), project, identity, missing)
+        encode_texts(Worker(0, 1, device), project, identity, missing_texts(self._keys, project))
         project.store.text.refresh()
 
     def __len__(self) -> int:
@@ -115,11 +112,10 @@ class Samples:
 
 
 def _automatic_prompts(rows: pd.DataFrame) -> list[str]:
+    """Held-out rows come first, since captions that training never saw show the most."""
     if (rows["source"] == DEMO).all():
         return list(demo.PROMPTS)
-    # "holdout" sorts first: captions that training never saw show the most.
-    captions = rows.sort_values(["split", "sample_id"])["captions"].explode()
-    return list(captions.drop_duplicates()[:_AUTOMATIC_PROMPTS])
+    return list(rows["captions"].explode().drop_duplicates()[:_AUTOMATIC_PROMPTS])
 
 
 def _fullest_bucket(rows: pd.DataFrame) -> tuple[int, ...]:

@@ -6,7 +6,7 @@ import pandas as pd
 from pipeline_lib.console import count, listing, say
 from pipeline_lib.dataset.scan import SCAN_CACHE
 from pipeline_lib.errors import ReelmillError
-from pipeline_lib.extraction.jobs import ClipJob, Share, caption_keys
+from pipeline_lib.extraction.jobs import ClipJob, Share, caption_keys, missing_texts
 from pipeline_lib.fileio import locked
 from pipeline_lib.hashing import digest, signature
 from pipeline_lib.models.identity import ModelIdentity, identify
@@ -66,7 +66,7 @@ def _encode_missing(project: Project, identity: ModelIdentity, rows: pd.DataFram
 def _missing(project: Project, rows: pd.DataFrame, texts: dict[str, str]) -> Share:
     present, failed = project.store.latents.lookup(rows["latent_key"].tolist())
     todo = rows[~present if project.params.runtime.retry_failed else ~(present | failed)]
-    work = Share()
+    work = Share(texts=missing_texts(texts, project))
     for source, group in todo.groupby("source"):
         folder = project.source_folder(source)
         scanned = project.store.file_cache(SCAN_CACHE, folder)
@@ -75,8 +75,6 @@ def _missing(project: Project, rows: pd.DataFrame, texts: dict[str, str]) -> Sha
             stamp = signature(path)
             known = (scanned.get(row.path, stamp) or {}).get("sha256") == row.sha256
             work.clips.append(ClipJob(row.latent_key, path, row.sha256, stamp if known else None, Window.of(row)))
-    held, _ = project.store.text.lookup(list(texts.values()))
-    work.texts = {key: caption for (caption, key), there in zip(texts.items(), held, strict=True) if not there}
     return work
 
 

@@ -38,6 +38,12 @@ def caption_keys(captions: set[str], project: Project, identity: ModelIdentity) 
     return {caption: text_key(caption, encoder) for caption in sorted(captions)}
 
 
+def missing_texts(keys: dict[str, str], project: Project) -> dict[str, str]:
+    """From caption -> key to key -> caption, for those that the store lacks."""
+    held, _ = project.store.text.lookup(list(keys.values()))
+    return {key: caption for (caption, key), there in zip(keys.items(), held, strict=True) if not there}
+
+
 def divide(work: Share, processes: int) -> list[Share]:
     """The dearest clip left goes to the least loaded process. Each then takes its clips file by file."""
     shares = [Share() for _ in range(processes)]

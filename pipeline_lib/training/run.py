@@ -34,6 +34,7 @@ def run_key(project: Project, rows: pd.DataFrame, identity: ModelIdentity) -> st
     samples = hashlib.sha256()
     for *fields, text_keys in zip(*(rows[name].tolist() for name in (*_KEYED_COLUMNS, "text_keys")), strict=True):
         samples.update(repr((*fields, *text_keys)).encode())
+    # A key that is added later must be left out at the value that trains as before, or runs would restart.
     settings = train.model_dump(exclude=unused | {"masks"})  # `identity` alone is 1, whatever it says.
     settings["timesteps"]["shift"] = project.timestep_shift
     return digest("run", RECIPE, samples.hexdigest(), identity.transformer, project.params.seed, settings)
