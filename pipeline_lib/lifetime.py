@@ -6,11 +6,29 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import psutil
 
 _SHELLS = {"sh", "bash", "dash", "zsh", "fish", "cmd.exe"}
 _SECONDS_TO_SAVE = 600
+
+
+@dataclass
+class Stop:
+    """Not a `threading.Event`: one signal handler may interrupt another, which must then take no lock."""
+
+    asked: bool = False
+
+
+_process = Stop()
+
+
+def interrupt_once(*_: object) -> None:
+    """A signal handler. One stop often arrives as several signals, and the later ones must not cut a save short."""
+    if not _process.asked:
+        _process.asked = True
+        raise KeyboardInterrupt
 
 
 def usable_cores() -> int:
@@ -19,7 +37,7 @@ def usable_cores() -> int:
 
 def stop_with_parent() -> None:
     """Treat SIGTERM, and the death of the program that started this one, like Ctrl-C."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, interrupt_once)
     parent = psutil.Process().parent()
     if parent is not None and parent.name() in _SHELLS:
         parent = parent.parent()
@@ -39,13 +57,17 @@ def _watch(parent: psutil.Process) -> None:
 
 
 @contextmanager
-def deferred_stop() -> Iterator[threading.Event]:
-    """Within the block, SIGTERM and Ctrl-C only set the event, so that work can end at a safe point."""
-    asked = threading.Event()
+def deferred_stop() -> Iterator[Stop]:
+    """Within the block, SIGTERM and Ctrl-C are only noted, so that work can end at a safe point."""
+    stop = Stop()
+
+    def note(*_: object) -> None:
+        stop.asked = _process.asked = True
+
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, lambda *_: asked.set()) for number in numbers}
+    before = {number: signal.signal(number, note) for number in numbers}
     try:
-        yield asked
+        yield stop
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)

@@ -10,6 +10,7 @@ import torch
 import torch.distributed
 
 from pipeline_lib.errors import ReelmillError
+from pipeline_lib.lifetime import deferred_stop
 from pipeline_lib.parallel.launch import launch
 from pipeline_lib.parallel.leases import lease
 
@@ -64,3 +65,17 @@ def test_the_first_real_error_is_the_one_raised(how, kind, message, monkeypatch)
     monkeypatch.setattr("pipeline_lib.parallel.launch._SECONDS_TO_LEAVE", 1)
     with pytest.raises(kind, match=message):
         launch(fail_on_the_second_rank, [how] * 2, [torch.device("cpu")] * 2)
+
+
+def stop_twice(worker, job):
+    with deferred_stop() as stop:
+        signal.raise_signal(signal.SIGINT)
+    signal.raise_signal(signal.SIGTERM)
+    return stop.asked
+
+
+def test_a_late_second_signal_does_not_interrupt_a_worker_that_is_already_stopping():
+    try:
+        assert launch(stop_twice, [None] * 2, [torch.device("cpu")] * 2) == [True, True]
+    except KeyboardInterrupt:
+        pytest.fail("the second signal interrupted it")

@@ -3,7 +3,6 @@
 import pickle
 import signal
 import tempfile
-import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -20,7 +19,7 @@ import torch.multiprocessing
 
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.fileio import atomic
-from pipeline_lib.lifetime import deferred_stop, stop_with_parent, usable_cores
+from pipeline_lib.lifetime import Stop, deferred_stop, interrupt_once, stop_with_parent, usable_cores
 from pipeline_lib.parallel.devices import out_of_memory
 
 Job = TypeVar("Job")
@@ -67,20 +66,20 @@ def launch(work: Callable[[Worker, Job], Result], jobs: Sequence[Job], devices: 
         try:
             codes = _wait(context.processes, stop)
             if any(codes):
-                raise KeyboardInterrupt if stop.is_set() else _first_error(meeting, codes)
+                raise KeyboardInterrupt if stop.asked else _first_error(meeting, codes)
         finally:
             _end(context.processes)
         return [pickle.loads((meeting / f"result-{rank}").read_bytes()) for rank in range(len(devices))]
 
 
-def _wait(processes: list[BaseProcess], stop: threading.Event) -> list[int | None]:
+def _wait(processes: list[BaseProcess], stop: Stop) -> list[int | None]:
     """Until all have finished or one has failed. Returns the exit codes at that moment."""
     passed_on = False
     while True:
         codes = [process.exitcode for process in processes]
         if any(codes) or None not in codes:
             return codes
-        if stop.is_set() and not passed_on:
+        if stop.asked and not passed_on:
             passed_on = True
             for process in processes:
                 process.terminate()  # SIGTERM, on which a worker saves and leaves.
@@ -100,8 +99,7 @@ def _end(processes: list[BaseProcess]) -> None:
 
 def _run(rank: int, meeting: Path, devices: list[torch.device]) -> None:
     stop_with_parent()
-    # Ctrl-C reaches a worker twice, from the terminal and from its parent; the second must not cut a save short.
-    _on_stop(_interrupt_once)
+    _on_stop(interrupt_once)  # Ctrl-C reaches a worker twice: from the terminal, and from its parent.
     try:
         torch.set_num_threads(max(1, min(torch.get_num_threads(), usable_cores() // len(devices))))
         if devices[rank].type == "cuda":
@@ -124,11 +122,6 @@ def _run(rank: int, meeting: Path, devices: list[torch.device]) -> None:
 def _on_stop(handler: Any) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, handler)
-
-
-def _interrupt_once(*_: object) -> None:
-    _on_stop(signal.SIG_IGN)
-    raise KeyboardInterrupt
 
 
 def _first_error(meeting: Path, codes: list[int | None]) -> BaseException:

@@ -42,7 +42,7 @@ def run_steps(worker: Worker, job: TrainingJob) -> bool:
             losses = _accumulate(loaded, state, plugin, worker)
             norm = state.optimizer.clip()
             # One exchange and one wait for the device per step, after which all ranks decide alike.
-            shared = plugin.total(torch.stack([losses.sum() / loaded.samples, norm.new_tensor(stop.is_set())]))
+            shared = plugin.total(torch.stack([losses.sum() / loaded.samples, norm.new_tensor(stop.asked)]))
             loss, stopping, grad_norm = torch.cat([shared, norm[None]]).tolist()
 
             finite = math.isfinite(loss) and math.isfinite(grad_norm)
