@@ -176,6 +176,10 @@ class Runtime(Section):
     retry_failed: bool = False
     sp_size: Annotated[int, Field(ge=1, le=1), _NUMBER] = 1
 
+    def per_pass(self, batch_size: int) -> int:
+        """How many samples of a micro-batch go through the model at once."""
+        return min(batch_size, self.max_batch or batch_size)
+
 
 class Extract(Section):
     precision: Literal["auto", "fp32", "bf16"] = "auto"

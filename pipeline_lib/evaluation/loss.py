@@ -35,7 +35,7 @@ def loss_by_level(
                 Pick(row, Draws(_SEED, level, reader.sample_id(row)), float(sigma), reader.text_key(row))
                 for level, sigma in enumerate(sigmas)
             ]
-            size = min(batch_size, project.params.runtime.max_batch or batch_size)
+            size = project.params.runtime.per_pass(batch_size)
             for first in range(0, len(picks), size):
                 losses = reader.read(picks[first : first + size]).losses(predict, objective, device)
                 totals[first : first + size] += losses.cpu().numpy()

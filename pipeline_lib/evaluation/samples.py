@@ -55,9 +55,7 @@ class Samples:
         usual = _fullest_bucket(trained)
         self._shape = (settings.frames or usual[0], settings.height or usual[1], settings.width or usual[2])
         self._latents: list[Tensor] = []
-        self._batch_size = (
-            min(usual[3], project.params.runtime.max_batch or usual[3]) if self._shape == usual[:3] else 1
-        )
+        self._batch_size = project.params.runtime.per_pass(usual[3]) if self._shape == usual[:3] else 1
 
         texts = {*prompts, settings.negative_prompt} if self._requests else set()
         self._keys = caption_keys(texts, project, identity)

@@ -37,7 +37,7 @@ def feed(
         batches = []
         for micro in step.share(worker.rank, worker.world_size):
             picks = [pick(row, micro.epoch) for row in micro.rows]
-            size = params.runtime.max_batch or len(picks)
+            size = params.runtime.per_pass(len(picks))
             batches += [reader.read(picks[first : first + size]) for first in range(0, len(picks), size)]
         return LoadedStep(batches, step.samples, step.after)
 

@@ -76,7 +76,7 @@ def _choose_path(job: TrainingJob, worker: Worker, dtype: torch.dtype) -> tuple[
     if runtime.activation_checkpointing != "auto":
         return compiled, runtime.activation_checkpointing
     tokens = max(
-        spec.tokens(row.frames, row.height, row.width) * min(row.batch_size, runtime.max_batch or row.batch_size)
+        spec.tokens(row.frames, row.height, row.width) * runtime.per_pass(row.batch_size)
         for row in stream.buckets.itertuples()
     )
     # A block keeps some thirty tensors of its width, and two of the feed-forward's, for the backward pass.
