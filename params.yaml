@@ -17,13 +17,22 @@ model:
 train:
   method: full            # lora or full
   steps: 1500             # optimizer steps; raising it continues the run if the schedule is constant
-  batches_per_step: 2     # micro-batches in a step, over all devices; at least runtime.processes
+  batches_per_step: 2     # micro-batches in a step, over all devices; at least runtime.processes / sp_size
   optimizer:
-    name: adamw           # adamw
-    lr: 0.002             # peak learning rate; for Wan try 1e-4 (lora) or 1e-5 (full)
+    name: adamw           # adam, adamw, adam8bit, adamw8bit or prodigy
+    lr: 0.002             # peak learning rate; for Wan try 1e-4 (lora) or 1e-5 (full); 1 for prodigy
     betas: [0.9, 0.99]    # decay of the two moments
     eps: 1.0e-8           # added to the denominator
-    weight_decay: 0.0     # decoupled; biases and norms get none
+    weight_decay: 0.0     # adam adds it to the gradient, adamw decouples it; biases and norms get none
+    prodigy:              # read only when name is prodigy
+      beta3: null         # decay of the step size's statistics; null is the root of the second beta
+      decouple: true      # weight decay as in adamw
+      use_bias_correction: false  # Adam's correction of the first steps
+      safeguard_warmup: false     # keep a warm-up from inflating the step size
+      d0: 1.0e-6          # the first step size
+      d_coef: 1.0         # multiplies the step size that is found; tune this, not lr
+      growth_rate: null   # the most that it may grow in a step, such as 1.02; null is no limit
+      slice_p: 1          # estimate from every Nth weight, to save memory; above 1 needs single or ddp
   lora:
     rank: 32              # width of each adapter
     alpha: 32             # the adapter is scaled by alpha / rank
@@ -33,6 +42,7 @@ train:
     warmup_steps: 50      # the rate rises from 0 over these
   precision: auto         # auto, fp32, bf16 or fp16; auto is bf16 on a GPU that has it, fp32 on a CPU
   tf32: true              # let a GPU use TF32 for fp32 products
+  loss_scale: 65536       # where fp16's loss scale starts; it halves on overflow
   max_grad_norm: 1.0      # gradients are clipped to this norm; 0 turns that off
   caption_dropout: 0.1    # share of samples that get the empty caption, which guidance needs
   timesteps:
@@ -44,6 +54,9 @@ train:
   masks:                  # frame mask -> probability
     identity: 1.0         # every frame is generated
   run_tag: ""             # change it to train afresh with the same settings
+  init_from: null         # start from the weights of an earlier run: its key, or a run, checkpoint or weights folder
+  init_optimizer: false   # also take that run's optimizer state
+  init_ema: false         # also take its moving average
 
 buckets:
   table:                  # a clip takes the largest row that it fills; rows with 1 frame hold images
@@ -73,17 +86,22 @@ evaluate:
   loss_samples: 64        # the most held-out samples that it is measured on
 
 runtime:                  # where and how fast, never what: editing these reruns nothing
-  processes: auto         # one per device; auto takes free GPUs, up to train.batches_per_step, or one CPU
-  plugin: auto            # auto, single or ddp
+  processes: auto         # one per device, over all nodes; auto takes every free GPU that can be used, or one CPU
+  plugin: auto            # auto, single, ddp, fsdp2, zero1, zero2, zero1-seq or zero2-seq; see docs/scaling.md
+  sp_size: 1              # devices that share one sequence; above 1 is for the -seq plugins
+  nodes: auto             # a list of hosts to reach by ssh; auto is this machine, or the nodes of its Slurm job
+  zero:
+    reduce_bucket_size: 20000000  # gradient values that are sent at once
+    overlap_communication: true   # on a GPU, send them while the backward pass goes on
   store: data/store       # folder for latents, embeddings and checkpoints
   checkpoint_every: 500   # in steps
-  keep_checkpoints: 2     # the newest are kept, and so is the last of a finished run
+  keep_checkpoints: 2     # the newest are kept, and so are the best and the last of a finished run
+  evaluate_every: 500     # steps between held-out losses, which find the best checkpoint; null measures none
   max_batch: null         # split larger micro-batches into pieces of this size, to save memory
   tuned: auto             # auto compiles where that repays its time; true always; false runs stock diffusers
   activation_checkpointing: auto  # auto, true or false: recompute activations to save memory
   workers: auto           # processes that scan, and threads per device that decode
   retry_failed: false     # decode again the clips that failed before
-  sp_size: 1              # devices that share one sequence; these plugins need 1
 
 seed: 0                   # training's randomness: first weights, order, noise, timesteps, dropout
 

@@ -1,5 +1,6 @@
 """What a stage says in the terminal."""
 
+import logging
 import os
 import sys
 import warnings
@@ -23,13 +24,13 @@ def count(number: int, noun: str) -> str:
 def listing(paths: Sequence[str], reasons: Sequence[str], full_list: str) -> str:
     """The first few paths with their reasons, each on a new line, and where to find the rest."""
     pairs = zip(paths[:_LISTED], reasons[:_LISTED], strict=True)
-    lines = [f"\n  {_printable(path)}: {_printable(reason)}" for path, reason in pairs]
+    lines = [f"\n  {printable(path)}: {printable(reason)}" for path, reason in pairs]
     if len(paths) > _LISTED:
         lines.append(f"\n  and {len(paths) - _LISTED:,} more{f', in {full_list}' if full_list else ''}")
     return "".join(lines)
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """A file's name must not move the cursor or start a line."""
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
@@ -57,3 +58,9 @@ def quiet_libraries() -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     # fp32 gains on bf16 activations are what mixed precision means.
     warnings.filterwarnings("ignore", "Mismatch dtype between input and weight")
+    # Advice to ColossalAI, and on writing into a prediction, which nothing here does.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
+    # On some CPUs, importing bitsandbytes would have every rank fetch code from the hub through this package.
+    sys.modules.setdefault("kernels", None)  # type: ignore[arg-type]
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)

@@ -21,7 +21,15 @@ def first_line(error: BaseException) -> str:
 
 
 def is_disk_full(error: BaseException) -> bool:
-    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def explain_os_error(error: BaseException) -> str | None:
+    """A message for a full disk or a bad path. Any other error is a bug."""
+    if not isinstance(error, OSError) or not (is_disk_full(error) or error.filename):
+        return None
+    fix = "Free some space" if is_disk_full(error) else "Check that path"
+    return f"{error.filename or 'writing'}: {error.strerror}. {fix} and run again; finished work is kept."
 
 
 @contextmanager
@@ -34,12 +42,9 @@ def plain_errors(program: str) -> Iterator[None]:
     except ReelmillError as error:
         sys.exit(f"{program}: error: {error}")
     except OSError as error:
-        full = is_disk_full(error)
-        if not full and error.filename is None:
+        if not (message := explain_os_error(error)):
             raise
-        fix = "Free some space" if full else "Check that path"
-        place = error.filename or "writing"
-        sys.exit(f"{program}: error: {place}: {error.strerror}. {fix} and run again; finished work is kept.")
+        sys.exit(f"{program}: error: {message}")
     except KeyboardInterrupt:
         print(f"{program}: interrupted. Run again to go on from the work that was saved.", file=sys.stderr)
         sys.exit(130)

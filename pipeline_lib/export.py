@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor
 
 from pipeline_lib.console import say
@@ -13,6 +14,7 @@ from pipeline_lib.models.protocols import Family
 from pipeline_lib.models.registry import open_family
 from pipeline_lib.models.spec import ModelSpec
 from pipeline_lib.models.tensors import pad_text
+from pipeline_lib.parallel.pieces import Piece
 from pipeline_lib.project import Project
 from pipeline_lib.training.weights import chosen_weights, load_into
 
@@ -52,8 +54,11 @@ def _write(project: Project, family: Family, weights: Path, folder: Path, inputs
     """Returns the trainer's prediction; in fp32, since bf16's rounding would hide a wrong LoRA."""
     lora = project.params.train.adapter
     denoiser = family.denoiser(torch.device("cpu"), torch.float32, lora, project.params.seed)
-    load_into(denoiser.trainable(), weights)
-    family.export(denoiser, lora, folder)
+    load_into({name: Piece.whole(each) for name, each in denoiser.trainable().items()}, weights)
+    try:
+        family.export(denoiser, lora, folder)
+    except SafetensorError as error:
+        raise ReelmillError(f"{folder.parent} cannot be written ({error}). Free some space and run again.") from error
     return denoiser.module(*inputs)
 
 

@@ -7,11 +7,13 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import psutil
 
 _SHELLS = {"sh", "bash", "dash", "zsh", "fish", "cmd.exe"}
-_SECONDS_TO_SAVE = 600
+SECONDS_TO_SAVE = 600
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 @dataclass
@@ -42,17 +44,30 @@ def stop_with_parent() -> None:
     if parent is not None and parent.name() in _SHELLS:
         parent = parent.parent()
     if parent is not None:
-        threading.Thread(target=_watch, args=(parent,), daemon=True).start()
+        stop_with(parent.pid)
 
 
-def _watch(parent: psutil.Process) -> None:
+def stop_with(pid: int) -> None:
+    """Send this process SIGTERM when that one has gone."""
+    threading.Thread(target=_watch, args=(pid,), daemon=True).start()
+
+
+def on_stop(handler: Any) -> None:
+    """Handle SIGTERM and Ctrl-C, and any that came while a launcher kept them blocked."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, handler)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+
+def _watch(pid: int) -> None:
     try:
-        while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
+        other = psutil.Process(pid)
+        while other.is_running() and other.status() != psutil.STATUS_ZOMBIE:
             time.sleep(0.5)
     except psutil.NoSuchProcess:
         pass
     os.kill(os.getpid(), signal.SIGTERM)
-    time.sleep(_SECONDS_TO_SAVE)
+    time.sleep(SECONDS_TO_SAVE)
     os._exit(1)
 
 
@@ -64,7 +79,7 @@ def deferred_stop() -> Iterator[Stop]:
     def note(*_: object) -> None:
         stop.asked = _process.asked = True
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
     before = {number: signal.signal(number, note) for number in numbers}
     try:
         yield stop

@@ -1,6 +1,7 @@
 """Sources beside what their stored latents decode to: the best that a trained model could draw."""
 
 import math
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import pandas as pd
 
 from pipeline_lib.console import count, say
 from pipeline_lib.extraction.items import read_tensor
+from pipeline_lib.extraction.repair import with_repairs
 from pipeline_lib.fileio import safe_name, write_json
 from pipeline_lib.media.read import read_window
 from pipeline_lib.media.write import write_mp4
@@ -25,7 +27,8 @@ _PERFECT_DB = 99.0  # JSON has no infinity.
 
 def preview(project: Project, latents: pd.DataFrame, identity: ModelIdentity, folder: Path) -> None:
     rows = _varied(latents[latents["status"] == "ok"], project.params.preview.count)
-    entries = _reconstruct(project, rows, identity, folder) if len(rows) else []
+    reconstruct = partial(_reconstruct, project, rows, identity, folder)
+    entries = with_repairs(project, latents, identity, reconstruct) if len(rows) else []
     mean = float(np.mean([entry["psnr"] for entry in entries])) if entries else None
     write_json(folder / "preview.json", {"psnr": mean, "clips": entries})
     if entries:

@@ -5,7 +5,9 @@ from functools import cached_property
 from pathlib import Path
 
 from pipeline_lib.config.explain import Problem
+from pipeline_lib.config.inheritance import misfits
 from pipeline_lib.config.load import ParamsError, read_params
+from pipeline_lib.config.packages import missing_packages
 from pipeline_lib.config.schema import DEMO, Params, Runtime
 from pipeline_lib.errors import ReelmillError, nearest
 from pipeline_lib.fileio import user_path
@@ -13,9 +15,11 @@ from pipeline_lib.lifetime import usable_cores
 from pipeline_lib.models.identity import ModelIdentity, identify
 from pipeline_lib.models.locate import LocatedModel, locate
 from pipeline_lib.store import Store
+from pipeline_lib.store.origin import Origin
 
 # Above these, fine-tuning is likely to wreck a pretrained model.
 _HIGHEST_SENSIBLE_LR = {"lora": 1e-3, "full": 1e-4}
+_LOWEST_PRODIGY_LR = 0.1
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,8 @@ class Project:
         params, problems = read_params(params_file)
         faulty = {problem.location[:2] for problem in problems}
         problems += _store_problems(params, root)
+        problems += missing_packages(params)
+        problems += _origin_problems(params, root, trusted=not problems)
         model = None
         if not faulty & {("model",), ("model", "name")}:
             try:
@@ -49,6 +55,12 @@ class Project:
     @cached_property
     def store(self) -> Store:
         return Store(user_path(self.params.runtime.store, self.root))
+
+    @cached_property
+    def origin(self) -> Origin | None:
+        """The earlier run that training starts from."""
+        name = self.params.train.init_from
+        return Origin.find(name, self.root, self.store) if name else None
 
     @property
     def sources(self) -> dict[str, Path]:
@@ -79,6 +91,9 @@ class Project:
 
     def warnings(self) -> list[str]:
         train = self.params.train
+        if train.optimizer.name == "prodigy":
+            message = f"train.optimizer.lr is {train.optimizer.lr:g}, which holds Prodigy back; it is meant to be 1."
+            return [message] if train.optimizer.lr <= _LOWEST_PRODIGY_LR else []
         if self.model.folder is None or train.optimizer.lr <= _HIGHEST_SENSIBLE_LR[train.method]:
             return []
         lr, usual = train.optimizer.lr, _HIGHEST_SENSIBLE_LR[train.method] / 10
@@ -91,6 +106,18 @@ class Project:
 
 def _source_folder(source: str, root: Path) -> Path:
     return root / "data" / "demo" if source == DEMO else user_path(source, root)
+
+
+def _origin_problems(params: Params, root: Path, trusted: bool) -> list[Problem]:
+    """Unless the params are `trusted`, defaults may stand in for bad values, and are not worth comparing."""
+    if params.train.init_from is None:
+        return []
+    try:
+        origin = Origin.find(params.train.init_from, root, Store(user_path(params.runtime.store, root)))
+    except ReelmillError as error:
+        return [Problem(("train", "init_from"), str(error))]
+    settings = origin.checkpoint.meta["settings"] if origin.checkpoint else None
+    return list(misfits(params, settings, origin.has_ema)) if trusted else []
 
 
 def _store_problems(params: Params, root: Path) -> list[Problem]:

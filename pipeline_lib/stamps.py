@@ -30,7 +30,7 @@ STAGE_KEYS = {
     "extract": ("model", "extract"),
     "preview": ("preview", "extract", "buckets.fps"),
     "buckets": ("seed", "train.batches_per_step", "spec"),
-    "train": ("seed", "train"),
+    "train": ("seed", "train", "origin"),
     "evaluate": ("evaluate", "extract", "buckets.fps", "train.precision", "train.tf32", *_TRAINED_MODEL),
     "export": _TRAINED_MODEL,
     "report": ("model.name", "train.method"),
@@ -50,6 +50,7 @@ def check_stamp(project: Project, folder: Path, scripts: Path, stage: str) -> No
         raise ReelmillError(f"{path} is missing. Run `dvc repro {stage}`, without -s.")
     stamp = read_json(path)
     changed = [key for key, value in _params(project, stage).items() if stamp["params"].get(key) != value]
+    changed = ["what train.init_from names" if key == "origin" else key for key in changed]
     if stamp["code"] != code_hash(scripts / f"{stage}.py"):
         changed.append("the code")
     if changed:
@@ -58,6 +59,8 @@ def check_stamp(project: Project, folder: Path, scripts: Path, stage: str) -> No
 
 def _params(project: Project, stage: str) -> dict[str, Any]:
     values = project.params.model_dump() | {"spec": asdict(project.model.spec)}
+    if "origin" in STAGE_KEYS[stage]:  # What train.init_from names may change under the same name.
+        values["origin"] = project.origin and project.origin.digest(project.store)
     chosen = {key: functools.reduce(dict.__getitem__, key.split("."), values) for key in STAGE_KEYS[stage]}
     return dict(json.loads(json.dumps(chosen)))
 

@@ -19,3 +19,11 @@ def tiny_wan(tmp_path_factory):
     from tests.support.tiny_wan import save_tiny_wan
 
     return save_tiny_wan(tmp_path_factory.mktemp("models") / "wan")
+
+
+@pytest.fixture(scope="session")
+def bench(tmp_path_factory, tiny_wan):
+    """Shared: a test that changes its latents or texts takes a copy."""
+    from tests.support.training import Bench
+
+    return Bench.make(tmp_path_factory.mktemp("training") / "project", tiny_wan)

@@ -30,20 +30,19 @@ def contents(shelf):
     return [(key, shelf.read(key)) for key in shelf.keys()]  # noqa: SIM118
 
 
-def test_two_processes_fill_the_same_store_as_one_with_each_item_once(tmp_path, tiny_wan):
+def test_two_and_three_processes_fill_the_same_store_as_one_with_each_item_once(tmp_path, tiny_wan):
     add_mixed_footage(tmp_path / "data/raw")
     for suffix in (".mp4", ".txt"):
         shutil.copy(tmp_path / f"data/raw/short-0{suffix}", tmp_path / f"data/raw/copy{suffix}")
-    for processes in (1, 2):
+    for processes in (1, 2, 3):
         rows = extracted(tmp_path, {"model.name": tiny_wan, "runtime.processes": processes, "runtime.store": processes})
-    one, two = Store(tmp_path / "1"), Store(tmp_path / "2")
-    assert two.latents.keys() == sorted(set(rows.latent_key))
-    assert len(rows) == len(two.latents.keys()) + 1
-    assert contents(one.latents) == contents(two.latents)
-    assert contents(one.text) == contents(two.text)
-    assert [read_index(pack)[1] for pack in two.latents.folder.glob("*.pack")] == [
-        {"dtype": "fp32", "path": "tuned"}
-    ] * 2
+        one, store = Store(tmp_path / "1"), Store(tmp_path / str(processes))
+        assert store.latents.keys() == sorted(set(rows.latent_key))
+        assert len(rows) == len(store.latents.keys()) + 1
+        assert contents(one.latents) == contents(store.latents)
+        assert contents(one.text) == contents(store.text)
+        packs = [read_index(pack)[1] for pack in store.latents.folder.glob("*.pack")]
+        assert packs == [{"dtype": "fp32", "path": "tuned"}] * processes
 
 
 def test_a_decoding_failure_costs_one_clip_and_is_retried_only_when_asked(tmp_path, capsys):

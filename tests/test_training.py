@@ -1,8 +1,3 @@
-import shutil
-from dataclasses import dataclass
-from itertools import count
-from pathlib import Path
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -13,78 +8,24 @@ from torch.testing import assert_close
 
 from pipeline_lib.config.schema import Train
 from pipeline_lib.errors import ReelmillError
-from pipeline_lib.evaluation.evaluate import evaluate
 from pipeline_lib.export import export, probe_inputs, verify
-from pipeline_lib.extraction.extract import extract
 from pipeline_lib.extraction.items import read_tensor, to_bytes
-from pipeline_lib.extraction.jobs import caption_keys
 from pipeline_lib.fileio import read_json
 from pipeline_lib.hashing import digest
 from pipeline_lib.models.registry import open_family
-from pipeline_lib.parallel.launch import Worker
+from pipeline_lib.parallel.pieces import Piece
 from pipeline_lib.randomness import Draws
-from pipeline_lib.sampling.steps import Position
 from pipeline_lib.tables import usable_rows
 from pipeline_lib.training.batches import draw_sigma
-from pipeline_lib.training.feed import feed
 from pipeline_lib.training.optimizer import learning_rate
-from pipeline_lib.training.run import run_key, train
-from pipeline_lib.training.weights import load_into, read_tensors, save_tensors
-from tests.support.footage import add_mixed_footage
-from tests.support.projects import load_project, planned_samples
+from pipeline_lib.training.weights import load_into, write_weights
+from tests.support.training import LORA, METHODS, assert_same_run, log_of, on, weights_of
 
 CPU = torch.device("cpu")
-LORA = {"train.method": "lora", "train.lora.rank": 4, "train.lora.alpha": 6}
-_numbers = count()
 
 
-@dataclass
-class Bench:
-    """Extracted footage, on which each test trains runs of its own."""
-
-    root: Path
-    model: Path
-    latents: pd.DataFrame
-    identity: object
-
-    def project(self, settings):
-        return load_project(self.root, {"model.name": self.model} | settings)
-
-    def train(self, settings, latents=None, fresh=True):
-        if fresh:
-            shutil.rmtree(self.root / "data/store/runs", ignore_errors=True)
-        folder = self.root / f"out-{next(_numbers)}"
-        train(self.project(settings), self.latents if latents is None else latents, self.identity, folder)
-        return folder
-
-    def checkpoints(self):
-        return sorted(self.root.glob("data/store/runs/*/step-*"))
-
-    def steps(self, settings, number):
-        project = self.project(settings)
-        empty = caption_keys({""}, project, self.identity)[""]
-        return feed(project, usable_rows(self.latents, "train"), empty, Worker(0, 1, CPU), Position(), number)
-
-
-@pytest.fixture(scope="module")
-def bench(tmp_path_factory, tiny_wan):
-    root = tmp_path_factory.mktemp("training")
-    add_mixed_footage(root / "data/raw")
-    project = load_project(root, {"model.name": tiny_wan})
-    return Bench(root, tiny_wan, *extract(project, planned_samples(project)))
-
-
-def weights_of(folder):
-    return {kind.name: dict(read_tensors(kind)) for kind in (folder / "weights").iterdir()}
-
-
-def log_of(folder):
-    return pd.read_csv(folder / "log.csv")
-
-
-def assert_same_run(first, second, tolerance=0.0):
-    assert_close(weights_of(first), weights_of(second), atol=tolerance, rtol=0)
-    assert_close(log_of(first).to_numpy(), log_of(second).to_numpy(), atol=tolerance, rtol=tolerance)
+def pieces_of(tensors):
+    return {name: Piece.whole(each) for name, each in tensors.items()}
 
 
 def test_training_is_plain_adamw_on_the_mean_loss_of_each_steps_samples(bench):
@@ -118,86 +59,31 @@ def test_training_is_plain_adamw_on_the_mean_loss_of_each_steps_samples(bench):
     assert_close(weights_of(result), {"raw": dict(model.state_dict()), "ema": ema}, atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("method", [{}, LORA], ids=["full", "lora"])
-def test_the_runtime_does_not_change_the_model(bench, method):
-    alone = bench.train(method)
-    assert log_of(alone).samples.nunique() > 1
-    assert_same_run(
-        alone, bench.train(method | {"runtime.max_batch": 1, "runtime.activation_checkpointing": True}), 1e-4
-    )
-    assert_same_run(alone, bench.train(method | {"runtime.processes": 2}), 1e-4)
-    assert len(list(bench.root.glob("data/store/runs/*/logs/rank-[01].log"))) == 2
+@pytest.mark.parametrize(**METHODS)
+def test_saving_memory_and_evaluating_do_not_change_the_model(bench, method):
+    frugal = {"runtime.max_batch": 1, "runtime.activation_checkpointing": True}
+    assert_same_run(plain := bench.train(method), bench.train(method | frugal), 1e-4)
+    assert_same_run(plain, bench.train(method | {"runtime.evaluate_every": 2}))
 
 
-@pytest.mark.parametrize(("precision", "bound"), [("bf16", 2e-2), ("fp16", 3e-3)])
-@pytest.mark.parametrize("method", [{}, LORA], ids=["full", "lora"])
-def test_mixed_precision_follows_fp32_and_keeps_fp32_weights(bench, method, precision, bound):
-    exact, mixed = bench.train(method), bench.train(method | {"train.precision": precision})
-    assert 0 < (log_of(mixed).loss / log_of(exact).loss - 1).abs().max() < bound
-    assert log_of(mixed).grad_norm.dropna().iloc[-1] == pytest.approx(log_of(exact).grad_norm.iloc[-1], rel=0.1)
-    assert {each.dtype for each in weights_of(mixed)["raw"].values()} == {torch.float32}
-
-
-@pytest.mark.parametrize("settings", [{}, LORA, {"train.precision": "fp16"}], ids=["full", "lora", "fp16"])
-def test_raising_the_steps_continues_to_the_same_bits_and_lowering_them_does_not_resume(bench, settings, capsys):
-    unbroken = bench.train(settings)
-    short = bench.train(settings | {"train.steps": 4}, fresh=False)
-    assert "Resuming" not in capsys.readouterr().out
-    assert len(log_of(short)) == 4
-    shutil.rmtree(bench.checkpoints()[-1])
-    assert_same_run(unbroken, bench.train(settings, fresh=False))
-    assert "Resuming from step 4" in capsys.readouterr().out
-
-
-def test_a_damaged_checkpoint_gives_way_to_the_one_before(bench, capsys):
-    settings = {"runtime.checkpoint_every": 2}
-    unbroken = bench.train(settings)
-    assert [int(each.name[5:]) for each in bench.checkpoints()] == [4, 6]
-    [file] = bench.checkpoints()[-1].glob("optimizer/*")
-    file.write_bytes(file.read_bytes()[:-4] + b"\xff" * 4)
-    assert_same_run(unbroken, bench.train(settings, fresh=False))
-    assert "Resuming from step 4" in capsys.readouterr().out.partition("is damaged")[2]
-
-
-def test_the_runs_key_follows_what_shapes_training_and_nothing_else(bench):
-    rows = usable_rows(bench.latents, "train")
-
-    def key(settings, rows=rows):
-        return run_key(bench.project(settings), rows, bench.identity)
-
-    same = [{"train.steps": 99}, {"runtime.processes": 2}, {"evaluate.steps": 9}, {"train.lora.rank": 2}]
-    same.append({"train.timesteps.shift": 3})  # what `auto` reads from this checkpoint
-    assert {key(each) for each in same} == {key({}, rows.assign(path="moved"))} == {key({})}
-    cosine = {"train.schedule.name": "cosine"}
-    others = [
-        {},
-        {"seed": 1},
-        {"train.run_tag": "b"},
-        {"train.optimizer.lr": 0.1},
-        LORA,
-        cosine,
-        cosine | {"train.steps": 9},
-    ]
-    keys = [key(each) for each in others]
-    keys += [
-        key({}, each) for each in (rows[1:], rows.assign(batch_size=9), rows.assign(text_keys=[["x"]] * len(rows)))
-    ]
-    assert len(set(keys)) == len(keys)
-
-
-def test_a_non_finite_step_is_skipped_by_name_and_a_streak_stops_the_run(bench, capsys):
+@pytest.mark.parametrize("runtime", [on("single", 1), on("zero2", 2), on("fsdp2", 3)], ids=["single", "zero2", "fsdp2"])
+def test_a_non_finite_step_is_skipped_by_all_ranks_by_name_and_a_streak_stops_the_run(bench, runtime):
     rows, shelf = usable_rows(bench.latents, "train"), bench.project({}).store.latents
     poisoned = rows.assign(latent_key=[digest(key) for key in rows.latent_key])
     with shelf.writer({}) as writer:
         for key in rows.latent_key:
             writer.add(digest(key), to_bytes(read_tensor(shelf, key) * torch.nan))
     culprit = rows.path.iloc[0]
-    result = bench.train({}, pd.concat([rows[rows.path != culprit], poisoned[rows.path == culprit]]))
-    assert f"the loss is not finite for {culprit}\n" in capsys.readouterr().out
-    assert 0 < log_of(result).loss.isna().sum() < 6
+    mixed = pd.concat([rows[rows.path != culprit], poisoned[rows.path == culprit]])
+    alone, result = bench.train({}, mixed), bench.train(runtime, mixed)
+    told = "".join(path.read_text() for path in bench.root.glob("data/store/runs/*/logs/*"))
+    skipped = log_of(result).step[log_of(result).loss.isna()]
+    assert 0 < len(skipped) < 6
+    assert all(f"Step {step} was skipped: the loss is not finite for {culprit}\n" in told for step in skipped)
     assert all(each.isfinite().all() for each in weights_of(result)["raw"].values())
+    assert_same_run(alone, result, 1e-4)
     with pytest.raises(ReelmillError, match="20 steps in a row"):
-        bench.train({"train.steps": 30}, poisoned)
+        bench.train(runtime | {"train.steps": 30}, poisoned)
 
 
 def test_a_run_that_ends_diverged_is_no_success(bench):
@@ -232,20 +118,23 @@ def test_schedules(name, rates):
 
 def test_large_weights_are_sharded_and_a_missing_shard_is_noticed(tmp_path):
     tensors = {f"t{number}": torch.randn(10) for number in range(5)}
-    save_tensors(tensors, tmp_path, shard_bytes=80)
+
+    def fill(pieces):
+        for name, piece in pieces.items():
+            piece.values.copy_(tensors[name])
+
+    write_weights(dict.fromkeys(tensors, (10,)), fill, tmp_path, shard_bytes=80)
     shards = sorted(tmp_path.iterdir())
     assert len(shards) == 3
-    assert_close(dict(read_tensors(tmp_path)), tensors)
+    assert_close({name: each for shard in shards for name, each in load_file(shard).items()}, tensors)
     shards[1].unlink()
     with pytest.raises(ReelmillError, match="lacks t2"):
-        load_into(tensors, tmp_path)
+        load_into(pieces_of(tensors), tmp_path)
 
 
 def test_the_held_out_loss_is_comparable_between_experiments(bench):
     def summary(settings, weights):
-        folder = bench.root / f"eval-{next(_numbers)}"
-        evaluate(bench.project(LORA | settings), bench.latents, bench.identity, weights / "weights", folder)
-        return read_json(folder / "summary.json")
+        return read_json(bench.evaluate(LORA | settings, weights) / "summary.json")
 
     other = {"seed": 5, "train.timesteps": {"distribution": "logit_normal", "shift": 1}, "train.caption_dropout": 1}
     weights = bench.train(LORA | {"train.optimizer.lr": 0.02})
@@ -257,13 +146,12 @@ def test_the_held_out_loss_is_comparable_between_experiments(bench):
 
 def test_samples_are_made_when_no_clips_largest_bucket_could_be_decoded(bench):
     latents = bench.latents.assign(status=np.where(bench.latents.choice == 0, "failed", "ok"))
-    folder = bench.train({}, latents)
-    evaluate(bench.project({"evaluate.prompts": "auto"}), latents, bench.identity, folder / "weights", folder / "eval")
-    prompts = {entry["prompt"] for entry in read_json(folder / "eval/summary.json")["samples"]}
+    folder = bench.evaluate({"evaluate.prompts": "auto"}, bench.train({}, latents), latents)
+    prompts = {entry["prompt"] for entry in read_json(folder / "summary.json")["samples"]}
     assert prompts == set(latents[latents.status == "ok"].captions.explode())
 
 
-@pytest.mark.parametrize("method", [{}, LORA], ids=["full", "lora"])
+@pytest.mark.parametrize(**METHODS)
 def test_the_export_check_passes_a_true_export_and_fails_a_wrong_one(bench, method):
     project, weights = bench.project(method), bench.train(method | {"train.optimizer.lr": 0.01}) / "weights"
     export(project, bench.identity, weights, folder := weights.parent / "model")
@@ -272,7 +160,7 @@ def test_the_export_check_passes_a_true_export_and_fails_a_wrong_one(bench, meth
 
     family = open_family(project.model)
     denoiser = family.denoiser(CPU, torch.float32, project.params.train.adapter, seed=0)
-    load_into(denoiser.trainable(), weights / "ema")
+    load_into(pieces_of(denoiser.trainable()), weights / "ema")
     [file] = folder.rglob("*.safetensors")
     # What forgetting alpha would do to a LoRA.
     save_file(

@@ -136,7 +136,7 @@ def test_compiling_switches_on_for_a_real_job_and_not_for_a_small_one():
 
 
 def test_the_benchmark_times_ours_beside_stock(tmp_path, capsys):
-    main(["bench", "--repeats", "1", "--json", str(tmp_path / "bench.json")])
+    main(["bench", "--part", "vae", "--part", "step", "--repeats", "1", "--json", str(tmp_path / "bench.json")])
     timings = json.loads((tmp_path / "bench.json").read_text())["timings"]
     assert [each["path"] for each in timings] == ["stock", "tuned", "tuned, compiled", *["stock", "compiled"] * 2]
     assert all(0 < each["error"] < 1e-4 for each in timings if each["path"] != "stock")

@@ -4,8 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from diffusers import AutoencoderKLWan, WanTransformer3DModel
 
 from pipeline_lib.config.schema import Lora
+from pipeline_lib.models.spec import ModelSpec
+from pipeline_lib.models.wan.spec import spec_of_configs
 
 Shape = tuple[int, int, int]
 """Frames, height and width, in pixels."""
@@ -44,3 +47,9 @@ _SMALL = Cases(
 
 def cases_for(device: torch.device) -> Cases:
     return _REAL if device.type == "cuda" else _SMALL
+
+
+def real_spec() -> ModelSpec:
+    with torch.device("meta"):
+        transformer, vae = WanTransformer3DModel(**_REAL.transformer), AutoencoderKLWan(**_REAL.vae)
+    return spec_of_configs(transformer.config, vae.config, {"shift": 1})

@@ -48,7 +48,7 @@ def bench_step(cases: Cases, repeats: int, device: torch.device) -> list[Timing]
         inputs = (noisy, torch.tensor([500.0], device=device), text, torch.randn_like(noisy))
         paths: dict[str, Callable[[], Tensor]] = {name: partial(step, *inputs) for name, step in steps.items()}
         timings += compare(f"LoRA step, {frames}×{height}×{width}", paths, repeats, device)
-        if ours.blocks and ours.blocks.compiler.failed:
+        if ours.compiled and ours.compiled.compiler.failed:
             timings[-1] = replace(timings[-1], path="compile failed")
     return timings
 

@@ -11,7 +11,7 @@ import pipeline_lib
 from pipeline_lib.console import say
 from pipeline_lib.errors import ReelmillError
 
-_TEMPLATE_FILES = ("dvc.yaml", "params.yaml", ".dvcignore", ".gitignore")
+_TEMPLATE_FILES = ("dvc.yaml", "params.yaml", "slurm.sbatch", ".dvcignore", ".gitignore")
 _FALLBACK_IDENTITY = {"user.name": "Reelmill", "user.email": "reelmill@localhost"}
 
 

@@ -8,7 +8,7 @@ from pipeline_lib import __version__
 from pipeline_lib.console import quiet_libraries
 from pipeline_lib.errors import plain_errors
 
-_BENCH_PARTS = ("vae", "step")
+_BENCH_PARTS = ("vae", "step", "schedule")
 
 
 def _positive(text: str) -> int:
@@ -25,7 +25,7 @@ def _parser() -> argparse.ArgumentParser:
     init = commands.add_parser("init", help="make a project folder, ready for `dvc repro`")
     init.add_argument("folder", type=Path, metavar="DIR")
 
-    bench = commands.add_parser("bench", help="time the tuned paths beside stock diffusers")
+    bench = commands.add_parser("bench", help="time the tuned paths beside stock diffusers, and simulate the schedule")
     bench.add_argument("--part", action="append", choices=_BENCH_PARTS, help="run only this part; may be repeated")
     bench.add_argument("--repeats", type=_positive, default=7, metavar="N", help="timed runs of each path (7)")
     bench.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")

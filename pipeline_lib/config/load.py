@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,9 @@ from pydantic import ValidationError
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
+from pipeline_lib.config.conflicts import conflicts
 from pipeline_lib.config.explain import Location, Problem, explain
-from pipeline_lib.config.schema import SCRATCH, Buckets, Params
+from pipeline_lib.config.schema import Buckets, Params
 from pipeline_lib.errors import ReelmillError, first_line
 
 
@@ -38,7 +39,7 @@ def read_params(path: Path) -> tuple[Params, list[Problem]]:
         problems = explain(error)
         params = Params.model_validate(_without(raw, [problem.location for problem in problems]))
     faulty = [problem.location for problem in problems]
-    for problem, *others in _conflicts(params):
+    for problem, *others in conflicts(params):
         keys = [problem.location, *others]
         if not any(bad[: len(key)] == key or key[: len(bad)] == bad for bad in faulty for key in keys):
             problems.append(problem)
@@ -78,28 +79,3 @@ def _without(raw: dict[Any, Any], locations: list[Location]) -> dict[Any, Any]:
                 break
             holder = holder[part]
     return raw
-
-
-def _conflicts(params: Params) -> Iterator[tuple[Problem, *tuple[Location, ...]]]:
-    """Values that are each valid but cannot go together, each with the other keys that it rests on."""
-    train, runtime = params.train, params.runtime
-    if params.model.name == SCRATCH and train.method == "lora":
-        message = "lora adapts trained weights, and model.name is scratch. Nearest valid: full"
-        yield Problem(("train", "method"), message), ("model",)
-    if runtime.processes != "auto" and runtime.processes > train.batches_per_step:
-        message = (
-            f"{runtime.processes} processes cannot share the {train.batches_per_step} micro-batches of a step. "
-            f"Nearest valid: {train.batches_per_step}, or raise train.batches_per_step to {runtime.processes}"
-        )
-        yield Problem(("runtime", "processes"), message), ("train", "batches_per_step")
-    if runtime.plugin == "single" and runtime.processes not in ("auto", 1):
-        message = f"single runs one process, and runtime.processes is {runtime.processes}. Nearest valid: ddp"
-        yield (Problem(("runtime", "plugin"), message),)
-    if params.export.weights == "ema" and not train.ema.enabled:
-        yield (Problem(("export", "weights"), "train.ema.enabled is false. Nearest valid: raw"),)
-    seen: dict[tuple[int, int], int] = {}
-    for row, bucket in enumerate(params.buckets.table):
-        first = seen.setdefault((bucket.resolution, bucket.frames), row)
-        if first != row:
-            message = f"has the resolution and frames of row {first}. Remove one of them"
-            yield Problem(("buckets", "table", row), message), ("buckets", "table", first)

@@ -29,8 +29,14 @@ def _distinct(values: list[str]) -> list[str]:
     return values
 
 
-def _prompts(value: Any) -> Any:
+def _auto_or_list(value: Any) -> Any:
     return value if value == "auto" else _as_list(value)
+
+
+def _host(text: str) -> str:
+    if not re.fullmatch(r"\w[\w.@:-]*", text):
+        raise ValueError("should be a host name as ssh takes it, such as gpu-01 or me@gpu-01")
+    return text
 
 
 _NUMBER = BeforeValidator(_not_a_switch)
@@ -43,6 +49,7 @@ Probability = Annotated[float, Field(ge=0, le=1), _NUMBER]
 BelowOne = Annotated[float, Field(ge=0, lt=1), _NUMBER]
 Name = Annotated[str, Field(min_length=1)]
 Names = Annotated[list[Name], Field(min_length=1), BeforeValidator(_as_list), AfterValidator(_distinct)]
+Hosts = Annotated[list[Annotated[str, AfterValidator(_host)]], Field(min_length=1)]
 Auto = Literal["auto"]
 
 DEMO = "demo"
@@ -71,12 +78,24 @@ class Model(Section):
     scratch: Scratch = Scratch()
 
 
+class Prodigy(Section):
+    beta3: BelowOne | None = None
+    decouple: bool = True
+    use_bias_correction: bool = False
+    safeguard_warmup: bool = False
+    d0: Rate = 1e-6
+    d_coef: Rate = 1.0
+    growth_rate: Annotated[float, Field(ge=1), _NUMBER] | None = None
+    slice_p: Positive = 1
+
+
 class Optimizer(Section):
-    name: Literal["adamw"] = "adamw"
+    name: Literal["adam", "adamw", "adam8bit", "adamw8bit", "prodigy"] = "adamw"
     lr: Rate = 0.002
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.99)
     eps: Rate = 1e-8
     weight_decay: Amount = 0.0
+    prodigy: Prodigy = Prodigy()
 
 
 class Lora(Section):
@@ -113,12 +132,16 @@ class Train(Section):
     schedule: Schedule = Schedule()
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     tf32: bool = True
+    loss_scale: Annotated[float, Field(ge=1, le=2**24), _NUMBER] = 2.0**16
     max_grad_norm: Amount = 1.0
     caption_dropout: Probability = 0.1
     timesteps: Timesteps = Timesteps()
     ema: Ema = Ema()
     masks: Masks = Masks()
     run_tag: str = ""
+    init_from: Name | None = None
+    init_optimizer: bool = False
+    init_ema: bool = False
 
     @property
     def adapter(self) -> Lora | None:
@@ -151,7 +174,7 @@ class Curate(Section):
 
 
 class Evaluate(Section):
-    prompts: Annotated[Auto | list[str], BeforeValidator(_prompts)] = "auto"
+    prompts: Annotated[Auto | list[str], BeforeValidator(_auto_or_list)] = "auto"
     samples_per_prompt: Count = 2
     steps: Positive = 20
     guidance: Auto | Annotated[float, Field(ge=1), _NUMBER] = "auto"
@@ -163,18 +186,26 @@ class Evaluate(Section):
     loss_samples: Positive = 64
 
 
+class Zero(Section):
+    reduce_bucket_size: Positive = 20_000_000
+    overlap_communication: bool = True
+
+
 class Runtime(Section):
     processes: Auto | Positive = "auto"
-    plugin: Literal["auto", "single", "ddp"] = "auto"
+    plugin: Literal["auto", "single", "ddp", "fsdp2", "zero1", "zero2", "zero1-seq", "zero2-seq"] = "auto"
+    sp_size: Positive = 1
+    nodes: Annotated[Auto | Hosts, BeforeValidator(_auto_or_list)] = "auto"
+    zero: Zero = Zero()
     store: Name = "data/store"
     checkpoint_every: Positive = 500
     keep_checkpoints: Positive = 2
+    evaluate_every: Positive | None = 500
     max_batch: Positive | None = None
     tuned: Auto | bool = "auto"
     activation_checkpointing: Auto | bool = "auto"
     workers: Auto | Positive = "auto"
     retry_failed: bool = False
-    sp_size: Annotated[int, Field(ge=1, le=1), _NUMBER] = 1
 
     def per_pass(self, batch_size: int) -> int:
         """How many samples of a micro-batch go through the model at once."""
@@ -205,3 +236,7 @@ class Params(Section):
     extract: Extract = Extract()
     preview: Preview = Preview()
     export: Export = Export()
+
+    @property
+    def exports_ema(self) -> bool:
+        return self.train.ema.enabled and self.export.weights != "raw"

@@ -1,42 +1,38 @@
 """Measure the base and the trained model on held-out clips, and sample from the trained one."""
 
+import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 
 from pipeline_lib.config.schema import DEMO
 from pipeline_lib.console import count, say
 from pipeline_lib.dataset import demo
-from pipeline_lib.errors import ReelmillError
-from pipeline_lib.evaluation.loss import loss_by_level, noise_levels
 from pipeline_lib.evaluation.samples import Samples
+from pipeline_lib.evaluation.share import EvaluationJob, evaluate_share
+from pipeline_lib.extraction.repair import with_repairs
 from pipeline_lib.fileio import write_json, write_text
 from pipeline_lib.media.read import read_all
 from pipeline_lib.models.identity import ModelIdentity
-from pipeline_lib.models.precision import allow_tf32, encoding_dtype, training_dtype
-from pipeline_lib.models.protocols import Family
-from pipeline_lib.models.registry import open_family
-from pipeline_lib.parallel.devices import claim_devices
+from pipeline_lib.parallel.plugins import most_processes
+from pipeline_lib.parallel.team import claim_team
 from pipeline_lib.project import Project
-from pipeline_lib.tables import largest_buckets
-from pipeline_lib.training.weights import chosen_weights, load_into
+from pipeline_lib.training.held_out import HeldOut
+from pipeline_lib.training.weights import chosen_weights
 
 
 def evaluate(project: Project, latents: pd.DataFrame, identity: ModelIdentity, weights: Path, folder: Path) -> None:
-    params, family = project.params, open_family(project.model)
-    weights = chosen_weights(weights, params.export)
-    # Ids are hashes, so the first few are a fair draw.
-    rows = largest_buckets(latents, "holdout")[: params.evaluate.loss_samples]
-    project.check_identity(identity)
-    with claim_devices(1, most=1) as [device]:
-        samples = Samples(project, latents, identity, device)
-        allow_tf32(params.train.tf32)
-        losses = _run_transformer(project, family, rows, samples, weights, device)
-        index = samples.write(family.codec(device, encoding_dtype(params.extract.precision, device)), folder)
+    weights, held_out = chosen_weights(weights, project.params.export), HeldOut(project, latents)
+    measure = partial(_measure, project, latents, identity, held_out, weights, folder)
+    (base, trained), index = with_repairs(project, latents, identity, measure)
 
+    rows = held_out.rows
+    losses = pd.DataFrame(columns=["sigma", "base", "trained"])
+    if len(rows):
+        losses = pd.DataFrame({"sigma": held_out.sigmas, "base": base.mean(0), "trained": trained.mean(0)})
     means = [float(losses[name].mean()) if len(rows) else None for name in ("base", "trained")]
     followed = _judge_demo(index, folder) if (latents["source"] == DEMO).all() else None
     summary = {
@@ -57,30 +53,20 @@ def evaluate(project: Project, latents: pd.DataFrame, identity: ModelIdentity, w
     say(f"{count(len(index), 'sample')} in {folder / 'samples'}")
 
 
-def _run_transformer(
-    project: Project,
-    family: Family,
-    rows: pd.DataFrame,
-    samples: Samples,
-    weights: Path,
-    device: torch.device,
-) -> pd.DataFrame:
-    params = project.params
-    denoiser = family.denoiser(
-        device, training_dtype(params.train.precision, device), params.train.adapter, params.seed
-    )
-
-    def measure(label: str) -> np.ndarray:
-        return loss_by_level(project, rows, denoiser.module, family.objective, device, label)
-
-    base = measure("base loss") if len(rows) else np.empty(0)
-    load_into(denoiser.trainable(), weights)
-    trained = measure("trained loss") if len(rows) else np.empty(0)
-    if not np.isfinite([base, trained]).all():
-        raise ReelmillError("the held-out loss is not finite. Lower train.optimizer.lr, or raise train.precision.")
-    samples.generate(denoiser.module, family)
-    sigmas = noise_levels(params.evaluate.loss_timesteps)[: len(base)]
-    return pd.DataFrame({"sigma": sigmas, "base": base, "trained": trained})
+def _measure(
+    project: Project, latents: pd.DataFrame, identity: ModelIdentity, held_out: HeldOut, weights: Path, folder: Path
+) -> tuple[np.ndarray, list[dict[str, Any]]]:
+    """The losses [base or trained, rows, levels], and the index of the samples."""
+    samples = Samples(project, latents, identity)
+    (folder / "samples").mkdir(parents=True, exist_ok=True)
+    job = EvaluationJob(project, identity, held_out, samples, weights.absolute(), folder.absolute())
+    shares = max(1, len(held_out.passes), len(samples.batches))
+    runtime = project.params.runtime
+    most = sys.maxsize if runtime.plugin == "fsdp2" else most_processes(project.params, shares)
+    with claim_team(runtime, project.store, most) as team:
+        say(f"Evaluating on {team.description}")
+        losses = np.sum(team.run(evaluate_share, [job] * team.size), axis=0)
+    return losses, samples.finish(folder)
 
 
 def _judge_demo(index: list[dict[str, Any]], folder: Path) -> dict[str, float] | None:

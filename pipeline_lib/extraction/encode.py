@@ -1,5 +1,6 @@
 """Encode clips and captions into the store, one process per device."""
 
+import math
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -16,12 +17,13 @@ from pipeline_lib.media.read import read_window
 from pipeline_lib.models.identity import ModelIdentity
 from pipeline_lib.models.precision import allow_tf32, dtype_name, encoding_dtype
 from pipeline_lib.models.registry import open_family
-from pipeline_lib.parallel.devices import claim_devices, describe
-from pipeline_lib.parallel.launch import Worker, launch
+from pipeline_lib.parallel.team import claim_team
+from pipeline_lib.parallel.worker import Worker
 from pipeline_lib.prefetch import prefetch
 from pipeline_lib.project import Project
 
 _AUTOMATIC_THREADS = 8  # Each holds a decoded clip in memory.
+_TEXTS_WORTH_A_PROCESS = 256
 
 
 @dataclass(frozen=True)
@@ -32,10 +34,11 @@ class _Job:
 
 
 def encode_all(project: Project, identity: ModelIdentity, work: Share) -> None:
-    with claim_devices(project.params.runtime.processes, most=len(work.clips) or len(work.texts)) as devices:
-        say(f"Encoding {count(len(work.clips), 'window')} and {count(len(work.texts), 'text')} on {describe(devices)}")
-        jobs = [_Job(project, identity, share) for share in divide(work, len(devices))]
-        full = sum(launch(_encode_share, jobs, devices))
+    # Texts are quick, so a few are not worth a second copy of their encoder.
+    most = len(work.clips) or math.ceil(len(work.texts) / _TEXTS_WORTH_A_PROCESS)
+    with claim_team(project.params.runtime, project.store, most) as team:
+        say(f"Encoding {count(len(work.clips), 'window')} and {count(len(work.texts), 'text')} on {team.description}")
+        full = sum(team.run(_encode_share, [_Job(project, identity, share) for share in divide(work, team.size)]))
     if full:
         length = project.model.spec.text_length
         say(f"{count(full, 'caption')} reached the text encoder's limit of {length} tokens; the rest of each is cut.")
@@ -43,13 +46,13 @@ def encode_all(project: Project, identity: ModelIdentity, work: Share) -> None:
 
 def _encode_share(worker: Worker, job: _Job) -> int:
     allow_tf32(False)  # What is stored as fp32 is fp32.
-    full = encode_texts(worker, job.project, job.identity, job.share.texts)
+    full = _encode_texts(worker, job.project, job.identity, job.share.texts)
     if job.share.clips:
         _encode_clips(worker, job.project, job.identity, job.share.clips)
     return full
 
 
-def encode_texts(worker: Worker, project: Project, identity: ModelIdentity, texts: dict[str, str]) -> int:
+def _encode_texts(worker: Worker, project: Project, identity: ModelIdentity, texts: dict[str, str]) -> int:
     """Store each key's caption. Returns how many filled the text encoder's length."""
     if not texts:
         return 0
@@ -78,7 +81,7 @@ def _encode_clips(worker: Worker, project: Project, identity: ModelIdentity, cli
     path = codec.tune(runtime.tuned, pixels)
     threads = project.workers
     if runtime.workers == "auto":
-        threads = max(1, min(_AUTOMATIC_THREADS, threads // worker.world_size))
+        threads = max(1, min(_AUTOMATIC_THREADS, threads // worker.neighbours))
     with (
         project.store.latents.writer({"dtype": dtype_name(dtype), "path": path}) as writer,
         closing(prefetch(_decode, clips, threads)) as decoded,

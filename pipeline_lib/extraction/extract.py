@@ -30,9 +30,8 @@ def extract(project: Project, samples: pd.DataFrame) -> tuple[pd.DataFrame, Mode
     )
     distinct = rows.drop_duplicates("latent_key")
 
-    work = _missing(project, distinct, texts)
-    if work.clips or work.texts:
-        work = _encode_missing(project, identity, distinct, texts)
+    complete = not (len(_unencoded(project, distinct)) or missing_texts(texts, project))
+    work = Share() if complete else encode_missing(project, identity, distinct, texts)
     present, _ = store.latents.lookup(rows["latent_key"].tolist())
     reasons = {key: store.latents.read(key).decode() for key in rows["latent_key"][~present]}
     rows = rows.assign(
@@ -48,7 +47,8 @@ def extract(project: Project, samples: pd.DataFrame) -> tuple[pd.DataFrame, Mode
     return rows, identity
 
 
-def _encode_missing(project: Project, identity: ModelIdentity, rows: pd.DataFrame, texts: dict[str, str]) -> Share:
+def encode_missing(project: Project, identity: ModelIdentity, rows: pd.DataFrame, texts: dict[str, str]) -> Share:
+    """Returns what there was to encode."""
     store = project.store
     # Experiments side by side mostly need the very same items. The first encodes them, the rest wait.
     name = digest(sorted(rows["latent_key"]), sorted(texts.values()))
@@ -63,11 +63,14 @@ def _encode_missing(project: Project, identity: ModelIdentity, rows: pd.DataFram
     return work
 
 
-def _missing(project: Project, rows: pd.DataFrame, texts: dict[str, str]) -> Share:
+def _unencoded(project: Project, rows: pd.DataFrame) -> pd.DataFrame:
     present, failed = project.store.latents.lookup(rows["latent_key"].tolist())
-    todo = rows[~present if project.params.runtime.retry_failed else ~(present | failed)]
+    return rows[~present if project.params.runtime.retry_failed else ~(present | failed)]
+
+
+def _missing(project: Project, rows: pd.DataFrame, texts: dict[str, str]) -> Share:
     work = Share(texts=missing_texts(texts, project))
-    for source, group in todo.groupby("source"):
+    for source, group in _unencoded(project, rows).groupby("source"):
         folder = project.source_folder(source)
         scanned = project.store.file_cache(SCAN_CACHE, folder)
         for row in group.itertuples():

@@ -1,6 +1,6 @@
 """The seams between a model family and the rest. Latents are always [B, C, T, H, W]."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
@@ -29,9 +29,32 @@ class TextEncoder(Protocol):
         """[tokens, dim], without padding."""
 
 
+class SequenceGroup(Protocol):
+    """Devices that hold the same samples and share their tokens. Every method is differentiable."""
+
+    def split(self, whole_bn: Tensor) -> Tensor:
+        """This device's tokens of [B, N, ...]. The last devices' are padded, so that all hold equally many."""
+
+    def gather(self, part_bn: Tensor, tokens: int) -> Tensor:
+        """The inverse of `split`."""
+
+    def to_heads(self, part_bnhd: Tensor, tokens: int) -> Tensor:
+        """Some tokens of every head -> every token of some heads."""
+
+    def to_tokens(self, whole_bnhd: Tensor, heads: int) -> Tensor:
+        """The inverse of `to_heads`."""
+
+
 class Denoiser(Protocol):
     module: nn.Module
     """Callable as a `Predict`."""
+
+    @property
+    def blocks(self) -> Sequence[nn.Module]:
+        """The repeated layers, which hold nearly all weights."""
+
+    def share_tokens(self, group: SequenceGroup) -> None:
+        """From now on, compute a share of each sample's tokens. Inputs and predictions stay whole."""
 
     def trainable(self) -> dict[str, nn.Parameter]:
         """In fp32, under the names that they are saved with."""
@@ -58,7 +81,10 @@ class Family(Protocol):
     def text_encoder(self, device: torch.device, dtype: torch.dtype) -> TextEncoder: ...
 
     def denoiser(self, device: torch.device, dtype: torch.dtype, lora: Lora | None, seed: int) -> Denoiser:
-        """The model before training. `dtype` is that of its products; `seed` draws any fresh weights."""
+        """The model before training. `dtype` is that of its products; `seed` draws any fresh weights.
+
+        On the meta device it reads no weights, and only its tensors' names and shapes count.
+        """
 
     def scheduler(self) -> Any:
         """A new diffusers scheduler, to sample with."""

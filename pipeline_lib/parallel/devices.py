@@ -1,7 +1,8 @@
-"""Choose the devices for a stage."""
+"""Choose the devices of this machine for a stage."""
 
+import gc
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Literal
 
 import torch
@@ -12,34 +13,56 @@ from pipeline_lib.parallel.leases import lease
 
 
 @contextmanager
-def claim_devices(processes: int | Literal["auto"], most: int) -> Iterator[list[torch.device]]:
+def claim_devices(processes: int | Literal["auto"], most: int, multiple: int = 1) -> Iterator[list[torch.device]]:
     """One device per process, and no more than `most`. No other run gets these GPUs meanwhile."""
     gpus = torch.cuda.device_count()
-    wanted = min(most, max(gpus, 1) if processes == "auto" else processes)
+    wanted = process_count(processes, most, multiple, gpus)
     if gpus == 0:
         yield [torch.device("cpu")] * wanted
         return
-    if wanted > gpus:
-        raise ReelmillError(f"runtime.processes is {processes}, but this machine has {count(gpus, 'GPU')}. Lower it.")
-    # By UUID, since an index means another card under another CUDA_VISIBLE_DEVICES.
-    names = [str(torch.cuda.get_device_properties(index).uuid) for index in range(gpus)]
-    with lease(names, 1 if processes == "auto" else wanted, wanted) as indexes:
+    with lease_gpus(multiple if processes == "auto" else wanted, wanted) as held:
+        indexes = held[: len(held) - len(held) % multiple]
         if len(indexes) == 1:  # Then this process does the work; otherwise it should take no GPU memory.
             torch.cuda.set_device(indexes[0])
         try:
             yield [torch.device("cuda", index) for index in indexes]
         except torch.OutOfMemoryError as error:
             raise out_of_memory() from error
+        finally:
+            free_gpu_memory()
+
+
+def process_count(processes: int | Literal["auto"], most: int, multiple: int, gpus: int, machines: int = 1) -> int:
+    """What `runtime.processes` means where there are this many GPUs in all."""
+    wanted = min(most, (gpus or machines) if processes == "auto" else processes)
+    wanted = max(multiple, wanted - wanted % multiple)
+    if 0 < gpus < wanted:
+        key, value = ("sp_size", multiple) if processes == "auto" else ("processes", processes)
+        where = "this machine has" if machines == 1 else f"the {machines} nodes have"
+        raise ReelmillError(f"runtime.{key} is {value}, but {where} {count(gpus, 'GPU')}. Lower it.")
+    return wanted
+
+
+def lease_gpus(least: int, most: int) -> AbstractContextManager[list[int]]:
+    # By UUID, since an index means another card under another CUDA_VISIBLE_DEVICES.
+    indexes = range(torch.cuda.device_count())
+    return lease([str(torch.cuda.get_device_properties(index).uuid) for index in indexes], least, most)
+
+
+def free_gpu_memory() -> None:
+    """Give back what the models that are no longer referred to have held."""
+    if torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 def out_of_memory() -> ReelmillError:
     return ReelmillError(
         "the GPU ran out of memory. Lower the resolution or frames in buckets.table. For train, also try "
-        "runtime.max_batch and train.method: lora; for the text encoder and VAE, extract.precision: bf16."
+        "runtime.max_batch, train.method: lora and, on several GPUs, runtime.plugin: fsdp2 or runtime.sp_size; "
+        "for the text encoder and VAE, extract.precision: bf16."
     )
 
 
-def describe(devices: list[torch.device]) -> str:
-    if devices[0].type == "cuda":
-        return f"{len(devices)} of {count(torch.cuda.device_count(), 'GPU')}"
-    return count(len(devices), "CPU process")
+def describe(processes: int, gpus: int) -> str:
+    return f"{processes} of {count(gpus, 'GPU')}" if gpus else count(processes, "CPU process")

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pipeline_lib.sampling.steps import CostOfShape, Position, StepStream, deal
+from pipeline_lib.sampling.steps import CostOfShape, Position, StepStream
+from pipeline_lib.sampling.waiting import passes_of, waiting_share
 
 _WORLD_SIZES = (1, 2, 4, 8, 16, 64)
 _SIMULATED_BATCHES = 20_000
@@ -53,12 +54,8 @@ def bucket_statistics(
 
 
 def _waiting(stream: StepStream, world_size: int, batches_per_step: int) -> dict[str, Any]:
-    """The share of device time spent waiting for the slowest rank, if time follows cost."""
     per_step = max(batches_per_step, world_size)  # Fewer would be refused.
     wanted = max(_SIMULATED_STEPS // world_size, min(_SIMULATED_BATCHES, len(stream.epochs.ids)) // per_step)
     steps = islice(stream.steps(per_step, Position()), max(wanted, 8))
-    costs = np.array([[batch.cost for batch in step.batches] for step in steps])
-    loads = np.zeros((len(costs), world_size))
-    np.add.at(loads, (np.arange(len(costs))[:, None], deal(costs, world_size)), costs)
-    share = 1 - loads.mean(1).sum() / loads.max(1).sum()
-    return {"world_size": world_size, "batches_per_step": per_step, "share": round(float(share), 4)}
+    share = waiting_share(passes_of(steps, world_size))
+    return {"world_size": world_size, "batches_per_step": per_step, "share": round(share, 4)}

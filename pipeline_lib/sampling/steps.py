@@ -28,6 +28,11 @@ class MicroBatch:
     rows: np.ndarray
     cost: float
 
+    def split(self, most: int | None) -> list["MicroBatch"]:
+        size = most or len(self.rows)
+        parts = (self.rows[first : first + size] for first in range(0, len(self.rows), size))
+        return [MicroBatch(self.epoch, rows, self.cost * len(rows) / len(self.rows)) for rows in parts]
+
 
 @dataclass(frozen=True)
 class Step:
@@ -38,9 +43,14 @@ class Step:
     def samples(self) -> int:
         return sum(len(batch.rows) for batch in self.batches)
 
-    def share(self, rank: int, world_size: int) -> list[MicroBatch]:
-        owners = deal(np.array([[batch.cost for batch in self.batches]]), world_size)[0]
-        return [batch for batch, owner in zip(self.batches, owners, strict=True) if owner == rank]
+    def shares(self, groups: int) -> list[list[MicroBatch]]:
+        """Each group's batches, dearest first, so that passes of like cost run at the same time."""
+        costs = np.array([batch.cost for batch in self.batches])
+        owners = deal(costs[None], groups)[0]
+        shares: list[list[MicroBatch]] = [[] for _ in range(groups)]
+        for index in np.argsort(-costs, kind="stable"):
+            shares[owners[index]].append(self.batches[index])
+        return shares
 
 
 class StepStream:

@@ -6,9 +6,12 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from pipeline_lib import hashing
+from pipeline_lib.console import progress
 from pipeline_lib.fileio import write_text
 
 _SECOND_NS = 10**9
+_WORTH_A_BAR_BYTES = 2**30
 
 
 class FileCache:
@@ -30,6 +33,22 @@ class FileCache:
         """`signature` must have been taken, with `settled` true, before the file was read."""
         self._entries[name] = [signature, value]
         self._changed = True
+
+    def hashes(self, paths: list[Path], folder: Path) -> dict[Path, str]:
+        """The SHA-256 of each of these large files under `folder`."""
+        names = {path: path.relative_to(folder).as_posix() for path in paths}
+        hashes = {path: self.get(names[path], hashing.signature(path)) for path in paths}
+        sizes = {path: path.stat().st_size for path in paths if hashes[path] is None}
+        total = sum(sizes.values())
+        with progress("hash the weights", total, counted=False, shown=total > _WORTH_A_BAR_BYTES) as bar:
+            for path, size in sizes.items():
+                stamp, lasting = hashing.signature(path), settled(path)
+                hashes[path] = hashing.file_sha256(path)
+                if lasting:
+                    self.put(names[path], stamp, hashes[path])
+                    self.save()
+                bar.update(size)
+        return hashes
 
     def save(self, only: Collection[str] | None = None) -> None:
         if only is not None and any(name not in only for name in self._entries):

@@ -15,10 +15,11 @@ class Store:
         self.folder = folder
         self.latents = Shelf(folder / "latents")
         self.text = Shelf(folder / "text")
+        self.runs, self.launches = folder / "runs", folder / "launches"
 
     def create(self) -> None:
         """Make the store and hide it from git wherever it is, since `dvc exp run` commits what it sees."""
-        for name in ("latents", "text", "runs", "files", "locks"):
+        for name in ("latents", "text", "runs", "files", "locks", "launches"):
             ignore = self.folder / name / ".gitignore"
             if not ignore.exists():
                 write_text(ignore, "*\n")
@@ -31,7 +32,7 @@ class Store:
         return Store, (self.folder,)  # A worker reads the indexes itself, if it needs them.
 
     def run_folder(self, key: str) -> Path:
-        return self.folder / "runs" / key
+        return self.runs / key
 
     def lock_file(self, name: str) -> Path:
         return self.folder / "locks" / f"{name}.lock"

@@ -17,6 +17,17 @@ from pipeline_lib.store.pack import ENTRY, DamagedPack, PackWriter, read_index, 
 _ABANDONED_AFTER_S = 24 * 3600
 
 
+class LostItem(ReelmillError):
+    """An item is damaged or gone, and now counts as missing."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(what)
+        self.what = what
+
+    def __str__(self) -> str:
+        return f"{self.what}. Run `dvc repro` to encode it again."
+
+
 @dataclass(frozen=True)
 class _Index:
     packs: list[Path]
@@ -47,13 +58,20 @@ class Shelf:
         index = self._index
         place = int(np.searchsorted(index.keys, key.encode()))
         if place == len(index.keys) or index.keys[place] != key.encode():
-            raise ReelmillError(f"{self.folder} lacks item {key}. Run `dvc repro` to encode it.")
+            raise LostItem(f"{self.folder} lacks item {key}")
         pack = index.packs[index.pack_numbers[place]]
         try:
             return read_item(pack, index.entries[place])
+        except FileNotFoundError:
+            raise LostItem(f"{pack}, which held item {key}, is gone") from None
         except DamagedPack:
-            pack.with_suffix(f".{key}.damaged").touch()
-            raise ReelmillError(f"item {key} in {pack} is damaged. Run `dvc repro` to encode it again.") from None
+            # Damage seldom comes alone, and each find would interrupt a run.
+            for entry in index.entries[index.pack_numbers == index.pack_numbers[place]]:
+                try:
+                    read_item(pack, entry)
+                except DamagedPack:
+                    pack.with_suffix(f".{entry['key'].decode()}.damaged").touch()
+            raise LostItem(f"Item {key} in {pack} is damaged") from None
 
     def writer(self, metadata: Mapping[str, object]) -> PackWriter:
         # A killed writer leaves a file; a living one touches its own far more often than this.

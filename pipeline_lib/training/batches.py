@@ -1,5 +1,6 @@
 """From rows of the latents table to tensors, with every random draw made."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -27,10 +28,28 @@ class Batch:
 
     def losses(self, predict: Predict, objective: Objective, device: torch.device) -> Tensor:
         """[B]: each sample's mean squared error."""
-        tensors = (self.clean, self.noise, self.sigma, self.text)
-        clean, noise, sigma, text = (each.to(device, non_blocking=True) for each in tensors)
-        prediction = predict(objective.noisy(clean, noise, sigma), objective.timestep(sigma), text)
-        return (prediction - objective.target(clean, noise, sigma)).square().flatten(1).mean(1)
+        batch = self._on(device)
+        prediction = predict(*batch.inputs(objective, device))
+        return (prediction - objective.target(batch.clean, batch.noise, batch.sigma)).square().flatten(1).mean(1)
+
+    def inputs(self, objective: Objective, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+        batch = self._on(device)
+        return objective.noisy(batch.clean, batch.noise, batch.sigma), objective.timestep(batch.sigma), batch.text
+
+    def _on(self, device: torch.device) -> "Batch":
+        clean, noise, sigma, text = (
+            each.to(device, non_blocking=True) for each in (self.clean, self.noise, self.sigma, self.text)
+        )
+        return Batch(clean, noise, sigma, text, self.paths)
+
+
+@functools.cache
+def filler(spec: ModelSpec, sp_size: int) -> Batch:
+    """For a rank that has no sample for a pass. Three tokens a device: one would need its own compiled graph."""
+    shape = spec.latent_shape(1, 3 * spec.size_multiple, sp_size * spec.size_multiple)
+    # Noise, since a norm's gradient at zero is huge, and zero times an overflow is not zero.
+    noise, text = (torch.from_numpy(Draws(0, 0, 0).normal(Purpose.NOISE, each)) for each in (shape, (1, spec.text_dim)))
+    return Batch(noise[None], noise[None], torch.tensor([0.5]), pad_text([text], spec), [])
 
 
 @dataclass(frozen=True)

@@ -1,45 +1,67 @@
 """One rank's batches for each step, read ahead of the device."""
 
 from collections.abc import Generator
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import pandas as pd
 
 from pipeline_lib.conditioning.captions import drops_caption
-from pipeline_lib.parallel.launch import Worker
 from pipeline_lib.prefetch import prefetch
 from pipeline_lib.project import Project
 from pipeline_lib.randomness import Draws
-from pipeline_lib.sampling.steps import Position, Step, StepStream
+from pipeline_lib.sampling.steps import MicroBatch, Position, Step, StepStream
+from pipeline_lib.store.shelf import LostItem
 from pipeline_lib.training.batches import Batch, BatchReader, Pick, draw_sigma
 
 
 @dataclass(frozen=True)
 class LoadedStep:
     batches: list[Batch]  # this rank's
+    most_batches: int  # that any rank has
     samples: int  # over all ranks
     after: Position
+    obstacle: LostItem | None = None  # to loading the next step, known in time to save this one
 
 
-def feed(
-    project: Project, rows: pd.DataFrame, empty_text_key: str, worker: Worker, start: Position, steps: int
-) -> Generator[LoadedStep, None, None]:
-    params, spec = project.params, project.model.spec
-    train, reader = params.train, BatchReader(rows, project.store, spec)
+@dataclass(frozen=True)
+class Feed:
+    """Ranks that share sequences form a group, and get the same batches."""
 
-    def pick(row: int, epoch: int) -> Pick:
+    project: Project
+    rows: pd.DataFrame
+    empty_text_key: str
+    stream: StepStream
+    group: int = 0
+    groups: int = 1
+
+    def steps(self, start: Position, number: int) -> Generator[LoadedStep, None, None]:
+        reader = BatchReader(self.rows, self.project.store, self.project.model.spec)
+        steps = islice(self.stream.steps(self.project.params.train.batches_per_step, start), number)
+        with closing(prefetch(lambda step: self._load(step, reader), steps, threads=1)) as loaded:
+            current = next(loaded, None)
+            while current:
+                try:
+                    following = next(loaded, None)
+                except LostItem as error:
+                    following, current = None, replace(current, obstacle=error)
+                yield current
+                current = following
+
+    def _load(self, step: Step, reader: BatchReader) -> LoadedStep:
+        def passes(share: list[MicroBatch]) -> list[MicroBatch]:
+            return [part for micro in share for part in micro.split(self.project.params.runtime.max_batch)]
+
+        shares = [passes(share) for share in step.shares(self.groups)]
+        batches = [
+            reader.read([self._pick(row, part.epoch, reader) for row in part.rows]) for part in shares[self.group]
+        ]
+        return LoadedStep(batches, max(map(len, shares)), step.samples, step.after)
+
+    def _pick(self, row: int, epoch: int, reader: BatchReader) -> Pick:
+        params = self.project.params
         draws = Draws(params.seed, epoch, reader.sample_id(row))
-        text_key = empty_text_key if drops_caption(draws, train.caption_dropout) else reader.text_key(row)
-        return Pick(row, draws, draw_sigma(draws, train.timesteps.distribution, project.timestep_shift), text_key)
-
-    def load(step: Step) -> LoadedStep:
-        batches = []
-        for micro in step.share(worker.rank, worker.world_size):
-            picks = [pick(row, micro.epoch) for row in micro.rows]
-            size = params.runtime.per_pass(len(picks))
-            batches += [reader.read(picks[first : first + size]) for first in range(0, len(picks), size)]
-        return LoadedStep(batches, step.samples, step.after)
-
-    stream = StepStream(rows, spec.flops, params.seed).steps(train.batches_per_step, start)
-    return prefetch(load, islice(stream, steps), threads=1)
+        text_key = self.empty_text_key if drops_caption(draws, params.train.caption_dropout) else reader.text_key(row)
+        sigma = draw_sigma(draws, params.train.timesteps.distribution, self.project.timestep_shift)
+        return Pick(row, draws, sigma, text_key)

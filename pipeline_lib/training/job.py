@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
 from pipeline_lib.models.identity import ModelIdentity
 from pipeline_lib.project import Project
-from pipeline_lib.training.checkpoints import Checkpoint
+from pipeline_lib.store.checkpoints import Checkpoint
+from pipeline_lib.training.held_out import HeldOut
 
 DIVERGENCE_FIX = "Lower train.optimizer.lr, or set train.precision to bf16 or fp32."
 
@@ -17,12 +19,28 @@ class TrainingJob:
     project: Project
     identity: ModelIdentity
     rows: pd.DataFrame
+    held_out: HeldOut
     empty_text_key: str
     run_folder: Path
-    resume: Checkpoint | None
     log_file: Path
-    code: str
+    labels: dict[str, Any]  # kept in each checkpoint: the code's hash and the settings
+    resume: Checkpoint | None = None
 
     @property
     def steps_done(self) -> int:
         return self.resume.step if self.resume else 0
+
+    @property
+    def workers_lock(self) -> Path:
+        """Held by the first rank, which may still be saving after the process that started it was killed."""
+        return self.project.store.lock_file(f"workers-{self.run_folder.name}")
+
+    @property
+    def evaluates(self) -> bool:
+        """A single measurement, at the end, would have nothing to be compared with."""
+        every = self.project.params.runtime.evaluate_every
+        return bool(every and every < self.project.params.train.steps and len(self.held_out.rows))
+
+    def evaluates_at(self, step: int) -> bool:
+        every = self.project.params.runtime.evaluate_every
+        return bool(every and self.evaluates and (step % every == 0 or step == self.project.params.train.steps))

@@ -12,9 +12,9 @@ _HEADER = "step,loss,lr,grad_norm,epoch,samples\n"
 
 
 class Journal(ExitStack):
-    def __init__(self, job: TrainingJob, rank: int) -> None:
+    def __init__(self, job: TrainingJob, rank: int, opening: str) -> None:
         super().__init__()
-        self._job, self._rank = job, rank
+        self._job, self._rank, self._opening = job, rank, opening
         # From the checkpoint, so that steps that ran after it and were lost are not logged twice.
         self.csv_lines = [(job.resume.folder / "log.csv").read_text() if job.resume else _HEADER]
         self._smooth_loss: float | None = None
@@ -23,6 +23,7 @@ class Journal(ExitStack):
         job, own_path = self._job, self._job.run_folder / "logs" / f"rank-{self._rank}.log"
         own_path.parent.mkdir(parents=True, exist_ok=True)
         self._own = self.enter_context(own_path.open("a", buffering=1, encoding="utf-8"))
+        self.note(self._opening, aloud=self._rank == 0)
         if self._rank == 0:
             job.log_file.parent.mkdir(parents=True, exist_ok=True)
             job.log_file.unlink(missing_ok=True)  # It may be a link into DVC's cache.
@@ -36,6 +37,9 @@ class Journal(ExitStack):
         self._own.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {message}\n")
         if aloud:
             say(message)
+
+    def note_held_out(self, step: int, loss: float) -> None:
+        self.note(f"Step {step:,}: held-out loss {loss:.4f}", aloud=self._rank == 0)
 
     def record(self, step: int, loss: float, lr: float, grad_norm: float, epoch: int, samples: int) -> None:
         if self._rank == 0:

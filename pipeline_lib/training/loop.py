@@ -1,76 +1,95 @@
 """The training loop, as each process runs it."""
 
 import math
-from contextlib import closing
+from contextlib import closing, nullcontext
 
 import torch
 from torch import Tensor
 
-from pipeline_lib.console import say
+from pipeline_lib.console import printable
 from pipeline_lib.errors import ReelmillError
+from pipeline_lib.fileio import locked
 from pipeline_lib.lifetime import deferred_stop
-from pipeline_lib.parallel.launch import Worker
-from pipeline_lib.parallel.plugins import choose_plugin, start_plugin
-from pipeline_lib.parallel.plugins.protocol import Plugin
-from pipeline_lib.training.feed import LoadedStep, feed
+from pipeline_lib.parallel.worker import Worker
+from pipeline_lib.sampling.steps import StepStream
+from pipeline_lib.store.checkpoints import Checkpoints
+from pipeline_lib.training.batches import filler
+from pipeline_lib.training.feed import Feed, LoadedStep
 from pipeline_lib.training.job import DIVERGENCE_FIX, TrainingJob
 from pipeline_lib.training.journal import Journal
 from pipeline_lib.training.optimizer import learning_rate
-from pipeline_lib.training.state import TrainingState, build_state
+from pipeline_lib.training.saver import Saver
+from pipeline_lib.training.state import TrainingState, training_state
 
 _SKIPS_IN_A_ROW = 20  # More than an fp16 loss scale needs to fall from 2^16 to 1.
 
 
-def run_steps(worker: Worker, job: TrainingJob) -> bool:
-    """Returns False if it was asked to stop, and saved."""
-    train, runtime = job.project.params.train, job.project.params.runtime
-    state, leads = build_state(job, worker), worker.rank == 0
-    plugin_name = choose_plugin(runtime.plugin, worker.world_size)
-    steps = feed(job.project, job.rows, job.empty_text_key, worker, state.position, train.steps - job.steps_done)
-    opening = f"Training {state.description}, plugin {plugin_name}"
-    if leads:
-        say(opening)
+def run_steps(worker: Worker, job: TrainingJob) -> BaseException | None:
+    """If this rank made all stop and save before the end, returns why."""
+    project, train, runtime = job.project, job.project.params.train, job.project.params.runtime
+    stream = StepStream(job.rows, project.model.spec.flops, project.params.seed)
     with (
-        start_plugin(plugin_name, state.denoiser.module, worker) as plugin,
-        Journal(job, worker.rank) as journal,
-        closing(steps),
-        deferred_stop() as stop,
+        locked(job.workers_lock, "Waiting for the workers of an earlier start.") if worker.rank == 0 else nullcontext(),
+        training_state(job, worker, stream) as state,
     ):
-        journal.note(opening)
-        skips = 0
-        for step, loaded in enumerate(steps, job.steps_done + 1):
-            losses = _accumulate(loaded, state, plugin, worker)
-            norm = state.optimizer.clip()
-            # One exchange and one wait for the device per step, after which all ranks decide alike.
-            shared = plugin.total(torch.stack([losses.sum() / loaded.samples, norm.new_tensor(stop.asked)]))
-            loss, stopping, grad_norm = torch.cat([shared, norm[None]]).tolist()
+        feed = Feed(project, job.rows, job.empty_text_key, stream, state.turns.group, state.turns.groups)
+        with (
+            deferred_stop() as stop,
+            Journal(job, worker.rank, f"Training {state.description}") as journal,
+            Saver(Checkpoints(job.run_folder), worker, runtime.keep_checkpoints, state.plugin.sharded) as saver,
+            closing(feed.steps(state.position, train.steps - job.steps_done)) as steps,
+        ):
+            skips = 0
+            for step, loaded in enumerate(steps, job.steps_done + 1):
+                losses = _accumulate(loaded, state)
+                reason = KeyboardInterrupt() if stop.asked else loaded.obstacle
+                loss, grad_norm, stopping = _agree(losses, loaded, state, wants_to_stop=reason is not None)
+                skips = 0 if state.optimizer.finish_step(step, loss, grad_norm) else skips + 1
 
-            finite = math.isfinite(loss) and math.isfinite(grad_norm)
-            state.optimizer.finish_step(step, apply=finite)
-            journal.record(step, loss, learning_rate(step, train), grad_norm, state.position.epoch, loaded.samples)
-            journal.note(f"step {step} on {worker.device}: {len(losses)} of {loaded.samples} samples, loss {loss:.6g}")
-            state.position, skips = loaded.after, 0 if finite else skips + 1
-            if not finite:
-                _report_skip(step, skips, loss, losses, loaded, state, journal)
+                journal.record(step, loss, learning_rate(step, train), grad_norm, state.position.epoch, loaded.samples)
+                journal.note(
+                    f"step {step} on {worker.device}: {len(losses)} of {loaded.samples} samples, loss {loss:.6g}"
+                )
+                state.position = loaded.after
+                if skips:
+                    _report_skip(step, skips, loss, losses, loaded, state, journal)
+                if job.evaluates_at(step) and not stopping:
+                    journal.note_held_out(step, state.evaluate(step))
 
-            if leads and (stopping or step % runtime.checkpoint_every == 0 or step == train.steps):
-                state.save(job, step, journal.csv_lines)
-                journal.note(f"Saved step {step}", aloud=bool(stopping))
-            if stopping:
-                return False
-    return True
+                saver.check()
+                if stopping or step % runtime.checkpoint_every == 0 or step in (train.steps, state.scores.best_step):
+                    saver.save(state.snapshot(step, "".join(journal.csv_lines)))
+                if stopping:
+                    saver.wait()
+                    journal.note(f"Saved step {step}", aloud=worker.rank == 0)
+                    return reason
+    return None
 
 
-def _accumulate(loaded: LoadedStep, state: TrainingState, plugin: Plugin, worker: Worker) -> Tensor:
+def _accumulate(loaded: LoadedStep, state: TrainingState) -> Tensor:
     """Leave the gradient of the mean loss over the whole step, and return this rank's samples' losses."""
+    plugin, project, batches = state.plugin, state.job.project, loaded.batches
+    if plugin.lock_step and len(batches) < loaded.most_batches:
+        batches = batches + [filler(project.model.spec, project.params.runtime.sp_size)] * (
+            loaded.most_batches - len(batches)
+        )
     losses = []
-    for batch in loaded.batches:
-        with plugin.one_pass(last=batch is loaded.batches[-1]):
-            each = batch.losses(plugin.predict, state.objective, worker.device)
-            # Ranks hold unequal numbers of samples, and the plugin takes the mean over ranks.
-            state.optimizer.backward(each.sum() * (worker.world_size / loaded.samples))
-        losses.append(each.detach())
+    for number, batch in enumerate(batches, 1):
+        counts = number <= len(loaded.batches)
+        with plugin.one_pass(last=number == len(batches)):
+            each = batch.losses(plugin.predict, state.objective, state.worker.device)
+            # Groups hold unequal numbers of samples, and the plugin takes the mean over groups.
+            state.optimizer.backward(each.sum() * (counts * state.turns.groups / loaded.samples))
+        losses += [each.detach()] * counts
     return torch.cat(losses)
+
+
+def _agree(losses: Tensor, loaded: LoadedStep, state: TrainingState, wants_to_stop: bool) -> tuple[float, float, bool]:
+    """The loss, the gradient's norm, and whether to stop: one exchange and one wait for the device per step."""
+    share = losses.double().sum() / (loaded.samples * state.job.project.params.runtime.sp_size)
+    mine = torch.stack([share, state.optimizer.squared_norm(), torch.full_like(share, wants_to_stop)])
+    loss, squared_norm, stops = state.worker.total(mine).tolist()
+    return loss, math.sqrt(squared_norm), stops > 0
 
 
 def _report_skip(
@@ -83,15 +102,20 @@ def _report_skip(
     journal: Journal,
 ) -> None:
     paths = [path for batch in loaded.batches for path in batch.paths]
+    speaks = state.worker.rank % state.job.project.params.runtime.sp_size == 0  # for its group
     if math.isfinite(loss):
         # Under fp16 that is only how the loss scale finds its level.
-        message = f"Step {step} was skipped: its gradient is not finite. Clips: {', '.join(paths[:8])}"
-        journal.note(message, aloud=not state.optimizer.scales_loss)
+        message = f"Step {step} was skipped: its gradient is not finite. Clips: {_named(paths)}"
+        journal.note(message, aloud=speaks and not state.optimizer.loss_scale)
     elif faulty := [path for path, fine in zip(paths, losses.isfinite().tolist(), strict=True) if not fine]:
         # When all of several fail, the model is the likelier cause.
-        culprits = "any of its clips" if len(faulty) == len(paths) > 2 else ", ".join(faulty[:8])
-        journal.note(f"Step {step} was skipped: the loss is not finite for {culprits}", aloud=True)
+        culprits = _named(faulty) + (" (every clip of its rank)" if len(faulty) == len(paths) > 2 else "")
+        journal.note(f"Step {step} was skipped: the loss is not finite for {culprits}", aloud=speaks)
     if skips >= _SKIPS_IN_A_ROW:
         raise ReelmillError(
             f"{skips} steps in a row, up to step {step}, had a loss or gradient that is not finite. " + DIVERGENCE_FIX
         )
+
+
+def _named(paths: list[str]) -> str:
+    return ", ".join(printable(path) for path in list(dict.fromkeys(paths))[:8])

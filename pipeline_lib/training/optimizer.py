@@ -1,12 +1,21 @@
-"""AdamW with its schedule, clipping and fp16 loss scale, and the moving average of the weights."""
+"""From gradients to new weights: the fp16 loss scale, clipping, the schedule, the update and the moving average."""
 
 import math
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from pipeline_lib.config.schema import Train
+from pipeline_lib.parallel.pieces import Piece
+from pipeline_lib.parallel.plugins.protocol import Plugin
+from pipeline_lib.training.ema import Ema
+from pipeline_lib.training.optimizers import make_rule
+from pipeline_lib.training.saved import Tensors
+
+_CALM_STEPS_TO_GROW = 2000
 
 
 def learning_rate(step: int, train: Train) -> float:
@@ -19,61 +28,77 @@ def learning_rate(step: int, train: Train) -> float:
     return train.optimizer.lr * share[train.schedule.name]
 
 
+@dataclass
+class LossScale:
+    """Multiplies the loss, so that small fp16 gradients do not round to zero."""
+
+    value: float
+    calm_steps: int = 0
+
+    def follow(self, overflowed: bool) -> None:
+        self.calm_steps += 1
+        if overflowed:
+            self.value, self.calm_steps = max(1.0, self.value / 2), 0
+        elif self.calm_steps == _CALM_STEPS_TO_GROW:
+            self.value, self.calm_steps = self.value * 2, 0
+
+
 class Optimizer:
-    def __init__(self, parameters: dict[str, nn.Parameter], train: Train, loss_scaling: bool) -> None:
-        self._parameters, self._train = parameters, train
-        # Biases, norm gains and modulation tables set scales and offsets, which decay would only distort.
-        decayed = {name for name, each in parameters.items() if name.endswith(".weight") and each.ndim > 1}
-        self._names = sorted(decayed) + sorted(parameters.keys() - decayed)
-        ordered, settings = [parameters[name] for name in self._names], train.optimizer
-        groups: list[dict[str, Any]] = [
-            {"params": ordered[: len(decayed)]},
-            {"params": ordered[len(decayed) :], "weight_decay": 0.0},
-        ]
-        self._adamw = torch.optim.AdamW(
-            groups, settings.lr, settings.betas, settings.eps, settings.weight_decay, fused=True
-        )
-        self._scaler = torch.amp.GradScaler(ordered[0].device.type, enabled=loss_scaling)
-        self.scales_loss = loss_scaling
-        self.ema = {name: each.detach().clone() for name, each in parameters.items() if train.ema.enabled}
+    """The same arithmetic under every plugin, on this rank's pieces."""
+
+    def __init__(self, plugin: Plugin, train: Train, world_size: int, dtype: torch.dtype) -> None:
+        self._plugin, self._train = plugin, train
+        self._copies = 1 if plugin.sharded else world_size
+        self._rule = make_rule(plugin.masters, train.optimizer, among_ranks=plugin.sharded and world_size > 1)
+        self._updates = 0
+        self.loss_scale = LossScale(train.loss_scale) if dtype == torch.float16 else None
+        self.ema = Ema(plugin.masters, train.ema)
 
     def backward(self, loss: Tensor) -> None:
-        self._scaler.scale(loss).backward()
+        self._plugin.backward(loss * self._scale)
 
-    def clip(self) -> Tensor:
-        """Returns the gradient's norm before clipping."""
-        self._scaler.unscale_(self._adamw)
-        return nn.utils.clip_grad_norm_(self._parameters.values(), self._train.max_grad_norm or math.inf, foreach=True)
+    def squared_norm(self) -> Tensor:
+        """This rank's term of the sum that is the squared norm of the gradient."""
+        norms = torch._foreach_norm([each for each in self._plugin.gradients() if len(each)], 2, torch.float32)
+        return (torch.stack(norms).double() / self._scale).square().sum() / self._copies
 
-    def finish_step(self, step: int, apply: bool) -> None:
-        if apply:
-            for group in self._adamw.param_groups:
-                group["lr"] = learning_rate(step, self._train)
-            self._scaler.step(self._adamw)
-            self._average(step)
-        self._scaler.update()
-        self._adamw.zero_grad()
+    def finish_step(self, step: int, loss: float, grad_norm: float) -> bool:
+        """Update, unless either number is not finite. Returns whether it did."""
+        finite = math.isfinite(loss) and math.isfinite(grad_norm)
+        if finite:
+            factor = min(1.0, (self._train.max_grad_norm or math.inf) / (grad_norm + 1e-6)) / self._scale
 
-    @torch.no_grad()
-    def _average(self, step: int) -> None:
-        if self.ema:
-            # The average then spans about the last tenth of the run, until it reaches its set length.
-            decay = min(self._train.ema.decay, step / (step + 9))
-            current: list[Tensor] = [self._parameters[name] for name in self.ema]
-            torch._foreach_lerp_(list(self.ema.values()), current, 1 - decay)
+            def update(gradients: list[Tensor]) -> None:
+                if factor != 1:
+                    torch._foreach_mul_(gradients, factor)
+                self._rule.update(gradients, learning_rate(step, self._train))
 
-    def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """The moments by name, and the loss scale."""
-        by_number = self._adamw.state_dict()["state"]
-        moments = {f"{self._names[at]}/{kind}": value for at, each in by_number.items() for kind, value in each.items()}
-        return moments, self._scaler.state_dict()
+            self._plugin.step(update)
+            self._updates += 1
+        self.ema.follow(updated=finite)
+        if self.loss_scale and math.isfinite(loss):  # A bad clip says nothing about the scale.
+            self.loss_scale.follow(overflowed=not finite)
+        self._plugin.clear_gradients()
+        return finite
 
-    def restore(self, moments: dict[str, Tensor], loss_scale: dict[str, Any]) -> None:
-        numbers = {name: number for number, name in enumerate(self._names)}
-        by_number: dict[int, dict[str, Tensor]] = {}
-        for key, value in moments.items():
-            name, kind = key.split("/")
-            by_number.setdefault(numbers[name], {})[kind] = value
-        self._adamw.load_state_dict(self._adamw.state_dict() | {"state": by_number})
-        if loss_scale:  # Empty if `auto` chose no fp16 on the machine that saved it.
-            self._scaler.load_state_dict(loss_scale)
+    def pieces(self) -> Iterator[tuple[str, Piece]]:
+        """All tensors of a checkpoint."""
+        moments = self._rule.state() if self._updates else ()
+        kinds = {"raw": self._plugin.masters.items(), "ema": self.ema.pieces.items(), "optimizer": moments}
+        return ((f"{kind}/{name}", piece) for kind, pieces in kinds.items() for name, piece in pieces)
+
+    def meta(self) -> dict[str, Any]:
+        scale = asdict(self.loss_scale) if self.loss_scale else None
+        return {"updates": self._updates, "loss_scale": scale, "scalars": self._rule.scalars(), "ema_age": self.ema.age}
+
+    def restore(self, moments: Tensors, meta: dict[str, Any]) -> None:
+        """All but the weights and their average."""
+        self._updates = meta["updates"]
+        if self._updates:
+            self._rule.restore(moments, self._updates, meta["scalars"])
+        if self.loss_scale and meta["loss_scale"]:  # `auto` may have chosen otherwise on the machine that saved it.
+            self.loss_scale = LossScale(**meta["loss_scale"])
+
+    @property
+    def _scale(self) -> float:
+        return self.loss_scale.value if self.loss_scale else 1.0

@@ -1,93 +1,117 @@
 """Find a run by its key, bring it to `train.steps`, and hand over its weights and log."""
 
-import hashlib
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from pipeline_lib.console import say
+from pipeline_lib.console import count, say
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.extraction.jobs import caption_keys
+from pipeline_lib.extraction.repair import with_repairs
 from pipeline_lib.fileio import atomic, locked
-from pipeline_lib.hashing import digest
 from pipeline_lib.models.identity import ModelIdentity
+from pipeline_lib.parallel.plugins import most_processes
+from pipeline_lib.parallel.team import claim_team
 from pipeline_lib.project import Project
+from pipeline_lib.store.checkpoints import LOG, Checkpoint, Checkpoints
 from pipeline_lib.tables import usable_rows
-from pipeline_lib.training.checkpoints import Checkpoints
+from pipeline_lib.training.held_out import HeldOut
 from pipeline_lib.training.job import DIVERGENCE_FIX, TrainingJob
+from pipeline_lib.training.lineage import Lineage
+from pipeline_lib.training.loop import run_steps
+from pipeline_lib.training.saved import Saved
+from pipeline_lib.training.scores import Scores
+from pipeline_lib.training.weights import write_weights
 
-RECIPE = 1  # Raise it when a change to the code would train another model from the same params.
 _DIVERGED_STEPS = 3
-_KEYED_COLUMNS = ("sample_id", "latent_key", "resolution", "aspect", "batch_size", "keep_prob")
-
-
-def run_key(project: Project, rows: pd.DataFrame, identity: ModelIdentity) -> str:
-    """Covers all that shapes training, but no path, nothing in `runtime`, and the steps only if it must."""
-    train = project.params.train
-    unused = set()
-    if train.schedule.name == "constant":
-        unused.add("steps")
-    if train.method != "lora":
-        unused.add("lora")
-    samples = hashlib.sha256()
-    for *fields, text_keys in zip(*(rows[name].tolist() for name in (*_KEYED_COLUMNS, "text_keys")), strict=True):
-        samples.update(repr((*fields, *text_keys)).encode())
-    # A key that is added later must be left out at the value that trains as before, or runs would restart.
-    settings = train.model_dump(exclude=unused | {"masks"})  # `identity` alone is 1, whatever it says.
-    settings["timesteps"]["shift"] = project.timestep_shift
-    return digest("run", RECIPE, samples.hexdigest(), identity.transformer, project.params.seed, settings)
 
 
 def train(project: Project, latents: pd.DataFrame, identity: ModelIdentity, folder: Path, code: str = "") -> None:
     """Writes `weights/` and `log.csv` in `folder`. `code` is a hash of the code, kept in checkpoints."""
-    rows, steps, store = usable_rows(latents, "train"), project.params.train.steps, project.store
-    key = run_key(project, rows, identity)
-    run_folder = store.run_folder(key)
-    checkpoints = Checkpoints(run_folder)
+    rows, store = usable_rows(latents, "train"), project.store
     store.create()
+    lineage = Lineage.of(project, rows, identity)
+    key, held_out = lineage.key, HeldOut(project, latents)
+    job = TrainingJob(
+        project,
+        identity,
+        rows,
+        held_out,
+        caption_keys({""}, project, identity)[""],
+        store.run_folder(key),
+        (folder / LOG).absolute(),
+        {"code": code, "settings": lineage.settings},
+    )
     with locked(store.lock_file(f"run-{key}"), f"Another process is training this same run ({key}); waiting for it."):
-        resume = checkpoints.latest(at_most=steps)
-        if resume:
-            where = "This run is already at" if resume.step == steps else "Resuming from"
-            say(f"{where} step {resume.step:,} of {steps:,}; a new train.run_tag would start afresh.")
-            if resume.meta["code"] != code:
-                say("That checkpoint was written by another version of the code.")
-        if resume is None or resume.step < steps:
-            empty_text_key = caption_keys({""}, project, identity)[""]
-            log_file = (folder / "log.csv").absolute()
-            _launch(TrainingJob(project, identity, rows, empty_text_key, run_folder, resume, log_file, code))
-        _report_skips(pd.read_csv(checkpoints.folder_of(steps) / "log.csv"))
-        _hand_over(checkpoints.folder_of(steps), folder)
+        with locked(job.workers_lock, "The workers of an earlier start of this run are saving; waiting for them."):
+            is_new = not Checkpoints(job.run_folder).steps()
+        if is_new and (difference := lineage.compared_with(store.runs)):
+            say(difference)
+        lineage.record(job.run_folder)
+        last = with_repairs(project, latents, identity, lambda: _finish(job))
+        _report_skips(pd.read_csv(last.folder / LOG))
+        _report_best(job, last)
+        _hand_over(last, folder)
+
+
+def _finish(job: TrainingJob) -> Checkpoint:
+    steps, origin, checkpoints = job.project.params.train.steps, job.project.origin, Checkpoints(job.run_folder)
+    if resume := checkpoints.latest(at_most=steps):
+        where = "This run is already at" if resume.step == steps else "Resuming from"
+        say(f"{where} step {resume.step:,} of {steps:,}; a new train.run_tag would start afresh.")
+        if resume.meta["code"] != job.labels["code"]:
+            say("That checkpoint was written by another version of the code.")
+        if resume.step == steps:
+            return resume
+    elif origin:
+        if origin.checkpoint and not origin.checkpoint.is_sound():
+            raise ReelmillError(f"{origin.folder} (train.init_from) is damaged. Give another of its checkpoints.")
+        say(f"Starting from {origin.folder}")
+    if job.evaluates:
+        job.held_out.check_items()  # Later it would cost the steps since the last checkpoint.
+    _launch(replace(job, resume=resume))
+    last = Checkpoint.read(checkpoints.folder_of(steps))
+    if last is None:
+        raise ReelmillError(f"{checkpoints.folder_of(steps)} was written but cannot be read. Run again.")
+    return last
 
 
 def _launch(job: TrainingJob) -> None:
-    # A finished run needs no torch.
-    import torch
-
-    from pipeline_lib.parallel.devices import claim_devices, describe
-    from pipeline_lib.parallel.launch import launch
-    from pipeline_lib.parallel.plugins import most_processes
-    from pipeline_lib.training.loop import run_steps
-
     params = job.project.params
-    most = most_processes(params.runtime.plugin, params.train.batches_per_step)
-    with claim_devices(params.runtime.processes, most) as devices:
-        say(f"On {describe(devices)}; checkpoints and a log per rank are in {job.run_folder}")
-        if len(devices) == params.train.batches_per_step < torch.cuda.device_count():
+    batches, sp_size = params.train.batches_per_step, params.runtime.sp_size
+    with claim_team(params.runtime, job.project.store, most_processes(params, batches * sp_size), sp_size) as team:
+        say(f"On {team.description}; checkpoints and a log per rank are in {job.run_folder}")
+        groups = team.size // sp_size
+        if groups == batches and team.size + sp_size <= team.gpus:
             say("A higher train.batches_per_step would let more GPUs share a step.")
-        if not all(launch(run_steps, [job] * len(devices), devices)):
-            raise KeyboardInterrupt
+        if idle := -batches % groups:
+            say(
+                f"{count(idle, 'turn')} of each step's {batches + idle} will be idle, because train.batches_per_step "
+                f"is {batches}, and not a multiple of the {groups} that run at once."
+            )
+        stops = [each for each in team.run(run_steps, [job] * team.size) if each]
+    if stops:  # A wish to stop goes before a repair.
+        raise max(stops, key=lambda each: isinstance(each, KeyboardInterrupt))
 
 
-def _hand_over(checkpoint: Path, folder: Path) -> None:
+def _hand_over(checkpoint: Checkpoint, folder: Path) -> None:
+    saved = Saved.open(checkpoint.folder, checkpoint)
     with atomic(folder / "weights") as weights:
-        for kind in ("raw", "ema"):
-            if (checkpoint / kind).is_dir():
-                shutil.copytree(checkpoint / kind, weights / kind)
-    with atomic(folder / "log.csv") as log:
-        shutil.copyfile(checkpoint / "log.csv", log)
+        for kind, tensors in {"raw": saved.raw, "ema": saved.ema}.items():
+            write_weights(tensors.shapes, tensors.fill, weights / kind)
+    with atomic(folder / LOG) as log:
+        shutil.copyfile(checkpoint.folder / LOG, log)
+
+
+def _report_best(job: TrainingJob, last: Checkpoint) -> None:
+    scores = Scores.resumed(job.held_out.key, last)
+    if (best := scores.best_step) and best != last.step:
+        message = f"The held-out loss was lowest at step {best:,} ({scores.losses[best]:.4f}), whose checkpoint is kept"
+        constant = job.project.params.train.schedule.name == "constant"
+        say(message + (f"; train.steps: {best} exports it without training." if constant else "."))
 
 
 def _report_skips(log: pd.DataFrame) -> None:

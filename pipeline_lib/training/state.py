@@ -1,76 +1,117 @@
-"""The model and optimizer of a run: built, saved and restored."""
+"""The model and optimizer of a run: built, restored, measured and saved."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
 
 from pipeline_lib.models.compiling import worth_compiling
-from pipeline_lib.models.precision import allow_tf32, dtype_name, training_dtype
-from pipeline_lib.models.protocols import Denoiser, Objective
+from pipeline_lib.models.precision import dtype_name, training_dtype
+from pipeline_lib.models.protocols import Objective
 from pipeline_lib.models.registry import open_family
-from pipeline_lib.parallel.launch import Worker
+from pipeline_lib.parallel.plugins import choose_plugin
+from pipeline_lib.parallel.plugins.protocol import Plugin
+from pipeline_lib.parallel.worker import Worker
 from pipeline_lib.sampling.steps import Position, StepStream
-from pipeline_lib.training.checkpoints import Checkpoint, Checkpoints
+from pipeline_lib.store.checkpoints import Checkpoint
+from pipeline_lib.store.origin import Origin
+from pipeline_lib.training.held_out import Turns
 from pipeline_lib.training.job import TrainingJob
+from pipeline_lib.training.model import placed_model
 from pipeline_lib.training.optimizer import Optimizer
-from pipeline_lib.training.weights import load_into, read_tensors, save_tensors
+from pipeline_lib.training.saved import Saved
+from pipeline_lib.training.saver import Snapshot
+from pipeline_lib.training.scores import Scores
+from pipeline_lib.training.weights import check_fit
 
 _SMALL_ACTIVATIONS_BYTES = 2**30
+_ORIGIN_FIX = "Give train.init_from a run of the same model, train.method and train.lora."
 
 
 @dataclass
 class TrainingState:
-    denoiser: Denoiser
+    job: TrainingJob
+    worker: Worker
+    plugin: Plugin
     objective: Objective
     optimizer: Optimizer
     description: str
+    scores: Scores
     position: Position
 
-    def save(self, job: TrainingJob, step: int, log_lines: list[str]) -> None:
-        params = job.project.params
-        moments, loss_scale = self.optimizer.state()
-        meta = {"position": self.position._asdict(), "loss_scale": loss_scale, "code": job.code}
-        final, keep = step == params.train.steps, params.runtime.keep_checkpoints
-        with Checkpoints(job.run_folder).writing(step, meta, final, keep) as folder:
-            save_tensors(self.denoiser.trainable(), folder / "raw")
-            save_tensors(self.optimizer.ema, folder / "ema")
-            save_tensors(moments, folder / "optimizer")
-            (folder / "log.csv").write_bytes("".join(log_lines).encode())
+    @property
+    def turns(self) -> Turns:
+        sp_size = self.job.project.params.runtime.sp_size
+        return Turns(self.worker.rank // sp_size, self.worker.world_size // sp_size, self.plugin.lock_step)
 
-    def restore(self, checkpoint: Checkpoint) -> None:
-        load_into(self.denoiser.trainable(), checkpoint.folder / "raw")
-        load_into(self.optimizer.ema, checkpoint.folder / "ema")
-        self.optimizer.restore(dict(read_tensors(checkpoint.folder / "optimizer")), checkpoint.meta["loss_scale"])
+    def evaluate(self, step: int) -> float:
+        """The held-out loss of the weights that would be exported. Every rank must call it."""
+        params, device = self.job.project.params, self.worker.device
+        with self.optimizer.ema.in_use(self.plugin) if params.exports_ema else nullcontext():
+            losses = self.job.held_out.losses(self.plugin.denoiser.module, self.objective, device, self.turns)
+        loss = self.worker.total(torch.tensor(losses.mean(), device=device)).item() / params.runtime.sp_size
+        self.scores.add(step, loss)
+        return loss
+
+    def snapshot(self, step: int, log: str) -> Snapshot:
+        meta = {
+            "step": step,
+            "final": step == self.job.project.params.train.steps,
+            "position": self.position._asdict(),
+            "optimizer": self.optimizer.meta(),
+            "held_out": self.scores.meta(),
+        }
+        return Snapshot(self.optimizer.pieces(), meta | self.job.labels, log, self.scores.best_step)
+
+    def resume(self, checkpoint: Checkpoint) -> None:
+        self._take(Origin(checkpoint.folder, checkpoint), "Change train.run_tag.", ema=True, optimizer=True)
         self.position = Position(**checkpoint.meta["position"])
 
+    def start_from(self, origin: Origin) -> None:
+        train = self.job.project.params.train
+        self._take(origin, _ORIGIN_FIX, ema=train.init_ema, optimizer=train.init_optimizer)
 
-def build_state(job: TrainingJob, worker: Worker) -> TrainingState:
-    project = job.project
-    train, family = project.params.train, open_family(project.model)
-    allow_tf32(train.tf32)
+    def _take(self, origin: Origin, fix: str, *, ema: bool, optimizer: bool) -> None:
+        saved, average = Saved.open(origin.folder, origin.checkpoint, fix), self.optimizer.ema
+        for pieces, tensors in ((self.plugin.masters, saved.raw), (average.pieces, saved.ema if ema else saved.raw)):
+            if pieces:
+                check_fit(tensors.shapes, pieces, origin.folder, fix)
+                tensors.fill(pieces)
+        self.plugin.publish()
+        if origin.checkpoint and ema:  # Weights alone do not tell their age, so their average warms up again.
+            average.age = origin.checkpoint.meta["optimizer"]["ema_age"]
+        if origin.checkpoint and optimizer:
+            self.optimizer.restore(saved.optimizer, origin.checkpoint.meta["optimizer"])
+
+
+@contextmanager
+def training_state(job: TrainingJob, worker: Worker, stream: StepStream) -> Iterator[TrainingState]:
+    project, train = job.project, job.project.params.train
+    name, why = choose_plugin(project.params, worker.world_size)
     dtype = training_dtype(train.precision, worker.device)
-    denoiser = family.denoiser(worker.device, dtype, train.adapter, project.params.seed)
-    project.check_identity(job.identity)
-    compiled, checkpointed = _choose_path(job, worker, dtype)
-    denoiser.tune(compiled=compiled, checkpointed=checkpointed)
+    with placed_model(project, job.identity, worker, name) as plugin:
+        compiled, checkpointed = _choose_path(job, worker, stream, dtype)
+        plugin.denoiser.tune(compiled=compiled, checkpointed=checkpointed)
+        description = (
+            f"{sum(each.whole_size for each in plugin.masters.values()):,} weights ({train.method}) in "
+            f"{dtype_name(dtype)}, {'compiled' if compiled else 'stock'} blocks"
+            f"{', activation checkpointing' * checkpointed}, plugin {name}{f' (auto: {why})' * bool(why)}"
+        )
+        objective, optimizer = open_family(project.model).objective, Optimizer(plugin, train, worker.world_size, dtype)
+        scores = Scores.resumed(job.held_out.key, job.resume)
+        state = TrainingState(job, worker, plugin, objective, optimizer, description, scores, Position())
+        if job.resume:
+            state.resume(job.resume)
+        elif project.origin:
+            state.start_from(project.origin)
+        yield state
 
-    trainable = denoiser.trainable()
-    description = (
-        f"{sum(each.numel() for each in trainable.values()):,} weights ({train.method}) in {dtype_name(dtype)}, "
-        f"{'compiled' if compiled else 'stock'} blocks{', activation checkpointing' if checkpointed else ''}"
-    )
-    optimizer = Optimizer(trainable, train, loss_scaling=dtype == torch.float16)
-    state = TrainingState(denoiser, family.objective, optimizer, description, Position())
-    if job.resume:
-        state.restore(job.resume)
-    return state
 
-
-def _choose_path(job: TrainingJob, worker: Worker, dtype: torch.dtype) -> tuple[bool, bool]:
+def _choose_path(job: TrainingJob, worker: Worker, stream: StepStream, dtype: torch.dtype) -> tuple[bool, bool]:
     """Whether to compile and to checkpoint. By the whole run, so that a resume chooses the same."""
     params, spec = job.project.params, job.project.model.spec
     train, runtime = params.train, params.runtime
-    stream = StepStream(job.rows, spec.flops, params.seed)
     flops = stream.costs(stream.epochs.batches(0)).mean() * train.batches_per_step * train.steps / worker.world_size
     compiled = worth_compiling(runtime.tuned, float(flops), worker.device)
     if runtime.activation_checkpointing != "auto":
@@ -80,5 +121,5 @@ def _choose_path(job: TrainingJob, worker: Worker, dtype: torch.dtype) -> tuple[
         for row in stream.buckets.itertuples()
     )
     # A block keeps some thirty tensors of its width, and two of the feed-forward's, for the backward pass.
-    kept_bytes = tokens * spec.layers * (30 * spec.width + 2 * spec.ffn_dim) * dtype.itemsize
+    kept_bytes = tokens / runtime.sp_size * spec.layers * (30 * spec.width + 2 * spec.ffn_dim) * dtype.itemsize
     return compiled, kept_bytes > _SMALL_ACTIVATIONS_BYTES

@@ -1,64 +1,82 @@
 """Named tensors as a folder of safetensors files."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
-from torch import Tensor
 
 from pipeline_lib.config.schema import Export
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.fileio import check_format
+from pipeline_lib.parallel.pieces import Piece, Pieces
 
 FORMAT_VERSION = 1
 _VERSION_KEY = "reelmill.format_version"  # The only key: several would be written in a random order.
 
+Shapes = Mapping[str, tuple[int, ...]]
 
-def save_tensors(tensors: Mapping[str, Tensor], folder: Path, shard_bytes: int = 4 * 2**30) -> None:
+
+class WeightsFolder:
+    def __init__(self, folder: Path, fix: str = "Run `dvc repro train`.") -> None:
+        self.folder, self._fix = folder, fix
+        self._files = [self._open(path) for path in sorted(folder.glob("[!.]*.safetensors"))]
+        self._file_of = {name: file for file in self._files for name in file.keys()}  # noqa: SIM118
+        self.shapes: Shapes = {name: tuple(file.get_slice(name).get_shape()) for name, file in self._file_of.items()}
+
+    def fill(self, pieces: Pieces) -> None:
+        for name, piece in pieces.items():
+            piece.values.copy_(self._file_of[name].get_tensor(name).view(-1)[piece.start : piece.stop])
+
+    def _open(self, path: Path) -> Any:
+        try:
+            file = safe_open(path, "pt")
+        except SafetensorError as error:
+            raise ReelmillError(f"{path} is damaged ({error}). {self._fix}") from error
+        if (version := (file.metadata() or {}).get(_VERSION_KEY)) is None:
+            raise ReelmillError(f"{path} does not hold the weights of a Reelmill run. {self._fix}")
+        check_format(path, version, FORMAT_VERSION)
+        return file
+
+
+def check_fit(shapes: Shapes, pieces: Pieces, folder: Path, fix: str) -> None:
+    """Saved weights must be exactly those that are trained."""
+    for name, shape in shapes.items():
+        if name not in pieces or pieces[name].shape != shape:
+            raise ReelmillError(f"{folder} holds {name}, which does not fit this model. {fix}")
+    if lacking := pieces.keys() - shapes.keys():
+        raise ReelmillError(f"{folder} lacks {min(lacking)}. {fix}")
+
+
+def load_into(pieces: Pieces, folder: Path) -> None:
+    weights = WeightsFolder(folder)
+    check_fit(weights.shapes, pieces, folder, "Run `dvc repro`.")
+    weights.fill(pieces)
+
+
+def write_weights(shapes: Shapes, fill: Callable[[Pieces], None], folder: Path, shard_bytes: int = 4 * 2**30) -> None:
+    """In fp32, with one file's worth in memory at a time."""
     shards: list[list[str]] = []
     room = 0
-    for name in sorted(tensors):
-        if not shards or tensors[name].nbytes > room:
+    for name in sorted(shapes):
+        size = 4 * math.prod(shapes[name])
+        if not shards or size > room:
             shards.append([])
             room = shard_bytes
         shards[-1].append(name)
-        room -= tensors[name].nbytes
+        room -= size
     for number, names in enumerate(shards, 1):
         folder.mkdir(parents=True, exist_ok=True)
-        shard = {name: tensors[name].detach().cpu().contiguous() for name in names}
+        tensors = {name: torch.empty(shapes[name]) for name in names}
+        fill({name: Piece.whole(each) for name, each in tensors.items()})
+        path = folder / f"{number:05}-of-{len(shards):05}.safetensors"
         try:
-            save_file(
-                shard,
-                folder / f"{number:05}-of-{len(shards):05}.safetensors",
-                {_VERSION_KEY: str(FORMAT_VERSION)},
-            )
+            save_file(tensors, path, {_VERSION_KEY: str(FORMAT_VERSION)})
         except SafetensorError as error:
             raise ReelmillError(f"{folder} cannot be written ({error}). Free some space and run again.") from error
-
-
-def read_tensors(folder: Path) -> Iterator[tuple[str, Tensor]]:
-    for path in sorted(folder.glob("*.safetensors")):
-        try:
-            with safe_open(path, "pt") as file:
-                check_format(path, (file.metadata() or {}).get(_VERSION_KEY), FORMAT_VERSION)
-                names = file.keys()
-                yield from ((name, file.get_tensor(name)) for name in names)
-        except SafetensorError as error:
-            raise ReelmillError(f"{path} is damaged ({error}). Run `dvc repro train`.") from error
-
-
-@torch.no_grad()
-def load_into(targets: Mapping[str, Tensor], folder: Path) -> None:
-    """The folder must hold exactly these tensors."""
-    waiting = dict(targets)
-    for name, tensor in read_tensors(folder):
-        if name not in waiting or waiting[name].shape != tensor.shape:
-            raise ReelmillError(f"{folder} holds {name}, which does not fit this model. Run `dvc repro`.")
-        waiting.pop(name).copy_(tensor)
-    if waiting:
-        raise ReelmillError(f"{folder} lacks {min(waiting)}. Run `dvc repro`.")
 
 
 def chosen_weights(folder: Path, export: Export) -> Path:

@@ -34,18 +34,20 @@ class ScratchFamily:
     def denoiser(self, device: torch.device, dtype: torch.dtype, lora: Lora | None, seed: int) -> WanDenoiser:
         size, spec = self._size, self._spec
         torch.manual_seed(seed)
-        transformer = WanTransformer3DModel(
-            patch_size=(1, spec.patch, spec.patch),
-            num_attention_heads=size.heads,
-            attention_head_dim=size.head_dim,
-            in_channels=len(spec.latents_mean),
-            out_channels=len(spec.latents_mean),
-            text_dim=spec.text_dim,
-            freq_dim=_TIME_FEATURES,
-            ffn_dim=size.ffn_dim,
-            num_layers=size.layers,
-            rope_max_seq_len=spec.max_positions,
-        )
+        # Drawn on the CPU, since a GPU's generator gives other numbers.
+        with torch.device("meta" if device.type == "meta" else "cpu"):
+            transformer = WanTransformer3DModel(
+                patch_size=(1, spec.patch, spec.patch),
+                num_attention_heads=size.heads,
+                attention_head_dim=size.head_dim,
+                in_channels=len(spec.latents_mean),
+                out_channels=len(spec.latents_mean),
+                text_dim=spec.text_dim,
+                freq_dim=_TIME_FEATURES,
+                ffn_dim=size.ffn_dim,
+                num_layers=size.layers,
+                rope_max_seq_len=spec.max_positions,
+            )
         # Untrained, it then predicts zero, so the base loss is the same for every seed.
         torch.nn.init.zeros_(transformer.proj_out.weight)
         torch.nn.init.zeros_(transformer.proj_out.bias)

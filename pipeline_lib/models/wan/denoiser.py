@@ -1,6 +1,7 @@
 """`WanTransformer3DModel` as a `Denoiser`, whole or with a LoRA, and its export."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,12 @@ from diffusers import WanPipeline
 from peft import LoraConfig
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from pipeline_lib.config.schema import Lora
-from pipeline_lib.models.protocols import Denoiser, Predict
-from pipeline_lib.models.wan.tuned_blocks import CompiledBlocks
+from pipeline_lib.models.protocols import Denoiser, Predict, SequenceGroup
+from pipeline_lib.models.wan.sequence import share_tokens
+from pipeline_lib.models.wan.tuned_blocks import CompiledBlocks, stock_block
 
 LORA_FILE = "pytorch_lora_weights.safetensors"
 
@@ -35,21 +38,47 @@ class WanDenoiser:
             _add_lora(transformer, lora)
         # Wan keeps this in fp32, which autocast would undo.
         embedder = transformer.condition_embedder.time_embedder
-        embedder.forward = torch.autocast(device.type, enabled=False)(embedder.forward)
+        embedder.forward = partial(_without_autocast, embedder.forward)
         self.transformer = transformer
         self.module: nn.Module = _Module(transformer, dtype).to(device)
-        self.blocks: CompiledBlocks | None = None
+        self.compiled: CompiledBlocks | None = None
+        self._checkpointed = False
+        self._group: SequenceGroup | None = None
+        # Within `forward`, so that the hooks of a plugin stay outside what is compiled or computed twice.
+        for block in transformer.blocks:
+            block.forward = partial(self._run_block, block)
+
+    @property
+    def blocks(self) -> list[nn.Module]:
+        return list(self.transformer.blocks)
 
     def trainable(self) -> dict[str, nn.Parameter]:
         named = self.transformer.named_parameters()
         return {name.replace(".default.", "."): parameter for name, parameter in named if parameter.requires_grad}
 
     def tune(self, *, compiled: bool, checkpointed: bool) -> None:
-        self.blocks = CompiledBlocks(checkpointed) if compiled else None
-        if compiled or checkpointed:
-            self.transformer.enable_gradient_checkpointing(self.blocks)
-        else:
-            self.transformer.disable_gradient_checkpointing()
+        self.compiled = CompiledBlocks(checkpointed) if compiled else None
+        self._checkpointed = checkpointed
+
+    def share_tokens(self, group: SequenceGroup) -> None:
+        self._group = group
+        share_tokens(self.transformer, group)
+
+    def _run_block(
+        self, block: nn.Module, hidden: Tensor, text: Tensor, time: Tensor, rotary: tuple[Tensor, Tensor]
+    ) -> Tensor:
+        if self._group and block is self.transformer.blocks[0]:
+            hidden = self._group.split(hidden)
+        if torch.is_grad_enabled() and self.compiled:
+            return self.compiled(block, hidden, text, time, rotary)
+        if torch.is_grad_enabled() and self._checkpointed:
+            return checkpoint(stock_block, block, hidden, text, time, rotary, use_reentrant=False)
+        return stock_block(block, hidden, text, time, rotary)
+
+
+def _without_autocast(forward: Callable[[Tensor], Tensor], features: Tensor) -> Tensor:
+    with torch.autocast(features.device.type, enabled=False):
+        return forward(features)
 
 
 def _add_lora(transformer: Any, lora: Lora) -> None:

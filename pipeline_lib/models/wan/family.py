@@ -35,8 +35,12 @@ class WanFamily:
         return WanTextEncoder(tokenizer, model.to(device), self._spec.text_length)
 
     def denoiser(self, device: torch.device, dtype: torch.dtype, lora: Lora | None, seed: int) -> WanDenoiser:
-        stored = dtype if lora else torch.float32
-        transformer = load_part(WanTransformer3DModel, self._folder / "transformer", dtype=stored)
+        folder = self._folder / "transformer"
+        if device.type == "meta":
+            with device:
+                transformer = WanTransformer3DModel.from_config(read_json(folder / "config.json")).eval()
+        else:
+            transformer = load_part(WanTransformer3DModel, folder, dtype=dtype if lora else torch.float32)
         torch.manual_seed(seed)
         return WanDenoiser(transformer, device, dtype, lora)
 

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import torch
+from diffusers.models.transformers.transformer_wan import WanTransformerBlock
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
@@ -21,20 +22,21 @@ _KEEP_ATTENTION = functools.partial(
 )
 
 
+def stock_block(block: nn.Module, *inputs: Any) -> Tensor:
+    """What diffusers computes, whatever has taken the place of `block.forward`."""
+    return WanTransformerBlock.forward(block, *inputs)
+
+
 def _checkpointed(block: nn.Module, *inputs: Any) -> Tensor:
-    return checkpoint(block, *inputs, use_reentrant=False, context_fn=_KEEP_ATTENTION)
-
-
-def _whole(block: nn.Module, *inputs: Any) -> Tensor:
-    return block(*inputs)
+    return checkpoint(stock_block, block, *inputs, use_reentrant=False, context_fn=_KEEP_ATTENTION)
 
 
 class CompiledBlocks:
-    """For `enable_gradient_checkpointing`. Compiles twice in all: for a batch of one, and for any other."""
+    """Compiles twice in all: for a batch of one, and for any other."""
 
     def __init__(self, checkpointed: bool) -> None:
         self.compiler = Compiler("the transformer")
-        self._run = self.compiler(_checkpointed if checkpointed else _whole)
+        self._run = self.compiler(_checkpointed if checkpointed else stock_block)
 
     def __call__(
         self, block: nn.Module, hidden: Tensor, text: Tensor, time: Tensor, rotary: tuple[Tensor, Tensor]

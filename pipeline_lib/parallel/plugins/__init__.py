@@ -2,27 +2,50 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 
-from torch import nn
-
-from pipeline_lib.parallel.launch import Worker
-from pipeline_lib.parallel.plugins.ddp import ddp
-from pipeline_lib.parallel.plugins.protocol import Plugin
-from pipeline_lib.parallel.plugins.single import single
-
-_PLUGINS: dict[str, Callable[[nn.Module, Worker], AbstractContextManager[Plugin]]] = {
-    "single": single,
-    "ddp": ddp,
-}
+from pipeline_lib.config.conflicts import needs_whole_tensors
+from pipeline_lib.config.packages import has_colossalai
+from pipeline_lib.config.schema import Params
+from pipeline_lib.parallel.plugins.protocol import Plugin, Setup
 
 
-def choose_plugin(setting: str, world_size: int) -> str:
-    return setting if setting != "auto" else "single" if world_size == 1 else "ddp"
+def choose_plugin(params: Params, world_size: int) -> tuple[str, str]:
+    """Its name and, if `auto` chose it, why."""
+    runtime = params.runtime
+    if runtime.plugin != "auto":
+        return runtime.plugin, ""
+    if world_size == 1:
+        return "single", "one process"
+    if runtime.sp_size > 1:
+        return "zero2-seq", f"runtime.sp_size is {runtime.sp_size}"
+    if needs_whole_tensors(params):
+        return "ddp", "Prodigy's slice_p needs whole tensors"
+    return ("zero2", "several processes") if has_colossalai() else ("ddp", "ColossalAI is not installed")
 
 
-def most_processes(setting: str, batches_per_step: int) -> int:
-    return 1 if setting == "single" else batches_per_step
+def most_processes(params: Params, shares: int) -> int:
+    """That can be put to use on this many pieces of work."""
+    return 1 if params.runtime.plugin == "single" else shares
 
 
-def start_plugin(name: str, module: nn.Module, worker: Worker) -> AbstractContextManager[Plugin]:
-    return _PLUGINS[name](module, worker)
+def inference_plugin(params: Params, world_size: int) -> str:
+    """Without training, ranks need each other only if the model is too large for one."""
+    return "fsdp2" if params.runtime.plugin == "fsdp2" and world_size > 1 else "single"
+
+
+def start_plugin(name: str, setup: Setup) -> AbstractContextManager[Plugin]:
+    # Here, since they are slow to import and only workers need them.
+    from pipeline_lib.parallel.plugins.ddp import ddp
+    from pipeline_lib.parallel.plugins.fsdp2 import fsdp2
+    from pipeline_lib.parallel.plugins.single import single
+    from pipeline_lib.parallel.plugins.zero import zero
+
+    plugins: dict[str, Callable[[Setup], AbstractContextManager[Plugin]]] = {
+        "single": single,
+        "ddp": ddp,
+        "fsdp2": fsdp2,
+        "zero1": partial(zero, stage=1),
+        "zero2": partial(zero, stage=2),
+    }
+    return plugins[name.removesuffix("-seq")](setup)

@@ -3,27 +3,31 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-import torch.distributed
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from pipeline_lib.parallel.launch import Worker
+from pipeline_lib.parallel.plugins.protocol import Setup
+from pipeline_lib.parallel.plugins.single import Single
 
 
-class Ddp:
-    def __init__(self, module: nn.Module) -> None:
-        self.predict = DistributedDataParallel(module)
+class Ddp(Single):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup.build(setup.worker.device))
+        self._wrapped = DistributedDataParallel(self.denoiser.module)
+        # DDP regroups its buckets after one pass, which changes the order of the sums. Spent here, that pass
+        # cannot make the first step after a resume differ from the same step of an unbroken run.
+        self.backward(self.predict(*setup.example).sum())
+        self.clear_gradients()
+
+    def predict(self, noisy: Tensor, timestep: Tensor, text: Tensor) -> Tensor:
+        return self._wrapped(noisy, timestep, text)
 
     def one_pass(self, last: bool) -> AbstractContextManager[object]:
         # Only the last pass talks to other ranks, so they need not run equally many.
-        return nullcontext() if last else self.predict.no_sync()
-
-    def total(self, values: Tensor) -> Tensor:
-        torch.distributed.all_reduce(values)
-        return values
+        return nullcontext() if last else self._wrapped.no_sync()
 
 
 @contextmanager
-def ddp(module: nn.Module, worker: Worker) -> Iterator[Ddp]:
-    with worker.process_group():
-        yield Ddp(module)
+def ddp(setup: Setup) -> Iterator[Ddp]:
+    with setup.worker.process_group():
+        yield Ddp(setup)

@@ -1,18 +1,51 @@
-"""What the training loop asks of a plugin."""
+"""What the training loop asks of a plugin, and what a plugin is given."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Protocol
 
+import torch
 from torch import Tensor
+
+from pipeline_lib.config.schema import Runtime
+from pipeline_lib.models.protocols import Denoiser
+from pipeline_lib.parallel.pieces import Pieces
+from pipeline_lib.parallel.worker import Worker
+
+
+@dataclass(frozen=True)
+class Setup:
+    worker: Worker
+    runtime: Runtime
+    dtype: torch.dtype  # of the model's products
+    build: Callable[[torch.device], Denoiser]
+    example: tuple[Tensor, Tensor, Tensor]  # a tiny input, on the worker's device
 
 
 class Plugin(Protocol):
-    @property
-    def predict(self) -> Callable[..., Tensor]: ...
+    denoiser: Denoiser
+    masters: Pieces
+    """This rank's part of the trainable weights, in fp32. The optimizer and checkpoints see nothing else."""
+    sharded: bool
+    """Whether each master is on one rank alone, rather than on all."""
+    lock_step: bool
+    """Whether every rank must run equally many passes."""
+
+    def predict(self, noisy: Tensor, timestep: Tensor, text: Tensor) -> Tensor: ...
 
     def one_pass(self, last: bool) -> AbstractContextManager[object]:
         """Around a forward and backward pass. After a step's last, gradients are the mean over ranks."""
 
-    def total(self, values: Tensor) -> Tensor:
-        """The sum over ranks."""
+    def backward(self, loss: Tensor) -> None: ...
+
+    def gradients(self) -> list[Tensor]:
+        """Of the masters, in their order and in any dtype."""
+
+    def step(self, update: Callable[[list[Tensor]], None]) -> None:
+        """Call `update` with the gradients in fp32, then publish the masters."""
+
+    def clear_gradients(self) -> None: ...
+
+    def publish(self) -> None:
+        """Make the model compute with what the masters now hold. Every rank must call it."""

@@ -1,22 +1,49 @@
-"""One process."""
+"""One process, whose weights are their own masters."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
-from pipeline_lib.parallel.launch import Worker
+from pipeline_lib.models.protocols import Denoiser
+from pipeline_lib.parallel.pieces import Piece
+from pipeline_lib.parallel.plugins.protocol import Setup
 
 
 class Single:
-    def __init__(self, module: nn.Module) -> None:
-        self.predict = module
+    sharded = lock_step = False
+
+    def __init__(self, denoiser: Denoiser) -> None:
+        self.denoiser, self._parameters = denoiser, denoiser.trainable()
+        self.masters = {name: self._piece(each) for name, each in self._parameters.items()}
+
+    def predict(self, noisy: Tensor, timestep: Tensor, text: Tensor) -> Tensor:
+        return self.denoiser.module(noisy, timestep, text)
 
     def one_pass(self, last: bool) -> AbstractContextManager[object]:
         return nullcontext()
 
-    def total(self, values: Tensor) -> Tensor:
-        return values
+    def backward(self, loss: Tensor) -> None:
+        loss.backward()
+
+    def gradients(self) -> list[Tensor]:
+        whole = (torch.zeros_like(each) if each.grad is None else each.grad for each in self._parameters.values())
+        return [self._piece(each).values for each in whole]
+
+    def step(self, update: Callable[[list[Tensor]], None]) -> None:
+        update(self.gradients())
+
+    def clear_gradients(self) -> None:
+        for each in self._parameters.values():
+            each.grad = None
+
+    def publish(self) -> None:
+        """The masters are views of the weights themselves."""
+
+    def _piece(self, tensor: Tensor) -> Piece:
+        return Piece.whole(tensor)
 
 
-def single(module: nn.Module, worker: Worker) -> AbstractContextManager[Single]:
-    return nullcontext(Single(module))
+def single(setup: Setup) -> AbstractContextManager[Single]:
+    return nullcontext(Single(setup.build(setup.worker.device)))

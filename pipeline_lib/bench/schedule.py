@@ -1,0 +1,81 @@
+"""The trainer's own schedule for a million made-up clips, on ranks that are simulated."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+import pandas as pd
+
+from pipeline_lib.bench.cases import real_spec
+from pipeline_lib.config.schema import Bucket, Buckets
+from pipeline_lib.sampling.plan import plan_samples
+from pipeline_lib.sampling.shapes import Grid
+from pipeline_lib.sampling.steps import Position, StepStream
+from pipeline_lib.sampling.waiting import passes_of, waiting_share
+
+CLIPS = 1_000_000
+_RANKS, _BATCHES_EACH = (8, 64, 512), (1, 4)
+_FPS, _STILLS = 16, 0.15
+# Height, width and share of the footage.
+_SOURCES = (
+    (1080, 1920, 0.3),
+    (720, 1280, 0.2),
+    (1920, 1080, 0.15),
+    (480, 854, 0.1),
+    (480, 640, 0.1),
+    (360, 640, 0.05),
+    (640, 480, 0.05),
+    (512, 512, 0.05),
+)
+# Resolution, frames, batch size and keep_prob. Batches are sized to fill memory, so their costs differ widely.
+_TABLE = (
+    (960, 81, 1, 0.1),
+    (960, 33, 2, 0.2),
+    (624, 81, 2, 0.4),
+    (624, 49, 3, 0.6),
+    (624, 17, 8, 0.5),
+    (256, 81, 12, 1.0),
+    (256, 49, 16, 1.0),
+    (256, 17, 32, 1.0),
+    (960, 1, 16, 0.5),
+    (624, 1, 32, 0.7),
+    (256, 1, 64, 1.0),
+)
+
+
+@dataclass(frozen=True)
+class Waiting:
+    ranks: int
+    batches_each: int  # micro-batches per rank and step
+    scheduled: float  # share of device time
+    at_random: float  # the same, with the same micro-batches dealt in a random order
+
+
+def bench_schedule(clips: int = CLIPS) -> Iterator[Waiting]:
+    """Over one epoch, and the step that joins it to the next."""
+    spec, rng = real_spec(), np.random.default_rng(0)
+    table = [Bucket.model_validate(dict(zip(Bucket.model_fields, row, strict=True))) for row in _TABLE]
+    buckets = Buckets(table=table, fps=_FPS, max_windows=1)
+    plan = plan_samples(_mixed_clips(clips, rng), buckets, Grid(spec.frame_stride, spec.size_multiple))
+    stream = StepStream(plan.samples, spec.flops, seed=0)
+    in_epoch = len(stream.epochs.batches(0))
+    for ranks in _RANKS:
+        for each in _BATCHES_EACH:
+            steps = islice(stream.steps(ranks * each, Position()), math.ceil(in_epoch / (ranks * each)))
+            passes = passes_of(steps, ranks)
+            shuffled = rng.permutation(passes.ravel()).reshape(passes.shape)
+            yield Waiting(ranks, each, waiting_share(passes), waiting_share(shuffled))
+
+
+def _mixed_clips(number: int, rng: np.random.Generator) -> pd.DataFrame:
+    """Rows of the clips table: stills, and videos with a median length of 4.5 s."""
+    sources = np.array(_SOURCES)
+    height, width = sources[rng.choice(len(sources), number, p=sources[:, 2]), :2].astype(np.int64).T
+    is_image = rng.random(number) < _STILLS
+    seconds = np.where(is_image, 0, rng.lognormal(math.log(4.5), 0.7, number))
+    names = [f"{each:016x}" for each in rng.integers(2**63, size=number).tolist()]
+    shapes = {"height": height, "width": width, "is_image": is_image, "frames": (seconds * 30).astype(np.int64) + 1}
+    rows = pd.DataFrame(shapes | {"path": names, "sha256": names, "end": seconds, "captions": [["-"]] * number})
+    return rows.assign(source="", start=0.0, kept=True, split="train")

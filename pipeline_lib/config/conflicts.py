@@ -1,0 +1,81 @@
+"""Values that are each valid but cannot go together."""
+
+from collections.abc import Iterator
+
+from pipeline_lib.config.explain import Location, Problem
+from pipeline_lib.config.schema import SCRATCH, Params
+
+Conflict = tuple[Problem, *tuple[Location, ...]]
+"""A problem, and the other keys that it rests on."""
+
+_PLUGIN, _PROCESSES, _SP_SIZE = (("runtime", key) for key in ("plugin", "processes", "sp_size"))
+
+
+def conflicts(params: Params) -> Iterator[Conflict]:
+    yield from _in_training(params)
+    yield from _in_plugin(params)
+    yield from _in_processes(params)
+    seen: dict[tuple[int, int], int] = {}
+    for row, bucket in enumerate(params.buckets.table):
+        first = seen.setdefault((bucket.resolution, bucket.frames), row)
+        if first != row:
+            message = f"has the resolution and frames of row {first}. Remove one of them"
+            yield Problem(("buckets", "table", row), message), ("buckets", "table", first)
+
+
+def _in_training(params: Params) -> Iterator[Conflict]:
+    train, ema = params.train, ("train", "ema")
+    if params.model.name == SCRATCH and train.method == "lora":
+        message = "lora adapts trained weights, and model.name is scratch. Nearest valid: full"
+        yield Problem(("train", "method"), message), ("model",)
+    if params.export.weights == "ema" and not train.ema.enabled:
+        yield Problem(("export", "weights"), "train.ema.enabled is false. Nearest valid: raw"), ema
+    for key in ("init_optimizer", "init_ema"):
+        if getattr(train, key) and train.init_from is None:
+            message = "there is no run to take it from. Set train.init_from. Nearest valid: false"
+            yield Problem(("train", key), message), ("train", "init_from")
+    if train.init_from and train.init_ema and not train.ema.enabled:
+        yield Problem(("train", "init_ema"), "train.ema.enabled is false. Nearest valid: false"), ema
+
+
+def _in_plugin(params: Params) -> Iterator[Conflict]:
+    plugin, processes, sp_size = params.runtime.plugin, params.runtime.processes, params.runtime.sp_size
+    if plugin.endswith("-seq") and sp_size == 1:
+        message = f"{plugin} needs a runtime.sp_size above 1. Nearest valid: {plugin.removesuffix('-seq')}"
+        yield Problem(_PLUGIN, message), _SP_SIZE
+    elif sp_size > 1 and plugin != "auto" and not plugin.endswith("-seq"):
+        nearest = "zero1-seq" if plugin == "zero1" else "zero2-seq"
+        message = f"{plugin} does not split sequences, and runtime.sp_size is {sp_size}. Nearest valid: {nearest}"
+        yield (Problem(_PLUGIN, message),)
+    elif plugin == "single" and processes not in ("auto", 1):
+        message = f"single runs one process, and runtime.processes is {processes}. Nearest valid: ddp"
+        yield (Problem(_PLUGIN, message),)
+    if needs_whole_tensors(params) and (sp_size > 1 or plugin not in ("auto", "single", "ddp")):
+        message = (
+            "every Nth value of a shard is another choice on each number of processes, so above 1 it cannot go with "
+            "ZeRO or FSDP2. Nearest valid: 1, or runtime.plugin: ddp"
+        )
+        yield (Problem(("train", "optimizer", "prodigy", "slice_p"), message),)
+
+
+def _in_processes(params: Params) -> Iterator[Conflict]:
+    processes, sp_size, batches = params.runtime.processes, params.runtime.sp_size, params.train.batches_per_step
+    if processes == "auto":
+        return
+    if processes % sp_size:
+        nearest = max(1, min(processes // sp_size, batches)) * sp_size
+        message = f"{processes} is not a multiple of runtime.sp_size, {sp_size}. Nearest valid: {nearest}"
+        yield (Problem(_PROCESSES, message),)
+    elif (groups := processes // sp_size) > batches:
+        who = f"{processes} processes" if sp_size == 1 else f"{groups} groups of {sp_size} processes"
+        message = (
+            f"{who} cannot share the {batches} micro-batches of a step. "
+            f"Nearest valid: {batches * sp_size}, or raise train.batches_per_step to {groups}"
+        )
+        yield Problem(_PROCESSES, message), ("train", "batches_per_step"), _SP_SIZE
+
+
+def needs_whole_tensors(params: Params) -> bool:
+    """Whether the optimizer would give another result on shards."""
+    optimizer = params.train.optimizer
+    return optimizer.name == "prodigy" and optimizer.prodigy.slice_p > 1

@@ -1,0 +1,134 @@
+"""One node's side: `torchrun`, run in this process, and a thread that carries out the head's orders."""
+
+import json
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from torch.distributed import run as torchrun
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+import pipeline_lib
+from pipeline_lib.errors import first_line
+from pipeline_lib.hashing import digest, file_sha256
+from pipeline_lib.lifetime import SECONDS_TO_SAVE, on_stop, usable_cores
+from pipeline_lib.parallel.cluster import rank
+from pipeline_lib.parallel.cluster.line import Line
+from pipeline_lib.parallel.devices import lease_gpus
+from pipeline_lib.parallel.meeting import Meeting
+from pipeline_lib.parallel.worker import COLLECTIVE_TIMEOUT
+
+# torchrun gives a failed rank's neighbours 30 s, and then the other nodes get this: under a minute in all.
+_SECONDS_TO_LEAVE = 10
+
+
+def library_digest(meeting: Meeting) -> str | None:
+    """Equal on machines that can work together; None on one that does not share the store."""
+    library = Path(pipeline_lib.__file__).parent
+    files = {path.relative_to(library).as_posix(): file_sha256(path) for path in library.rglob("*.py")}
+    return digest(files, torch.__version__) if meeting.folder.is_dir() else None
+
+
+class _Agent:
+    def __init__(self, meeting: Meeting, node: int) -> None:
+        self._meeting, self._node, self._line = meeting, node, Line()
+        self._deadline: float | None = None  # once asked to stop
+        self._spared: set[int] = set()  # ranks that were running when told to end, and so are not to blame
+        self._leaving = threading.Lock()
+
+    def serve(self) -> None:
+        on_stop(lambda *_: self._stop_within(SECONDS_TO_SAVE))
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        gpus, library = torch.cuda.device_count(), library_digest(self._meeting)
+        self._line.send(node=self._node, host=socket.gethostname(), gpus=gpus, port=port, library=library)
+        while (plan := self._line.receive()) and plan.get("order") == "go on":
+            pass
+        if not plan or "order" in plan:
+            return
+        for watch in (self._take_orders, self._stop_workers):
+            threading.Thread(target=watch, daemon=True).start()
+        try:
+            if plan["processes"][self._node]:
+                self._torchrun(plan, gpus)
+        except ChildFailedError as error:
+            self._leave({number: failure.exitcode for number, failure in error.failures.items()})
+        except Exception as error:
+            self._leave({}, first_line(error)[:300])
+        self._leave(None)
+
+    def _torchrun(self, plan: dict[str, Any], gpus: int) -> None:
+        processes = plan["processes"][self._node]
+        for name, value in plan["variables"].items():
+            os.environ.setdefault(name, value)
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // processes)))
+        logging.disable()  # It would print a table for each failure; the head says what happened.
+        with ExitStack() as stack:
+            indexes = stack.enter_context(lease_gpus(processes, processes)) if gpus else []
+            options = {
+                "nnodes": sum(map(bool, plan["processes"])),
+                "node-rank": self._node,
+                "nproc-per-node": processes,
+                "master-addr": plan["address"],
+                "master-port": plan["port"],
+                "rdzv-conf": f"timeout={COLLECTIVE_TIMEOUT.total_seconds():.0f}",  # A node may wait for its GPUs.
+                "log-dir": self._meeting.folder / f"torchrun-{self._node}",
+                # On a signal that it handles, it kills its workers after 30 s: too soon for a large checkpoint.
+                "signals-to-handle": "SIGQUIT",
+            }
+            worker = ["--module", rank.__name__, str(self._meeting.folder), str(os.getpid()), json.dumps(indexes)]
+            torchrun.run(torchrun.parse_args([*(f"--{name}={value}" for name, value in options.items()), *worker]))
+
+    def _take_orders(self) -> None:
+        while message := self._line.receive():
+            if message["order"] == "stop":
+                self._stop_within(SECONDS_TO_SAVE)
+            elif message["order"] == "end":
+                self._spared |= set(_workers())
+                self._stop_within(_SECONDS_TO_LEAVE)
+        self._stop_within(SECONDS_TO_SAVE)  # The head has gone.
+
+    def _stop_within(self, seconds: float) -> None:
+        self._deadline = min(self._deadline or float("inf"), time.monotonic() + seconds)
+
+    def _stop_workers(self) -> None:
+        while self._deadline is None:
+            time.sleep(0.1)
+        while workers := _workers():
+            for worker in workers.values():
+                with suppress(psutil.NoSuchProcess):
+                    worker.send_signal(signal.SIGTERM if time.monotonic() < self._deadline else signal.SIGKILL)
+            time.sleep(0.2)
+        # torchrun now reports how they ended, unless it is waiting for other nodes.
+        time.sleep(2)
+        self._leave({})
+
+    def _leave(self, exit_codes: dict[int, int] | None, error: str = "") -> None:
+        """`exit_codes` are of the ranks that failed, and None if all went well."""
+        self._leaving.acquire()
+        if exit_codes:
+            exit_codes = {number: code for number, code in exit_codes.items() if number not in self._spared}
+        self._line.close(node=self._node, exit_codes=exit_codes, error=error)
+        os._exit(0)  # torchrun may still be waiting, in the main thread.
+
+
+def _workers() -> dict[int, psutil.Process]:
+    found = {}
+    for child in psutil.Process().children():
+        with suppress(psutil.Error, KeyError):
+            found[int(child.environ()["RANK"])] = child
+    return found
+
+
+if __name__ == "__main__":
+    folder, *number = sys.argv[1:]
+    _Agent(Meeting(Path(folder)), int(number[0] if number else os.environ["SLURM_PROCID"])).serve()

@@ -1,0 +1,35 @@
+"""What torchrun starts on each device."""
+
+import gc
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+from pipeline_lib.console import quiet_libraries
+from pipeline_lib.lifetime import stop_with
+
+
+def main(folder: str, agent_pid: str, gpu_indexes: str) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Until there is work to save, a stop needs no traceback.
+    stop_with(int(agent_pid))
+    quiet_libraries()
+    gc.set_threshold(50_000)
+
+    import torch
+
+    from pipeline_lib.parallel.meeting import Meeting
+    from pipeline_lib.parallel.worker import Worker
+
+    names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+    rank, world_size, local_rank, neighbours = (int(os.environ[name]) for name in names)
+    gpus = json.loads(gpu_indexes)
+    device = torch.device("cuda", gpus[local_rank]) if gpus else torch.device("cpu")
+    status = Meeting(Path(folder)).attend(Worker(rank, world_size, device, "env://", neighbours))
+    sys.stdout.flush()
+    os._exit(status)  # After an error, tearing down a process group can hang.
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

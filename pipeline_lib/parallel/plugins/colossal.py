@@ -1,0 +1,94 @@
+"""ColossalAI's ZeRO optimizer, fitted to this trainer.
+
+It shards, reduces and gathers. The loss scale, clipping and the update itself are the same code under every plugin,
+so they are left out of it. So is its `Booster`, which would round timesteps and rotary tables to half precision.
+"""
+
+import os
+import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pipeline_lib.config.schema import Zero
+
+_before = os.environ.copy()
+with warnings.catch_warnings(action="ignore"):  # of packages that only its other parts use
+    from colossalai.accelerator import CpuAccelerator, set_accelerator
+    from colossalai.zero import LowLevelZeroOptimizer
+for _name in os.environ.keys() - _before.keys():  # It sets CUDA_DEVICE_MAX_CONNECTIONS, which children would inherit.
+    del os.environ[_name]
+
+
+class _CpuWithoutStreams(CpuAccelerator):
+    def device_count(self) -> int:
+        return 1
+
+    def Stream(self, *arguments: object, **options: object) -> None:
+        return None
+
+    def current_stream(self, device: object = None) -> None:
+        return None
+
+    def stream(self, stream: object) -> AbstractContextManager[None]:
+        return nullcontext()
+
+
+class Sharder(LowLevelZeroOptimizer):
+    def __init__(self, parameters: list[nn.Parameter], settings: Zero, stage: int) -> None:
+        on_cpu = parameters[0].device.type == "cpu"
+        if on_cpu:
+            set_accelerator(_CpuWithoutStreams())
+        self._parameters, self._turn = parameters, len(parameters)
+        self._ready: set[int] = set()
+        # One group, since it sends a bucket early wherever two groups meet, as every weight and its bias would.
+        super().__init__(
+            SimpleNamespace(param_groups=[{"params": parameters}], step=None),
+            reduce_bucket_size=settings.reduce_bucket_size,
+            overlap_communication=settings.overlap_communication and not on_cpu,
+            partition_grad=stage == 2,
+        )
+        self.mixed_precision_mixin = None
+        masters = self.get_working_to_master_map()
+        self.shards: list[Tensor] = [masters[id(each)] for each in parameters]  # flat, padded, fp32
+
+    def shard_gradients(self) -> list[Tensor]:
+        return [self.get_working_grad_by_param_id(id(each)) for each in self._parameters]
+
+    def step_with(self, update: Callable[[list[Any]], None]) -> None:
+        self.optim.step = lambda: update([shard.grad for shard in self.shards])
+        self.step()
+
+    def _add_to_bucket(self, param: nn.Parameter, group_id: int) -> None:
+        """In one fixed order, last layer first.
+
+        Left alone it takes gradients as they come. That order can differ between ranks that run different compiled
+        graphs, and each would then add its gradients to other weights' without any error.
+        """
+        self._ready.add(id(param))
+        while self._turn and id(self._parameters[self._turn - 1]) in self._ready:
+            self._turn -= 1
+            super()._add_to_bucket(self._parameters[self._turn], group_id)
+
+    def _reduce_grad(self, partition_grad: bool) -> None:
+        """At the end of a backward pass. A weight that it did not reach has a gradient of zero."""
+        for each in self._parameters[: self._turn]:
+            if each.grad is None:
+                each.grad = torch.zeros_like(each)
+            self._add_to_bucket(each, 0)
+        self._run_reduction()
+        self._turn = len(self._parameters)
+        self._ready.clear()
+
+    def _sanity_checks(self) -> None:
+        """It would refuse a CPU."""
+
+    def _compute_grad_norm(self, *arguments: object, **options: object) -> float:
+        return 0.0  # Already known, and used by the update.
+
+    def _unscale_and_clip_grads(self, *arguments: object) -> None:
+        """The update does both."""

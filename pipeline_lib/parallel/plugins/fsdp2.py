@@ -1,0 +1,72 @@
+"""Every weight, frozen or not, sharded by its rows; a block is whole only while it computes."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+
+from pipeline_lib.models.protocols import Denoiser
+from pipeline_lib.parallel.pieces import Piece
+from pipeline_lib.parallel.plugins.protocol import Setup
+from pipeline_lib.parallel.plugins.single import Single
+
+
+class Fsdp2(Single):
+    sharded = lock_step = True
+
+    def __init__(self, setup: Setup) -> None:
+        self._worker = setup.worker
+        denoiser = _load_sharded(setup)
+        with torch.no_grad():  # FSDP may move its shards in its first pass, and the masters are views of them.
+            denoiser.module(*setup.example)
+        super().__init__(denoiser)
+
+    def _piece(self, tensor: Tensor) -> Piece:
+        assert isinstance(tensor, DTensor)
+        rows, *row_shape = tensor.shape
+        first_row = min(rows, self._worker.rank * math.ceil(rows / self._worker.world_size))
+        return Piece(tensor.to_local().detach().view(-1), first_row * math.prod(row_shape), tuple(tensor.shape))
+
+
+def _load_sharded(setup: Setup) -> Denoiser:
+    """The first rank reads the model into its host memory and sends it block by block; the rest read nothing."""
+    worker = setup.worker
+    denoiser = setup.build(torch.device("cpu" if worker.rank == 0 else "meta"))
+    mesh = init_device_mesh(worker.device.type, (worker.world_size,))
+    for unit in (*denoiser.blocks, denoiser.module):
+        _receive(unit, worker.device)
+        fully_shard(unit, mesh=mesh, reshard_after_forward=True)
+    return denoiser
+
+
+@torch.no_grad()
+def _receive(unit: nn.Module, device: torch.device) -> None:
+    """Put the first rank's tensors, in its dtypes, in the place of those that are not yet sharded."""
+    places = [
+        (module, name, tensor)
+        for module in unit.modules()
+        for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
+        if not isinstance(tensor, DTensor)
+    ]
+    dtypes: list[Any] = [tensor.dtype for _, _, tensor in places]
+    torch.distributed.broadcast_object_list(dtypes, 0)
+    for (module, name, tensor), dtype in zip(places, dtypes, strict=True):
+        values = torch.empty(tensor.shape, dtype=dtype, device=device)
+        if not tensor.is_meta:
+            values.copy_(tensor)
+        torch.distributed.broadcast(values, 0)
+        is_weight = isinstance(tensor, nn.Parameter)
+        setattr(module, name, nn.Parameter(values, tensor.requires_grad) if is_weight else values)
+
+
+@contextmanager
+def fsdp2(setup: Setup) -> Iterator[Fsdp2]:
+    with setup.worker.process_group():
+        yield Fsdp2(setup)

@@ -1,0 +1,73 @@
+"""ZeRO on ColossalAI: masters and optimizer state are sharded and, at stage 2, gradients too."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+import torch
+import torch.distributed
+from torch import Tensor
+
+from pipeline_lib.parallel.pieces import Piece, Pieces
+from pipeline_lib.parallel.plugins.protocol import Setup
+from pipeline_lib.parallel.sequence import Ulysses
+
+
+class Zero:
+    sharded = True
+
+    def __init__(self, setup: Setup, stage: int) -> None:
+        from pipeline_lib.parallel.plugins.colossal import Sharder  # ColossalAI is optional.
+
+        worker, settings = setup.worker, setup.runtime.zero
+        self._world_size, self.lock_step = worker.world_size, stage == 2
+        self.denoiser = setup.build(torch.device("cpu"))
+        self._parameters = self.denoiser.trainable()
+        exact = {name: each.data.view(-1) for name, each in self._parameters.items()}
+        # A whole model computes with copies in half the room. A LoRA is small, so its copies stay exact.
+        if all(each.requires_grad for each in self.denoiser.module.parameters()):
+            for each in self._parameters.values():
+                each.data = each.data.to(worker.device, setup.dtype)
+        self.denoiser.module.to(worker.device)
+        # Over all ranks, also where some share a sequence: their gradients add up like any others.
+        self._sharder = Sharder(list(self._parameters.values()), settings, stage)
+        self.masters: Pieces = {}
+        for (name, whole), shard in zip(exact.items(), self._sharder.shards, strict=True):
+            start = min(len(whole), worker.rank * len(shard))
+            mine = whole[start : start + len(shard)]
+            self.masters[name] = Piece(shard[: len(mine)].copy_(mine), start, tuple(self._parameters[name].shape))
+        if setup.runtime.sp_size > 1:
+            self.denoiser.share_tokens(Ulysses(setup.runtime.sp_size))
+
+    def predict(self, noisy: Tensor, timestep: Tensor, text: Tensor) -> Tensor:
+        return self.denoiser.module(noisy, timestep, text)
+
+    def one_pass(self, last: bool) -> AbstractContextManager[object]:
+        return nullcontext() if last or self.lock_step else self._sharder.no_sync()
+
+    def backward(self, loss: Tensor) -> None:
+        self._sharder.backward(loss)
+
+    def gradients(self) -> list[Tensor]:
+        return self._unpadded(self._sharder.shard_gradients())
+
+    def step(self, update: Callable[[list[Tensor]], None]) -> None:
+        self._sharder.step_with(lambda gradients: update(self._unpadded(gradients)))
+
+    def clear_gradients(self) -> None:
+        self._sharder.zero_grad()
+
+    @torch.no_grad()
+    def publish(self) -> None:
+        for parameter, shard in zip(self._parameters.values(), self._sharder.shards, strict=True):
+            padded = parameter.new_empty(len(shard) * self._world_size)
+            torch.distributed.all_gather(list(padded.chunk(self._world_size)), shard.to(parameter.dtype))
+            parameter.view(-1).copy_(padded[: parameter.numel()])
+
+    def _unpadded(self, shards: list[Tensor]) -> list[Tensor]:
+        return [shard[: len(piece.values)] for shard, piece in zip(shards, self.masters.values(), strict=True)]
+
+
+@contextmanager
+def zero(setup: Setup, stage: int) -> Iterator[Zero]:
+    with setup.worker.process_group():
+        yield Zero(setup, stage)

@@ -1,0 +1,41 @@
+"""The processes that a stage may use, on this machine or on several."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from pipeline_lib.config.schema import Runtime
+from pipeline_lib.console import count
+from pipeline_lib.parallel.cluster.head import connect
+from pipeline_lib.parallel.cluster.routes import routes_to
+from pipeline_lib.parallel.devices import claim_devices, describe
+from pipeline_lib.parallel.launch import launch
+from pipeline_lib.parallel.worker import Work
+from pipeline_lib.store import Store
+
+
+@dataclass(frozen=True)
+class Team:
+    size: int
+    gpus: int  # that the machines have, used or not
+    description: str
+    run: Callable[[Work, Sequence[object]], list[Any]]
+    """Once: one job per rank -> one result per rank."""
+
+
+@contextmanager
+def claim_team(runtime: Runtime, store: Store, most: int, multiple: int = 1) -> Iterator[Team]:
+    """No more than `most` processes, in a multiple of `multiple`."""
+    if routes := routes_to(runtime.nodes):
+        with connect(routes, store, runtime.processes, most, multiple) as cluster:
+            size, used = sum(cluster.processes), sum(map(bool, cluster.processes))
+            description = f"{describe(size, cluster.gpus)} on {count(used, 'node')}"
+            yield Team(size, cluster.gpus, description, cluster.run)
+    else:
+        with claim_devices(runtime.processes, most, multiple) as devices:
+            gpus = torch.cuda.device_count()
+            yield Team(len(devices), gpus, describe(len(devices), gpus), partial(launch, devices=devices))

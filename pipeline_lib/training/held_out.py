@@ -1,0 +1,85 @@
+"""Held-out loss at fixed noise levels with fixed noise, so that steps and experiments can be compared."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+import pandas as pd
+import torch
+
+from pipeline_lib.hashing import digest
+from pipeline_lib.models.protocols import Objective, Predict
+from pipeline_lib.project import Project
+from pipeline_lib.randomness import Draws
+from pipeline_lib.tables import largest_buckets
+from pipeline_lib.training.batches import BatchReader, Pick
+
+Item = TypeVar("Item")
+
+_SEED = 0x5EED_0000_0000  # Beyond the range of `seed`, so that no run has trained on this noise.
+
+
+@dataclass(frozen=True)
+class Turns:
+    """How a list of work is shared among groups of ranks."""
+
+    group: int = 0
+    groups: int = 1
+    lock_step: bool = False
+
+    def take(self, items: Sequence[Item]) -> Iterator[tuple[Item, bool]]:
+        """This group's items, each with whether it counts. In lock step, a group that runs out repeats one."""
+        for first in range(0, len(items), self.groups):
+            if first + self.group < len(items):
+                yield items[first + self.group], True
+            elif self.lock_step:
+                yield items[first], False
+
+
+class HeldOut:
+    def __init__(self, project: Project, latents: pd.DataFrame) -> None:
+        settings = project.params.evaluate
+        self._project = project
+        # Ids are hashes, so the first few are a fair draw.
+        self.rows = largest_buckets(latents, "holdout")[: settings.loss_samples]
+        self.sigmas = (np.arange(settings.loss_timesteps) + 0.5) / settings.loss_timesteps
+        levels, sizes = range(len(self.sigmas)), map(project.params.runtime.per_pass, self.rows["batch_size"])
+        self.passes = [
+            (row, levels[first : first + size]) for row, size in enumerate(sizes) for first in levels[::size]
+        ]
+
+    @property
+    def key(self) -> str:
+        """Two losses compare if they were measured under the same."""
+        items = self.rows["latent_key"].tolist(), self.rows["text_keys"].map(list).tolist()
+        return digest(*items, len(self.sigmas), self._project.params.exports_ema)
+
+    def check_items(self) -> None:
+        """Raise now if the store has lost one."""
+        for row in self.rows.itertuples():
+            self._project.store.latents.read(row.latent_key)
+            self._project.store.text.read(row.text_keys[0])
+
+    @torch.no_grad()
+    def losses(
+        self,
+        predict: Predict,
+        objective: Objective,
+        device: torch.device,
+        turns: Turns,
+        after_pass: Callable[[], object] = lambda: None,
+    ) -> np.ndarray:
+        """[rows, levels], with zeros where it was another group's turn."""
+        reader = BatchReader(self.rows, self._project.store, self._project.model.spec)
+        losses = np.zeros((len(self.rows), len(self.sigmas)))
+        for (row, levels), counts in turns.take(self.passes):
+            picks = [
+                Pick(row, Draws(_SEED, level, reader.sample_id(row)), float(self.sigmas[level]), reader.text_key(row))
+                for level in levels
+            ]
+            found = reader.read(picks).losses(predict, objective, device)
+            if counts:
+                losses[row, levels] = found.cpu().numpy()
+            after_pass()
+        return losses

@@ -1,0 +1,34 @@
+"""A project's transformer, put on a worker's device by a plugin."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from pipeline_lib.models.identity import ModelIdentity
+from pipeline_lib.models.precision import allow_tf32, training_dtype
+from pipeline_lib.models.protocols import Denoiser
+from pipeline_lib.models.registry import open_family
+from pipeline_lib.parallel.plugins import start_plugin
+from pipeline_lib.parallel.plugins.protocol import Plugin, Setup
+from pipeline_lib.parallel.worker import Worker
+from pipeline_lib.project import Project
+from pipeline_lib.training.batches import filler
+
+
+@contextmanager
+def placed_model(project: Project, identity: ModelIdentity, worker: Worker, plugin_name: str) -> Iterator[Plugin]:
+    """As it is before training."""
+    params, family = project.params, open_family(project.model)
+    allow_tf32(params.train.tf32)
+    dtype = training_dtype(params.train.precision, worker.device)
+
+    def build(device: torch.device) -> Denoiser:
+        denoiser = family.denoiser(device, dtype, params.train.adapter, params.seed)
+        if worker.rank == 0:  # There may have been a long wait since the run was named.
+            project.check_identity(identity)
+        return denoiser
+
+    example = filler(project.model.spec, params.runtime.sp_size).inputs(family.objective, worker.device)
+    with start_plugin(plugin_name, Setup(worker, params.runtime, dtype, build, example)) as plugin:
+        yield plugin

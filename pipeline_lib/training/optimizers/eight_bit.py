@@ -1,0 +1,98 @@
+"""Adam and AdamW with their moments in 8 bits, from bitsandbytes.
+
+Moments are quantised in blocks that start where a piece does, so they are saved in fp32, which fits any layout. The
+blocks' scales are saved beside them, and give back the very same bits where the layout is the same.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from bitsandbytes.optim import Adam8bit
+from torch import Tensor
+from torch.nn import functional
+
+from pipeline_lib.config.schema import Optimizer
+from pipeline_lib.parallel.pieces import Piece, Pieces
+from pipeline_lib.training.optimizers.rule import MOMENTS, Rule
+from pipeline_lib.training.saved import Tensors
+
+_BLOCK = 256
+_SMALLEST = 4096  # bitsandbytes' own limit, below which moments stay in fp32
+
+
+class _Library(Adam8bit):
+    def get_config(self, gindex: int, pindex: int, group: dict[str, Any]) -> dict[str, Any]:
+        return dict(super().get_config(gindex, pindex, group), optim_bits=group["bits"], min_8bit_size=0)
+
+
+class EightBitAdam(Rule):
+    optimizer: Any
+
+    def __init__(self, masters: Pieces, settings: Optimizer) -> None:
+        super().__init__(masters, settings)
+        self._decouples = settings.name == "adamw8bit"
+        # By the size of the whole tensor, so that sharding does not change which are quantised.
+        groups = [
+            {
+                "params": [piece.values],
+                "weight_decay": self.decay_of(name) * self._decouples,
+                "bits": 8 if piece.whole_size >= _SMALLEST else 32,
+            }
+            for name, piece in self.held.items()
+        ]
+        self.optimizer = _Library(groups, settings.lr, settings.betas, settings.eps)
+
+    def step(self) -> None:
+        if not self._decouples:  # The library's decay is always AdamW's.
+            for name, piece in self.held.items():
+                if (decay := self.decay_of(name)) and piece.values.grad is not None:
+                    piece.values.grad.add_(piece.values, alpha=decay)
+        self.optimizer.step()
+
+    def state(self) -> Iterator[tuple[str, Piece]]:
+        for key, piece, state, number in self._moments():
+            values = state[f"state{number}"]
+            if values.dtype == torch.uint8:
+                scales = state[f"absmax{number}"]
+                yield _scales_key(key, piece), Piece.whole(scales)
+                values = state[f"qmap{number}"][values.int()] * _spread(scales, len(values))
+            yield key, piece.holding(values)
+
+    def restore(self, saved: Tensors, updates: int, scalars: dict[str, float]) -> None:
+        for number, group in enumerate(self.optimizer.param_groups):
+            self.optimizer.init_state(group, group["params"][0], number, 0)
+            self.optimizer.state[group["params"][0]]["step"] = updates
+        wanted: Pieces = {}  # In host memory, since the device may have no room for them.
+        for key, piece, _, _ in self._moments():
+            wanted[key] = piece.holding(torch.empty(len(piece.values)))
+            if _scales_key(key, piece) in saved.shapes:
+                wanted[_scales_key(key, piece)] = Piece.whole(torch.empty(math.ceil(len(piece.values) / _BLOCK)))
+        saved.fill(wanted)
+        for key, piece, state, number in self._moments():
+            values = wanted[key].values.to(piece.values.device)
+            if state[f"state{number}"].dtype == torch.uint8:
+                known, scales = wanted.get(_scales_key(key, piece)), state[f"absmax{number}"]
+                scales.copy_(known.values if known else _largest_in_blocks(values))
+                levels = state[f"qmap{number}"]
+                scaled = (values / _spread(scales, len(values))).nan_to_num()
+                values = torch.bucketize(scaled, (levels[1:] + levels[:-1]) / 2)
+            state[f"state{number}"].copy_(values)
+
+    def _moments(self) -> Iterator[tuple[str, Piece, dict[str, Any], int]]:
+        for name, piece in self.held.items():
+            for number, kind in enumerate(MOMENTS, 1):
+                yield f"{name}/{kind}", piece, self.optimizer.state[piece.values], number
+
+
+def _scales_key(key: str, piece: Piece) -> str:
+    return f"{key}/scales-{piece.start}-{piece.stop}"
+
+
+def _spread(scales: Tensor, length: int) -> Tensor:
+    return scales.repeat_interleave(_BLOCK)[:length]
+
+
+def _largest_in_blocks(values: Tensor) -> Tensor:
+    return functional.pad(values, (0, -len(values) % _BLOCK)).view(-1, _BLOCK).abs().amax(1)

@@ -1,0 +1,107 @@
+"""Write checkpoints in the background, while training goes on."""
+
+import threading
+from collections.abc import Iterable
+from dataclasses import dataclass
+from types import TracebackType
+from typing import Any, Self
+
+import torch
+import torch.distributed
+
+from pipeline_lib.fileio import remove, write_text
+from pipeline_lib.hashing import file_sha256
+from pipeline_lib.parallel.pieces import Piece, Pieces
+from pipeline_lib.parallel.worker import COLLECTIVE_TIMEOUT, Worker
+from pipeline_lib.store.checkpoints import LOG, Checkpoints
+from pipeline_lib.training.shards import write_shards
+
+_SECONDS_AFTER_AN_ERROR = 10
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    pieces: Iterable[tuple[str, Piece]]  # live, and copied as they come
+    meta: dict[str, Any]
+    log: str
+    best_step: int | None
+
+
+class Saver:
+    """Every rank has one, and calls `save` at the same steps. At most one checkpoint is on its way at a time."""
+
+    def __init__(self, checkpoints: Checkpoints, worker: Worker, keep: int, sharded: bool) -> None:
+        self._checkpoints, self._worker, self._keep, self._sharded = checkpoints, worker, keep, sharded
+        # A group of its own, since its messages would otherwise cross those of the training steps.
+        alone = worker.world_size == 1
+        self._group: Any = None if alone else torch.distributed.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
+        self._thread: threading.Thread | None = None
+        self._error: BaseException | None = None
+
+    def save(self, snapshot: Snapshot) -> None:
+        """Returns once the tensors are copied to host memory."""
+        self.wait()
+        copies: Pieces = {}
+        for number, (key, piece) in enumerate(snapshot.pieces):
+            # Where all ranks hold all tensors, they take turns.
+            if len(piece.values) and (self._sharded or number % self._worker.world_size == self._worker.rank):
+                copies[key] = piece.holding(piece.values.to("cpu", copy=True))
+        self._thread = threading.Thread(target=self._try_to_write, args=(copies, snapshot), daemon=True)
+        self._thread.start()
+
+    def check(self) -> None:
+        """Raise the error of a checkpoint that could not be written."""
+        if self._error:
+            raise self._error
+
+    def wait(self) -> None:
+        if self._thread:
+            self._thread.join()
+        self.check()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if error is None:
+            self.wait()
+        elif self._thread:  # What is on its way is good, but it may be waiting for a dead rank.
+            self._thread.join(_SECONDS_AFTER_AN_ERROR if self._group else None)
+
+    def _try_to_write(self, pieces: Pieces, snapshot: Snapshot) -> None:
+        try:
+            self._write(pieces, snapshot)
+        except BaseException as error:
+            self._error = error
+
+    def _write(self, pieces: Pieces, snapshot: Snapshot) -> None:
+        leads, step = self._worker.rank == 0, snapshot.meta["step"]
+        partial = self._from_first(self._checkpoints.begin(step) if leads else None)
+        try:
+            hashes = write_shards(pieces, partial, self._group)
+            reports = self._to_first((hashes, {key: piece.shape for key, piece in pieces.items()}))
+            if leads:
+                write_text(partial / LOG, snapshot.log)
+                files = {name: each for hashes, _ in reports for name, each in hashes.items()}
+                files[LOG] = file_sha256(partial / LOG)
+                shapes = {key: shape for _, shapes in reports for key, shape in shapes.items()}
+                self._checkpoints.commit(partial, snapshot.meta | {"files": files, "shapes": shapes})
+        finally:
+            if leads:
+                remove(partial)
+        if leads:  # Older ones go only now that this one is safe.
+            self._checkpoints.prune(step, self._keep, spared=[snapshot.best_step or 0])
+
+    def _from_first(self, value: Any) -> Any:
+        box = [value]
+        if self._group:
+            torch.distributed.broadcast_object_list(box, 0, self._group)
+        return box[0]
+
+    def _to_first(self, value: Any) -> list[Any]:
+        values = [value] * self._worker.world_size
+        if self._group:
+            torch.distributed.gather_object(value, values if self._worker.rank == 0 else None, 0, self._group)
+        return values

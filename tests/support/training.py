@@ -1,0 +1,104 @@
+"""Training runs through the library, and how to compare them."""
+
+import shutil
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+import pandas as pd
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+from pipeline_lib.evaluation.evaluate import evaluate
+from pipeline_lib.extraction.extract import extract
+from pipeline_lib.extraction.jobs import caption_keys
+from pipeline_lib.sampling.steps import Position, StepStream
+from pipeline_lib.store.checkpoints import Checkpoint
+from pipeline_lib.tables import usable_rows
+from pipeline_lib.training.feed import Feed
+from pipeline_lib.training.run import train
+from tests.support.footage import add_mixed_footage
+from tests.support.projects import load_project, planned_samples
+
+LORA = {"train.method": "lora", "train.lora.rank": 4, "train.lora.alpha": 6}
+METHODS = {"argnames": "method", "argvalues": [{}, LORA], "ids": ["full", "lora"]}
+_numbers = count()
+
+
+def on(plugin, processes, sp_size=1):
+    return {"runtime.plugin": plugin, "runtime.processes": processes, "runtime.sp_size": sp_size}
+
+
+@dataclass
+class Bench:
+    """Extracted footage, on which each test trains runs of its own."""
+
+    root: Path
+    model: Path
+    latents: pd.DataFrame
+    identity: object
+
+    @classmethod
+    def make(cls, root, model):
+        add_mixed_footage(root / "data/raw")
+        project = load_project(root, {"model.name": model})
+        return cls(root, model, *extract(project, planned_samples(project)))
+
+    def copy(self, root):
+        return Bench(shutil.copytree(self.root, root), self.model, self.latents, self.identity)
+
+    def project(self, settings):
+        return load_project(self.root, {"model.name": self.model} | settings)
+
+    def folder(self):
+        return self.root.parent / f"out-{next(_numbers)}"
+
+    def forget(self):
+        shutil.rmtree(self.root / "data/store/runs", ignore_errors=True)
+
+    def train(self, settings, latents=None, fresh=True):
+        if fresh:
+            self.forget()
+        folder = self.folder()
+        train(self.project(settings), self.latents if latents is None else latents, self.identity, folder)
+        return folder
+
+    def evaluate(self, settings, trained, latents=None):
+        folder, latents = self.folder(), self.latents if latents is None else latents
+        evaluate(self.project(settings), latents, self.identity, trained / "weights", folder)
+        return folder
+
+    def checkpoints(self):
+        return sorted(self.root.glob("data/store/runs/*/step-*[0-9]"))
+
+    def saved_steps(self):
+        return [int(each.name[5:]) for each in self.checkpoints()]
+
+    def lose_last_checkpoint(self):
+        shutil.rmtree(self.checkpoints()[-1])
+
+    def meta(self, checkpoint=None):
+        return Checkpoint.read(checkpoint or self.checkpoints()[-1]).meta
+
+    def steps(self, settings, number):
+        project, rows = self.project(settings), usable_rows(self.latents, "train")
+        stream = StepStream(rows, project.model.spec.flops, project.params.seed)
+        empty = caption_keys({""}, project, self.identity)[""]
+        return Feed(project, rows, empty, stream).steps(Position(), number)
+
+
+def weights_of(folder):
+    return {
+        kind.name: {name: each for file in kind.iterdir() for name, each in load_file(file).items()}
+        for kind in (folder / "weights").iterdir()
+    }
+
+
+def log_of(folder):
+    return pd.read_csv(folder / "log.csv")
+
+
+def assert_same_run(first, second, tolerance=0.0):
+    assert_close(weights_of(first), weights_of(second), atol=tolerance, rtol=0)
+    logs = log_of(first).to_numpy(), log_of(second).to_numpy()
+    assert_close(*logs, atol=tolerance, rtol=tolerance, equal_nan=True)

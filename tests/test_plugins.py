@@ -1,0 +1,155 @@
+"""Every plugin, on real processes, against one process."""
+
+import functools
+
+import pandas as pd
+import pytest
+import torch
+from diffusers import WanTransformer3DModel
+from torch.distributed.tensor import DTensor
+from torch.testing import assert_close
+
+from pipeline_lib.fileio import read_json
+from pipeline_lib.media.read import read_all
+from pipeline_lib.models.wan.denoiser import WanDenoiser
+from pipeline_lib.parallel.launch import launch
+from pipeline_lib.parallel.plugins import choose_plugin
+from pipeline_lib.parallel.sequence import Ulysses
+from pipeline_lib.training.ema import Ema
+from pipeline_lib.training.model import placed_model
+from tests.support.training import LORA, METHODS, assert_same_run, log_of, on, weights_of
+
+CPU = torch.device("cpu")
+LAYOUTS = [
+    *((plugin, 2, 1) for plugin in ("ddp", "fsdp2", "zero1", "zero2")),
+    ("zero1-seq", 2, 2),
+    ("zero2-seq", 2, 2),
+    ("zero2-seq", 4, 2),
+    ("zero2-seq", 3, 3),
+]
+# Every step is clipped, and the buckets are so small that gradients are sent in many parts.
+DEMANDING = {"train.optimizer.weight_decay": 0.1, "train.max_grad_norm": 0.01, "runtime.zero.reduce_bucket_size": 500}
+
+
+@pytest.fixture(scope="module")
+def alone(bench):
+    cached = functools.cache(lambda items: bench.train(dict(items)))
+    return lambda settings: cached(tuple(settings.items()))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+@pytest.mark.parametrize(**METHODS)
+def test_each_plugin_trains_the_model_that_one_process_does(bench, alone, method, layout):
+    expected = alone(method | DEMANDING)
+    assert log_of(expected).samples.nunique() > 1
+    assert log_of(expected).grad_norm.min() > 0.01
+    assert set(weights_of(expected)) == {"raw", "ema"}
+    assert_same_run(expected, bench.train(method | DEMANDING | on(*layout)), 1e-4)
+    logs = [path.read_text() for path in bench.root.glob("data/store/runs/*/logs/*")]
+    assert [f"plugin {layout[0]}\n" in log for log in logs] == [True] * layout[1]
+
+
+@pytest.mark.parametrize("plugin", ["ddp", "fsdp2", "zero1", "zero2"])
+def test_ranks_with_unequal_numbers_of_passes_stay_in_step(bench, alone, plugin):
+    split = on(plugin, 3) | {"runtime.max_batch": 1, "runtime.activation_checkpointing": True}
+    assert_same_run(alone(DEMANDING), bench.train(DEMANDING | split | {"runtime.evaluate_every": 2}), 1e-4)
+
+
+@pytest.mark.parametrize("layout", [("fsdp2", 2, 1), ("zero2-seq", 2, 2)], ids=str)
+def test_compiled_blocks_can_be_sharded_and_can_share_tokens(bench, alone, layout, capfd):
+    tuned = {"runtime.tuned": True, "runtime.activation_checkpointing": True, "runtime.max_batch": 1}
+    assert_same_run(alone(LORA | DEMANDING), bench.train(LORA | DEMANDING | on(*layout) | tuned), 1e-4)
+    assert "compiled blocks" in "".join(path.read_text() for path in bench.root.glob("data/store/runs/*/logs/*"))
+
+
+@pytest.mark.parametrize("layout", [("single", 1, 1), *LAYOUTS[:4], ("zero2-seq", 4, 2)], ids=str)
+@pytest.mark.parametrize(("precision", "bound", "drift"), [("bf16", 2e-2, 0.2), ("fp16", 3e-3, 0.06)])
+@pytest.mark.parametrize(**METHODS)
+def test_mixed_precision_follows_fp32_and_keeps_fp32_weights(bench, alone, method, precision, bound, drift, layout):
+    """The bounds are those of docs/scaling.md."""
+    start = alone(method | {"train.steps": 1, "train.optimizer.lr": 1e-30})
+    exact = alone(method)
+    mixed = bench.train(method | on(*layout) | {"train.precision": precision, "train.loss_scale": 1024})
+    for column in ("loss", "grad_norm"):
+        assert 0 < (log_of(mixed)[column] / log_of(exact)[column] - 1).abs().max(skipna=False) < bound
+    for kind in ("raw", "ema"):
+        before, wanted, found = (
+            torch.cat([each.flatten() for each in weights_of(run)[kind].values()]) for run in (start, exact, mixed)
+        )
+        assert found.dtype == torch.float32
+        assert (found - wanted).norm() < drift * (wanted - before).norm()
+
+
+def test_an_fp16_overflow_halves_the_loss_scale_on_every_rank(bench):
+    settings = {"train.precision": "fp16", "train.loss_scale": 2**24, "train.steps": 12}
+    skipped = log_of(bench.train(settings | on("zero2", 2))).grad_norm.map(lambda norm: not norm < 1e30).sum()
+    assert 0 < skipped < 12
+    assert bench.meta()["optimizer"]["loss_scale"]["value"] == 2**24 / 2**skipped
+
+
+def test_auto_takes_zero2_where_it_can(bench, monkeypatch):
+    def choice(world_size, settings=None):
+        return choose_plugin(bench.project(settings or {}).params, world_size)[0]
+
+    assert [choice(1), choice(2), choice(2, {"runtime.sp_size": 2})] == ["single", "zero2", "zero2-seq"]
+    monkeypatch.setattr("pipeline_lib.config.packages.find_spec", lambda name: None)
+    assert choice(2) == "ddp"
+
+
+def held_by_a_rank(worker, job):
+    project, identity = job
+    opened, load = [], WanTransformer3DModel.from_pretrained
+    WanTransformer3DModel.from_pretrained = lambda *given, **options: opened.append(1) or load(*given, **options)
+    with placed_model(project, identity, worker, project.params.runtime.plugin) as plugin:
+        weights = list(plugin.denoiser.module.parameters())
+        local = sum((each.to_local() if isinstance(each, DTensor) else each).numel() for each in weights)
+        average = Ema(plugin.masters, project.params.train.ema).pieces.values()
+        return {
+            "read": len(opened),
+            "weights": local / sum(each.numel() for each in weights),
+            "ema": sum(len(each.values) for each in average) / sum(each.whole_size for each in average),
+        }
+
+
+@pytest.mark.parametrize(("plugin", "readers", "weights"), [("fsdp2", [1, 0], 0.5), ("zero1", [1, 1], 1)])
+def test_the_average_is_sharded_and_under_fsdp2_so_is_the_frozen_model(bench, plugin, readers, weights):
+    job = bench.project(LORA | on(plugin, 2)), bench.identity
+    held = pd.DataFrame(launch(held_by_a_rank, [job] * 2, [CPU] * 2))
+    assert held.read.tolist() == readers
+    assert held.weights.tolist() == pytest.approx([weights] * 2, abs=0.01)
+    assert held.ema.tolist() == [0.5, 0.5]
+
+
+def compare_with_whole_sequences(worker, cases):
+    with worker.process_group():
+        group = Ulysses(worker.world_size)
+        for heads, shape in cases:
+            results = []
+            for shared in (False, True):
+                torch.manual_seed(0)
+                sizes = {"attention_head_dim": 12, "text_dim": 8, "freq_dim": 8, "ffn_dim": 16, "num_layers": 2}
+                model = WanTransformer3DModel(num_attention_heads=heads, **sizes)
+                if shared:
+                    WanDenoiser(model, CPU, torch.float32, None).share_tokens(group)
+                prediction = model(torch.randn(2, 16, *shape), torch.tensor([9.0, 700.0]), torch.randn(2, 5, 8)).sample
+                gradients = torch.autograd.grad(prediction.square().mean(), list(model.parameters()))
+                results.append([prediction, *(worker.total(each.clone()) / worker.world_size for each in gradients)])
+            assert_close(*results, atol=1e-5, rtol=0)
+    return len(cases)
+
+
+def test_sequences_are_shared_for_any_number_of_heads_and_tokens():
+    cases = [(heads, shape) for heads in (1, 3, 5) for shape in [(1, 2, 2), (2, 2, 2), (1, 6, 6), (5, 2, 10)]]
+    assert launch(compare_with_whole_sequences, [cases] * 3, [CPU] * 3) == [12] * 3
+
+
+@pytest.mark.parametrize("layout", [("ddp", 3, 1), ("fsdp2", 2, 1), ("zero2-seq", 2, 2)], ids=str)
+def test_evaluation_is_shared_and_gives_what_one_process_does(bench, alone, layout, capsys):
+    settings = LORA | {"evaluate.samples_per_prompt": 7, "evaluate.loss_timesteps": 7}
+    one, several = (bench.evaluate(settings | runtime, alone(LORA)) for runtime in ({}, on(*layout)))
+    assert f"Evaluating on {layout[1]} CPU processes" in capsys.readouterr().out
+    first, second = (read_json(folder / "summary.json") for folder in (one, several))
+    assert first["samples"] == second["samples"]
+    assert [second[key] for key in ("base_loss", "val_loss")] == pytest.approx([first["base_loss"], first["val_loss"]])
+    for sample in first["samples"]:
+        assert abs(read_all(one / sample["mp4"]).astype(int) - read_all(several / sample["mp4"])).mean() < 1
