@@ -76,6 +76,16 @@ def test_all_errors_are_shown_at_once_each_with_the_nearest_valid_value(tmp_path
         ({"train.method": "lora"}, "train.method"),
         ({"runtime.processes": 4}, "runtime.processes"),
         ({"runtime.processes": 2, "runtime.plugin": "single"}, "runtime.plugin"),
+        ({"runtime.plugin": "zero2-seq"}, "runtime.plugin"),
+        ({"runtime.plugin": "fsdp2", "runtime.sp_size": 2}, "runtime.plugin"),
+        ({"runtime.processes": 3, "runtime.sp_size": 2}, "runtime.processes"),
+        ({"runtime.processes": 8, "runtime.sp_size": 2}, "runtime.processes"),
+        ({"runtime.nodes": ["-oProxyCommand=x"]}, "runtime.nodes[0]"),
+        ({"train.init_ema": True}, "train.init_ema"),
+        (
+            {"runtime.plugin": "zero1", "train.optimizer": {"name": "prodigy", "prodigy": {"slice_p": 11}}},
+            "train.optimizer.prodigy.slice_p",
+        ),
         ({"export.weights": "ema", "train.ema.enabled": False}, "export.weights"),
         ({"buckets.table": [{"resolution": 32, "frames": 5}] * 2}, "buckets.table[1]"),
         ({"train.steps": True}, "train.steps"),
@@ -124,6 +134,21 @@ def test_an_unsupported_checkpoint_is_refused(tmp_path, tiny_wan, change, cause)
 def test_the_demos_learning_rate_draws_a_warning_on_a_pretrained_model(tmp_path, tiny_wan):
     assert "1e-05 is usual" in load_project(tmp_path, {"model.name": tiny_wan}).warnings()[0]
     assert load_project(tmp_path).warnings() == []
+
+
+def test_prodigy_draws_a_warning_at_a_low_rate_and_none_at_its_own(tmp_path, tiny_wan):
+    settings = {"model.name": tiny_wan, "train.optimizer.name": "prodigy"}
+    assert "meant to be 1" in load_project(tmp_path, settings | {"train.optimizer.lr": 0.1}).warnings()[0]
+    assert load_project(tmp_path, settings | {"train.optimizer.lr": 1}).warnings() == []
+
+
+def test_a_missing_package_gives_the_line_that_installs_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("pipeline_lib.config.packages.find_spec", lambda name: None)
+    found = problems(tmp_path, {"runtime.plugin": "zero2", "train.optimizer.name": "adam8bit"})
+    assert "pip install" in found["train.optimizer.name"]
+    arguments = found["runtime.plugin"].partition("python -m pip install ")[2].replace('"', "'")
+    assert "colossalai" in arguments
+    assert arguments in (REPOSITORY / "Makefile").read_text()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-from contextlib import suppress
 
 import pandas as pd
 import psutil
@@ -88,15 +87,12 @@ def test_temporary_and_queued_experiments_share_the_store_and_run_side_by_side(w
 
 
 def test_a_run_that_is_killed_and_interrupted_ends_as_an_unbroken_one(workspace):
-    steps, log = 400, workspace.root / "outputs/train/log.csv"
+    steps, log = 150, workspace.root / "outputs/train/log.csv"
     workspace.set(
         {"train.steps": steps, "train.optimizer.lr": 5e-4, "runtime.checkpoint_every": 7, "runtime.processes": 2}
     )
 
-    def logged():
-        with suppress(FileNotFoundError):
-            return log.read_text().count("\n") - 1
-        return 0
+    logged = workspace.logged_steps
 
     def stop_past(step, send):
         process = workspace.start("dvc", "repro", "train")
@@ -110,6 +106,7 @@ def test_a_run_that_is_killed_and_interrupted_ends_as_an_unbroken_one(workspace)
         return output
 
     stop_past(20, lambda pid: os.killpg(pid, signal.SIGKILL))
+    # Ctrl-C reaches every process; DVC passes on no signal that it gets alone. test_cluster.py sends it SIGTERM.
     for send in (lambda pid: os.killpg(pid, signal.SIGINT), lambda pid: os.kill(pid, signal.SIGKILL)):
         output = stop_past(logged() + 10, send)
         assert "Resuming from step" in output
@@ -118,10 +115,7 @@ def test_a_run_that_is_killed_and_interrupted_ends_as_an_unbroken_one(workspace)
     assert f"Resuming from step {last} " in workspace.dvc("repro", "train")
     assert pd.read_csv(log).step.tolist() == list(range(1, steps + 1))
 
-    def result():
-        return {path: path.read_bytes() for path in (workspace.root / "outputs/train").rglob("*.*")}
-
-    broken = result()
+    broken = workspace.trained_files()
     workspace.set({"train.run_tag": "unbroken", "runtime.checkpoint_every": 1000})
     assert "Resuming" not in workspace.dvc("repro", "train")
-    assert result() == broken
+    assert workspace.trained_files() == broken

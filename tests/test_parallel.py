@@ -1,9 +1,7 @@
-import os
 import signal
 import subprocess
 import sys
 import threading
-import time
 
 import pytest
 import torch
@@ -13,6 +11,7 @@ from pipeline_lib.errors import ReelmillError
 from pipeline_lib.lifetime import deferred_stop
 from pipeline_lib.parallel.launch import launch
 from pipeline_lib.parallel.leases import lease
+from tests.support.failing import fail_on_the_second_rank
 
 GPUS = ["gpu-a", "gpu-b", "gpu-c"]
 HOLDER = """
@@ -36,20 +35,6 @@ def test_runs_never_hold_the_same_gpu_and_a_killed_one_frees_its_own(tmp_path, c
             assert held == [0, 1, 2]
             assert other.wait(10) == -signal.SIGKILL
     assert capsys.readouterr().out.count("Waiting for 3 free GPUs") == 1
-
-
-def fail_on_the_second_rank(worker, how):
-    if (worker.rank, how) == (1, "stopped early"):
-        raise KeyboardInterrupt("before the ranks met")
-    with worker.process_group():
-        if worker.rank == 1:
-            if how == "killed":
-                os.kill(os.getpid(), signal.SIGKILL)
-            raise (ReelmillError if how == "plain" else ZeroDivisionError)("the real cause")
-        if how == "bug":  # Under NCCL the others neither notice nor heed SIGTERM.
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            time.sleep(600)
-        torch.distributed.all_reduce(torch.ones(1))
 
 
 @pytest.mark.parametrize(

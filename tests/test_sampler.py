@@ -1,6 +1,6 @@
 import json
 from collections import Counter
-from itertools import islice
+from itertools import islice, product
 
 import numpy as np
 import pandas as pd
@@ -9,10 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
+from pipeline_lib.bench.schedule import bench_schedule
 from pipeline_lib.randomness import Draws, Purpose
 from pipeline_lib.sampling import BucketBatchSampler
 from pipeline_lib.sampling.statistics import bucket_statistics
-from pipeline_lib.sampling.steps import Position, StepStream, deal
+from pipeline_lib.sampling.steps import MicroBatch, Position, Step, StepStream, deal
+from pipeline_lib.sampling.waiting import passes_of, waiting_share
 
 SIZES, KEEP = [1, 2, 3, 5], [0.5, 0.0, 0.8, 0.3]
 samples = st.lists(st.lists(st.integers(0, 3), min_size=1, max_size=3, unique=True), max_size=30)
@@ -139,6 +141,19 @@ def test_dealing_is_even_to_within_one_batch(costs, world_size):
     [owners] = deal(np.array([costs]), world_size)
     assert np.ptp(np.bincount(owners, minlength=world_size)) <= 1
     assert np.ptp(np.bincount(owners, costs, world_size)) <= max(costs) + 1e-9
+
+
+def test_waiting_is_counted_at_every_pass():
+    step = Step([MicroBatch(0, np.arange(1), cost) for cost in (1, 4, 2, 3)], Position())
+    passes = passes_of([step], ranks=2)
+    assert passes.tolist() == [[4, 3], [1, 2]]  # Each rank has 5 to do, and yet they wait for each other.
+    assert waiting_share(passes) == pytest.approx(1 / 6)
+
+
+def test_the_simulated_schedule_waits_far_less_than_random_dealing():
+    rows = list(bench_schedule(clips=60_000))
+    assert [(row.ranks, row.batches_each) for row in rows] == list(product((8, 64, 512), (1, 4)))
+    assert all(0 < row.scheduled < row.at_random / 3 for row in rows)
 
 
 def test_statistics_add_up_and_show_the_waiting():

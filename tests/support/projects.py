@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import pandas as pd
@@ -124,6 +125,18 @@ class Workspace:
         before = self.held()
         self.dvc(*(arguments or ("repro", "extract")))
         return tuple((now - then).total() for now, then in zip(self.held(), before, strict=True))
+
+    def logged_steps(self):
+        with suppress(FileNotFoundError):
+            return max(0, (self.root / "outputs/train/log.csv").read_text().count("\n") - 1)
+        return 0
+
+    def saved_steps(self):
+        return sorted(int(each.name[5:]) for each in self.root.glob("data/store/runs/*/step-*"))
+
+    def trained_files(self):
+        folder = self.root / "outputs/train"
+        return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*.*")}
 
     def table(self, name):
         return pd.read_parquet(self.root / f"data/{name}.parquet")

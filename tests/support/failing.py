@@ -1,0 +1,26 @@
+"""Work for ranks that fails in chosen ways. It imports little, so that it starts quickly."""
+
+import os
+import signal
+import time
+
+import torch
+import torch.distributed
+
+from pipeline_lib.errors import ReelmillError
+
+
+def fail_on_the_second_rank(worker, how):
+    if (worker.rank, how) == (1, "stopped early"):
+        raise KeyboardInterrupt("before the ranks met")
+    with worker.process_group():
+        if worker.rank == 1:
+            if how in ("killed", "node lost"):
+                if how == "node lost":
+                    os.kill(os.getppid(), signal.SIGKILL)
+                os.kill(os.getpid(), signal.SIGKILL)
+            raise (ReelmillError if how == "plain" else ZeroDivisionError)("the real cause")
+        if how == "bug":  # Under NCCL the others neither notice nor heed SIGTERM.
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            time.sleep(600)
+        torch.distributed.all_reduce(torch.ones(1))
