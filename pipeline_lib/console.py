@@ -1,6 +1,5 @@
 """What a stage says in the terminal."""
 
-import logging
 import os
 import sys
 import warnings
@@ -61,6 +60,3 @@ def quiet_libraries() -> None:
     # Advice to ColossalAI, and on writing into a prediction, which nothing here does.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")
     warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
-    # On some CPUs, importing bitsandbytes would have every rank fetch code from the hub through this package.
-    sys.modules.setdefault("kernels", None)  # type: ignore[arg-type]
-    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)

@@ -40,6 +40,7 @@ def test_it_ran_on_the_tuned_path_on_two_processes(trained):
     assert "compiled blocks, activation checkpointing, plugin zero2 (auto: several processes)" in trained.output
     assert "uncompiled" not in trained.output
     assert "Warning" not in trained.output
+    assert "kernels-community" not in trained.output  # which bitsandbytes would fetch from the hub
     assert {read_index(pack)[1]["path"] for pack in trained.root.glob("data/store/latents/*.pack")} == {
         "tuned, compiled"
     }

@@ -1,11 +1,14 @@
 """Every plugin, on real processes, against one process."""
 
 import functools
+import io
+from contextlib import redirect_stdout
 
 import pandas as pd
 import pytest
 import torch
 from diffusers import WanTransformer3DModel
+from torch._dynamo.utils import counters
 from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
 
@@ -16,6 +19,7 @@ from pipeline_lib.parallel.launch import launch
 from pipeline_lib.parallel.plugins import choose_plugin
 from pipeline_lib.parallel.sequence import Ulysses
 from pipeline_lib.training.ema import Ema
+from pipeline_lib.training.loop import run_steps
 from pipeline_lib.training.model import placed_model
 from tests.support.training import LORA, METHODS, assert_same_run, log_of, on, weights_of
 
@@ -55,11 +59,19 @@ def test_ranks_with_unequal_numbers_of_passes_stay_in_step(bench, alone, plugin)
     assert_same_run(alone(DEMANDING), bench.train(DEMANDING | split | {"runtime.evaluate_every": 2}), 1e-4)
 
 
+def run_compiled_steps(worker, job):
+    with redirect_stdout(io.StringIO()) as said:
+        run_steps(worker, job)
+    assert "uncompiled" not in said.getvalue(), said.getvalue()
+    assert counters["stats"]["unique_graphs"] == 1
+
+
 @pytest.mark.parametrize("layout", [("fsdp2", 2, 1), ("zero2-seq", 2, 2)], ids=str)
-def test_compiled_blocks_can_be_sharded_and_can_share_tokens(bench, alone, layout, capfd):
+def test_compiled_blocks_can_be_sharded_and_can_share_tokens(bench, alone, layout, monkeypatch):
+    expected = alone(LORA | DEMANDING)
+    monkeypatch.setattr("pipeline_lib.training.run.run_steps", run_compiled_steps)
     tuned = {"runtime.tuned": True, "runtime.activation_checkpointing": True, "runtime.max_batch": 1}
-    assert_same_run(alone(LORA | DEMANDING), bench.train(LORA | DEMANDING | on(*layout) | tuned), 1e-4)
-    assert "compiled blocks" in "".join(path.read_text() for path in bench.root.glob("data/store/runs/*/logs/*"))
+    assert_same_run(expected, bench.train(LORA | DEMANDING | on(*layout) | tuned), 1e-4)
 
 
 @pytest.mark.parametrize("layout", [("single", 1, 1), *LAYOUTS[:4], ("zero2-seq", 4, 2)], ids=str)

@@ -3,10 +3,12 @@
 from collections.abc import Callable
 
 from pipeline_lib.models.locate import LocatedModel
+from pipeline_lib.models.offline import import_bitsandbytes_offline
 from pipeline_lib.models.protocols import Family
 
 
 def families() -> dict[str, Callable[[LocatedModel], Family]]:
+    import_bitsandbytes_offline()
     # Here, since diffusers takes seconds to import, and a process that only starts workers needs none of it.
     from pipeline_lib.models.scratch.family import ScratchFamily
     from pipeline_lib.models.wan.family import WanFamily

@@ -38,7 +38,8 @@ class Ulysses:
         self._size, self._place = size, torch.distributed.get_rank() % size
 
     def split(self, whole_bn: Tensor) -> Tensor:
-        return self._parts(whole_bn, dim=1)[self._place].contiguous()
+        # A view would keep all tokens in memory, and its offset would cost another compile.
+        return self._parts(whole_bn, dim=1)[self._place].clone(memory_format=torch.contiguous_format)
 
     def gather(self, part_bn: Tensor, tokens: int) -> Tensor:
         # Each device goes on to compute the same loss, so gradients come back `size` times over.

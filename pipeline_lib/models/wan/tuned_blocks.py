@@ -21,10 +21,8 @@ _KEEP_ATTENTION = functools.partial(
     ],
 )
 
-
-def stock_block(block: nn.Module, *inputs: Any) -> Tensor:
-    """What diffusers computes, whatever has taken the place of `block.forward`."""
-    return WanTransformerBlock.forward(block, *inputs)
+# What diffusers computes, whatever has taken the place of `block.forward`.
+stock_block = WanTransformerBlock.forward
 
 
 def _checkpointed(block: nn.Module, *inputs: Any) -> Tensor:
