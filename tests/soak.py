@@ -54,9 +54,8 @@ def kill_once(workspace, rng):
     assert not (target == "dvc" and trains) or now == workspace.logged_steps(), output
     if trains and any(workspace.root.glob("data/store/runs/*/.step-*")):
         return "in mid-checkpoint", target
-    return "training" if trains else "starting" if (
-        workspace.root / "outputs/buckets.json"
-    ).exists() else "early", target
+    extracted = (workspace.root / "outputs/buckets.json").exists()
+    return "training" if trains else "starting" if extracted else "before training", target
 
 
 def is_alive(process):
