@@ -20,18 +20,25 @@
 
 set -u
 
-# The pipe stays open until the last worker has saved and gone, which may be long after DVC itself.
-exec {output}> >(cat)
+# The pipe stays open until the last worker has saved and gone, which may be after DVC itself.
+exec {output}> >(trap '' TERM; cat)
 relay=$!
 dvc repro "$@" >&"$output" 2>&1 &
 dvc=$!
 exec {output}>&-
 
-out_of_time=false
-trap 'out_of_time=true; kill -TERM "$dvc" 2>/dev/null' USR1
+stopping=false out_of_time=false
+trap 'stopping=true out_of_time=true' USR1
+# Slurm sends this to cancel or preempt. If the script ended at once, the workers would be killed as they save.
+trap 'stopping=true' TERM
 
-# A signal ends a wait early.
-while wait "$dvc"; status=$?; kill -0 "$dvc" 2>/dev/null; do :; done
+while kill -0 "$dvc" 2>/dev/null; do
+    # Its stage, so that DVC gives up its locks. On another node it could not tell that they are stale.
+    if $stopping; then pkill -TERM -P "$dvc"; fi
+    sleep 1
+done
+wait "$dvc"
+status=$?
 while kill -0 "$relay" 2>/dev/null; do sleep 0.2; done
 
 if $out_of_time && ((status != 0)); then

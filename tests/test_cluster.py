@@ -76,6 +76,7 @@ def test_two_nodes_extract_and_train_over_ssh_then_under_slurm_to_the_result_of_
     job = workspace.start("env", "SLURM_JOB_NUM_NODES=2", "SLURM_JOB_ID=7", "bash", "slurm.sbatch", "train")
     output = stopped(job, lambda pid: os.kill(pid, signal.SIGUSR1))
     assert output.endswith("scontrol requeue 7\n")
+    assert "outputs/train" not in (workspace.root / ".dvc/tmp/rwlock").read_text()
     assert f"Saved step {workspace.logged_steps()}\n" in output
 
     for each in (workspace, alone):
