@@ -96,7 +96,7 @@ runtime:                  # where and how fast, never what: editing these reruns
   store: data/store       # folder for latents, embeddings and checkpoints
   checkpoint_every: 500   # in steps
   keep_checkpoints: 2     # the newest are kept, and so are the best and the last of a finished run
-  evaluate_every: 500     # steps between held-out losses, which find the best checkpoint; null measures none
+  evaluate_every: 500     # steps between checkpoints that get a held-out loss, to find the best; or null
   max_batch: null         # split larger micro-batches into pieces of this size, to save memory
   tuned: auto             # auto compiles where that repays its time; true always; false runs stock diffusers
   activation_checkpointing: auto  # auto, true or false: recompute activations to save memory

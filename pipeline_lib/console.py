@@ -4,6 +4,8 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, TextIO
 
 from tqdm import tqdm
 
@@ -48,6 +50,28 @@ def progress(label: str, total: float, *, done: float = 0, counted: bool = True,
         dynamic_ncols=True,
         bar_format="{l_bar}{bar}| " + position + "[{elapsed}, {remaining} left{postfix}]",
     )
+
+
+class _Forgiving:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        with suppress(OSError):
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with suppress(OSError):
+            self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def outlast_the_terminal() -> None:
+    """Ctrl-C also ends a `tee`, and a terminal may close. Failing to print must not then prevent a save."""
+    sys.stdout, sys.stderr = _Forgiving(sys.stdout), _Forgiving(sys.stderr)
 
 
 def quiet_libraries() -> None:

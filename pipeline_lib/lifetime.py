@@ -5,7 +5,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,10 @@ import psutil
 
 _SHELLS = {"sh", "bash", "dash", "zsh", "fish", "cmd.exe"}
 SECONDS_TO_SAVE = 600
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+# SIGHUP comes when a terminal closes, which under nohup is to stop nothing.
+_HANG_UP = () if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else (signal.SIGHUP,)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, *_HANG_UP)
+_STOPPING = b"\nStopping as soon as the work so far is saved. Ctrl-\\ ends it at once, without saving.\n"
 
 
 @dataclass
@@ -38,8 +41,9 @@ def usable_cores() -> int:
 
 
 def stop_with_parent() -> None:
-    """Treat SIGTERM, and the death of the program that started this one, like Ctrl-C."""
-    signal.signal(signal.SIGTERM, interrupt_once)
+    """Treat SIGTERM, SIGHUP and the death of the program that started this one, like Ctrl-C."""
+    for number in (signal.SIGTERM, *_HANG_UP):
+        signal.signal(number, interrupt_once)
     parent = psutil.Process().parent()
     if parent is not None and parent.name() in _SHELLS:
         parent = parent.parent()
@@ -72,11 +76,14 @@ def _watch(pid: int) -> None:
 
 
 @contextmanager
-def deferred_stop() -> Iterator[Stop]:
+def deferred_stop(announced: bool = False) -> Iterator[Stop]:
     """Within the block, SIGTERM and Ctrl-C are only noted, so that work can end at a safe point."""
     stop = Stop()
 
     def note(*_: object) -> None:
+        if announced and not stop.asked:
+            with suppress(OSError):
+                os.write(2, _STOPPING)  # `print` takes a lock.
         stop.asked = _process.asked = True
 
     numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()

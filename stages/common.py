@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from pipeline_lib.console import outlast_the_terminal
 from pipeline_lib.errors import plain_errors
 from pipeline_lib.lifetime import stop_with_parent
 from pipeline_lib.project import Project
@@ -21,6 +22,7 @@ WEIGHTS = OUTPUTS / "train/weights"
 @contextmanager
 def stage(name: str) -> Iterator[Project]:
     with plain_errors(name):
+        outlast_the_terminal()
         if "DVC_STAGE" in os.environ:  # DVC forwards no signal, and its stages outlive it.
             stop_with_parent()
         # An experiment may run in a temporary copy; DVC_ROOT is the real workspace in every mode.

@@ -102,20 +102,26 @@ def test_a_killed_run_goes_on_under_other_process_counts_and_plugins(bench, meth
 def test_raising_the_steps_continues_to_the_same_bits_and_lowering_them_does_not_resume(bench, settings, capsys):
     unbroken = bench.train(settings)
     short = bench.train(settings | {"train.steps": 4}, fresh=False)
-    assert "Resuming" not in capsys.readouterr().out
+    assert "step 6, is past train.steps" in capsys.readouterr().out
     assert len(log_of(short)) == 4
     bench.lose_last_checkpoint()
     assert_same_run(unbroken, bench.train(settings, fresh=False))
     assert "Resuming from step 4" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("name", ["__0_0.distcp", ".metadata", "log.csv", "checkpoint.json"])
-def test_a_damaged_checkpoint_gives_way_to_the_one_before(bench, name, capsys):
+@pytest.mark.parametrize(
+    ("name", "digit"),
+    [
+        *((name, b"6") for name in ("__0_0.distcp", ".metadata", "log.csv", "checkpoint.json")),
+        ("checkpoint.json", b"2"),
+    ],
+)
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(bench, name, digit, capsys):
     settings = {"runtime.checkpoint_every": 2}
     unbroken = bench.train(settings)
     assert bench.saved_steps() == [4, 6]
     file = bench.checkpoints()[-1] / name
-    file.write_bytes(file.read_bytes().replace(b"6", b"7", 1))
+    file.write_bytes(file.read_bytes().replace(digit, b"7", 1))
     assert_same_run(unbroken, bench.train(settings, fresh=False))
     assert "Resuming from step 4" in capsys.readouterr().out.partition("is damaged")[2]
 
@@ -136,7 +142,7 @@ def test_the_last_checkpoints_are_kept_and_so_is_the_best(bench, capsys):
     settings |= {"runtime.evaluate_every": 2, "runtime.checkpoint_every": 1, "export.weights": "raw"}
     bench.train(settings | on("zero2-seq", 4, 2) | {"train.steps": 13})
     bench.train(settings | {"runtime.keep_checkpoints": 3}, fresh=False)
-    losses = dict(bench.meta()["held_out"]["losses"])
+    losses = bench.scores()
     best = min(losses, key=losses.get)
     assert list(losses) == [2, 4, 6, 8, 10, 12, 13, 14]
     assert best < 12
@@ -145,6 +151,8 @@ def test_the_last_checkpoints_are_kept_and_so_is_the_best(bench, capsys):
     exported = bench.train(settings | {"train.steps": best}, fresh=False)
     assert "already at" in capsys.readouterr().out
     assert read_json(bench.evaluate(settings, exported) / "summary.json")["val_loss"] == pytest.approx(losses[best])
+    bench.train(settings | {"train.steps": 16, "evaluate.loss_timesteps": 1}, fresh=False)
+    assert best in bench.saved_steps()
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """What makes another run, and how one run starts from another."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 from torch.testing import assert_close
@@ -8,9 +9,11 @@ from torch.testing import assert_close
 from pipeline_lib.config import ParamsError
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.extraction.extract import extract
+from pipeline_lib.models.identity import identify
 from pipeline_lib.tables import usable_rows
 from pipeline_lib.training.lineage import Lineage
 from tests.support.projects import planned_samples
+from tests.support.tiny_wan import tiny_transformer
 from tests.support.training import LORA, METHODS, assert_same_run, on, weights_of
 
 STILL = {"train.steps": 1, "train.optimizer.lr": 1e-30}
@@ -25,6 +28,7 @@ def test_the_runs_key_follows_what_shapes_training_and_nothing_else(bench):
     same = [{"train.steps": 99}, on("zero2-seq", 4, 2), {"evaluate.steps": 9}, {"train.lora.rank": 2}]
     same += [{"train.optimizer.prodigy.d_coef": 2}, {"train.timesteps.shift": 3}]  # 3 is this checkpoint's own.
     assert {key(each) for each in same} == {key({}, rows.assign(path="moved"))} == {key({})}
+    assert key({"train.precision": "bf16"}) == key({"train.precision": "bf16", "train.loss_scale": 8})
     cosine, prodigy = {"train.schedule.name": "cosine"}, {"train.optimizer.name": "prodigy"}
     others = [{}, {"seed": 1}, {"train.run_tag": "b"}, {"train.optimizer.lr": 0.1}, {"train.loss_scale": 8}, LORA]
     others += [cosine, cosine | {"train.steps": 9}, prodigy, prodigy | {"train.optimizer.prodigy.d_coef": 2}]
@@ -76,6 +80,22 @@ def test_pre_training_moves_on_to_other_buckets_with_its_optimizer(bench, tmp_pa
     assert_same_run(taken, bench.train(larger | on("zero1", 3), latents, fresh=False), 1e-4)
     with pytest.raises(AssertionError):
         assert_same_run(taken, bench.train(larger | {"train.init_optimizer": False}, latents, fresh=False), 1e-4)
+
+
+def test_a_lora_that_may_mean_something_else_here_draws_a_word(bench, capsys):
+    def told(bench, origin):
+        bench.train(LORA | STILL | {"train.init_from": origin}, fresh=False)
+        return capsys.readouterr().out
+
+    earlier = bench.train(LORA)
+    [checkpoint] = bench.checkpoints()
+    assert "check that it was trained at 6" in told(bench, earlier / "weights")
+    assert "other weights" not in told(bench, checkpoint)
+    other = shutil.copytree(bench.model, bench.folder())
+    tiny_transformer(seed=1).save_pretrained(other / "transformer")
+    project = bench.project({"model.name": other})
+    elsewhere = replace(bench, model=other, identity=identify(project.model, project.store))
+    assert "trained on other weights" in told(elsewhere, checkpoint)
 
 
 def test_a_start_that_cannot_work_is_refused(bench):

@@ -41,6 +41,7 @@ def test_runs_never_hold_the_same_gpu_and_a_killed_one_frees_its_own(tmp_path, c
     ("how", "kind", "message"),
     [
         ("plain", ReelmillError, "^the real cause$"),
+        ("stuck at exit", ReelmillError, "^the real cause$"),
         ("bug", RuntimeError, "ZeroDivisionError: the real cause"),
         ("stopped early", KeyboardInterrupt, "before the ranks met"),
         ("killed", ReelmillError, "rank 1 was ended by SIGKILL"),

@@ -4,23 +4,28 @@ import functools
 import io
 from contextlib import redirect_stdout
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
 from diffusers import WanTransformer3DModel
 from torch._dynamo.utils import counters
 from torch.distributed.tensor import DTensor
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from pipeline_lib.bench.cases import real_spec
 from pipeline_lib.fileio import read_json
 from pipeline_lib.media.read import read_all
 from pipeline_lib.models.wan.denoiser import WanDenoiser
 from pipeline_lib.parallel.launch import launch
-from pipeline_lib.parallel.plugins import choose_plugin
+from pipeline_lib.parallel.plugins import choose_plugin, inference_plugin
 from pipeline_lib.parallel.sequence import Ulysses
 from pipeline_lib.training.ema import Ema
 from pipeline_lib.training.loop import run_steps
 from pipeline_lib.training.model import placed_model
+from tests.support.tiny_wan import tiny_transformer
 from tests.support.training import LORA, METHODS, assert_same_run, log_of, on, weights_of
 
 CPU = torch.device("cpu")
@@ -31,8 +36,8 @@ LAYOUTS = [
     ("zero2-seq", 4, 2),
     ("zero2-seq", 3, 3),
 ]
-# Every step is clipped, and the buckets are so small that gradients are sent in many parts.
-DEMANDING = {"train.optimizer.weight_decay": 0.1, "train.max_grad_norm": 0.01, "runtime.zero.reduce_bucket_size": 500}
+# The buckets are so small that gradients are sent in many parts.
+DEMANDING = {"train.optimizer.weight_decay": 0.1, "runtime.zero.reduce_bucket_size": 500}
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +51,6 @@ def alone(bench):
 def test_each_plugin_trains_the_model_that_one_process_does(bench, alone, method, layout):
     expected = alone(method | DEMANDING)
     assert log_of(expected).samples.nunique() > 1
-    assert log_of(expected).grad_norm.min() > 0.01
     assert set(weights_of(expected)) == {"raw", "ema"}
     assert_same_run(expected, bench.train(method | DEMANDING | on(*layout)), 1e-4)
     logs = [path.read_text() for path in bench.root.glob("data/store/runs/*/logs/*")]
@@ -54,9 +58,11 @@ def test_each_plugin_trains_the_model_that_one_process_does(bench, alone, method
 
 
 @pytest.mark.parametrize("plugin", ["ddp", "fsdp2", "zero1", "zero2"])
-def test_ranks_with_unequal_numbers_of_passes_stay_in_step(bench, alone, plugin):
+def test_ranks_with_unequal_numbers_of_passes_stay_in_step_and_clip_alike(bench, alone, plugin):
+    clipped = DEMANDING | {"train.max_grad_norm": 0.3}
     split = on(plugin, 3) | {"runtime.max_batch": 1, "runtime.activation_checkpointing": True}
-    assert_same_run(alone(DEMANDING), bench.train(DEMANDING | split | {"runtime.evaluate_every": 2}), 1e-4)
+    assert log_of(alone(clipped)).grad_norm.min() > 0.3
+    assert_same_run(alone(clipped), bench.train(clipped | split | {"runtime.evaluate_every": 2}), 1e-4)
 
 
 def run_compiled_steps(worker, job):
@@ -92,11 +98,45 @@ def test_mixed_precision_follows_fp32_and_keeps_fp32_weights(bench, alone, metho
         assert (found - wanted).norm() < drift * (wanted - before).norm()
 
 
-def test_an_fp16_overflow_halves_the_loss_scale_on_every_rank(bench):
-    settings = {"train.precision": "fp16", "train.loss_scale": 2**24, "train.steps": 12}
-    skipped = log_of(bench.train(settings | on("zero2", 2))).grad_norm.map(lambda norm: not norm < 1e30).sum()
-    assert 0 < skipped < 12
-    assert bench.meta()["optimizer"]["loss_scale"]["value"] == 2**24 / 2**skipped
+@pytest.mark.parametrize("layout", [("zero2", 3), ("fsdp2", 3)], ids=str)
+def test_fp16_overflows_at_the_steps_that_one_process_does_and_halves_the_scale(bench, alone, layout):
+    settings = {"train.precision": "fp16", "train.loss_scale": 2**23, "train.steps": 8}
+    expected, found = (
+        ~np.isfinite(log_of(run).grad_norm) for run in (alone(settings), bench.train(settings | on(*layout)))
+    )
+    assert found.tolist() == expected.tolist()
+    assert 0 < found.sum() < 8
+    assert bench.meta()["optimizer"]["loss_scale"]["value"] == 2**23 / 2 ** found.sum()
+
+
+@pytest.mark.parametrize("plugin", ["zero1", "zero2"])
+def test_many_passes_in_bf16_are_summed_in_fp32(bench, alone, plugin):
+    settings = {"train.precision": "bf16", "train.batches_per_step": 100, "train.steps": 1, "runtime.max_batch": 1}
+    [expected], [found] = log_of(alone(settings)).grad_norm, log_of(bench.train(settings | on(plugin, 1))).grad_norm
+    assert found == pytest.approx(expected, rel=2e-3)
+
+
+def test_a_pass_in_bf16_keeps_no_rounded_copy_of_the_model():
+    denoiser, live = WanDenoiser(tiny_transformer(), CPU, torch.bfloat16, None), []
+    first_weight, copies = denoiser.blocks[0].attn1.to_q.weight, []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), options=None):
+            result = function(*arguments, **(options or {}))
+            if function is torch.ops.aten._to_copy.default and arguments[0] is first_weight:
+                copies.append(StorageWeakRef(result.untyped_storage()))
+            return result
+
+    denoiser.blocks[-1].register_forward_hook(lambda *_: live.extend(not each.expired() for each in copies))
+    with torch.no_grad(), Watch():
+        denoiser.module(torch.randn(1, 16, 1, 4, 4), torch.ones(1), torch.randn(1, 5, 16))
+    assert live == [False]
+
+
+def test_evaluation_shards_a_model_that_would_crowd_one_device(bench):
+    params, spec = bench.project(on("zero2", 2)).params, real_spec()
+    assert spec.block_weights == pytest.approx(1.4e9, rel=0.02)
+    assert [inference_plugin(params, spec, 2, gigabytes * 1e9) for gigabytes in (8, 24)] == ["fsdp2", "single"]
 
 
 def test_auto_takes_zero2_where_it_can(bench, monkeypatch):

@@ -89,6 +89,8 @@ def test_a_non_finite_step_is_skipped_by_all_ranks_by_name_and_a_streak_stops_th
 def test_a_run_that_ends_diverged_is_no_success(bench):
     with pytest.raises(ReelmillError, match="diverged"):
         bench.train({"train.optimizer.lr": 1e9, "train.precision": "fp16", "train.steps": 12})
+    with pytest.raises(ReelmillError, match="nothing was trained"):
+        bench.train({"train.precision": "fp16", "train.loss_scale": 2**24, "train.steps": 2})
 
 
 @pytest.mark.parametrize("probability", [0, 0.3, 1])

@@ -17,7 +17,7 @@ from pipeline_lib.extraction.repair import with_repairs
 from pipeline_lib.fileio import write_json, write_text
 from pipeline_lib.media.read import read_all
 from pipeline_lib.models.identity import ModelIdentity
-from pipeline_lib.parallel.plugins import most_processes
+from pipeline_lib.parallel.plugins import inference_plugin, most_processes
 from pipeline_lib.parallel.team import claim_team
 from pipeline_lib.project import Project
 from pipeline_lib.training.held_out import HeldOut
@@ -59,12 +59,13 @@ def _measure(
     """The losses [base or trained, rows, levels], and the index of the samples."""
     samples = Samples(project, latents, identity)
     (folder / "samples").mkdir(parents=True, exist_ok=True)
-    job = EvaluationJob(project, identity, held_out, samples, weights.absolute(), folder.absolute())
     shares = max(1, len(held_out.passes), len(samples.batches))
     runtime = project.params.runtime
     most = sys.maxsize if runtime.plugin == "fsdp2" else most_processes(project.params, shares)
     with claim_team(runtime, project.store, most) as team:
         say(f"Evaluating on {team.description}")
+        plugin = inference_plugin(project.params, project.model.spec, team.size, team.device_bytes)
+        job = EvaluationJob(project, identity, held_out, samples, weights.absolute(), folder.absolute(), plugin)
         losses = np.sum(team.run(evaluate_share, [job] * team.size), axis=0)
     return losses, samples.finish(folder)
 

@@ -17,7 +17,6 @@ from pipeline_lib.models.identity import ModelIdentity
 from pipeline_lib.models.precision import encoding_dtype
 from pipeline_lib.models.registry import open_family
 from pipeline_lib.parallel.devices import free_gpu_memory
-from pipeline_lib.parallel.plugins import inference_plugin
 from pipeline_lib.parallel.worker import Worker
 from pipeline_lib.project import Project
 from pipeline_lib.training.held_out import HeldOut, Turns
@@ -33,6 +32,7 @@ class EvaluationJob:
     samples: Samples
     weights: Path
     folder: Path
+    plugin: str
 
 
 def evaluate_share(worker: Worker, job: EvaluationJob) -> np.ndarray:
@@ -47,7 +47,7 @@ def evaluate_share(worker: Worker, job: EvaluationJob) -> np.ndarray:
 
 def _run_transformer(worker: Worker, job: EvaluationJob) -> tuple[np.ndarray, dict[Request, Tensor]]:
     params, family, leads = job.project.params, open_family(job.project.model), worker.rank == 0
-    with placed_model(job.project, job.identity, worker, inference_plugin(params, worker.world_size)) as plugin:
+    with placed_model(job.project, job.identity, worker, job.plugin) as plugin:
         turns = Turns(worker.rank, worker.world_size, plugin.lock_step)
 
         def measure(label: str) -> np.ndarray:

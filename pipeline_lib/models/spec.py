@@ -31,6 +31,10 @@ class ModelSpec:
     def size_multiple(self) -> int:
         return self.pixel_stride * self.patch
 
+    @property
+    def block_weights(self) -> int:
+        return self.layers * self.width * (8 * self.width + 2 * self.ffn_dim)
+
     def latent_shape(self, frames: int, height: int, width: int) -> tuple[int, int, int, int]:
         """Channels, frames, height, width."""
         latent_frames = (frames - 1) // self.frame_stride + 1

@@ -1,6 +1,7 @@
 """Choose the devices of this machine for a stage."""
 
 import gc
+import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Literal
@@ -47,6 +48,11 @@ def lease_gpus(least: int, most: int) -> AbstractContextManager[list[int]]:
     # By UUID, since an index means another card under another CUDA_VISIBLE_DEVICES.
     indexes = range(torch.cuda.device_count())
     return lease([str(torch.cuda.get_device_properties(index).uuid) for index in indexes], least, most)
+
+
+def smallest_gpu_bytes() -> float:
+    indexes = range(torch.cuda.device_count())
+    return min((torch.cuda.get_device_properties(index).total_memory for index in indexes), default=math.inf)
 
 
 def free_gpu_memory() -> None:

@@ -1,5 +1,6 @@
 """Run a function once per device on this machine."""
 
+import math
 import multiprocessing
 import multiprocessing.resource_tracker
 import os
@@ -14,7 +15,8 @@ from typing import Any
 import torch
 
 from pipeline_lib.console import quiet_libraries
-from pipeline_lib.lifetime import STOP_SIGNALS, Stop, deferred_stop, stop_with, usable_cores
+from pipeline_lib.errors import ReelmillError
+from pipeline_lib.lifetime import SECONDS_TO_SAVE, STOP_SIGNALS, Stop, deferred_stop, stop_with, usable_cores
 from pipeline_lib.parallel.meeting import Meeting
 from pipeline_lib.parallel.worker import Work, Worker
 
@@ -25,7 +27,7 @@ def launch(work: Work, jobs: Sequence[object], devices: Sequence[torch.device]) 
     """Each rank's result. If any fails, the rest are ended and the first real error is raised."""
     if len(devices) == 1:
         return [work(Worker(0, 1, devices[0]), jobs[0])]
-    with tempfile.TemporaryDirectory(prefix="reelmill-") as name, deferred_stop() as stop:
+    with tempfile.TemporaryDirectory(prefix="reelmill-") as name, deferred_stop(announced=True) as stop:
         meeting = Meeting(Path(name))
         meeting.post(work, jobs)
         processes: list[BaseProcess] = []
@@ -62,18 +64,22 @@ def _run(meeting: Meeting, worker: Worker, launcher_pid: int) -> None:
     quiet_libraries()
     stop_with(launcher_pid)
     torch.set_num_threads(max(1, min(torch.get_num_threads(), usable_cores() // worker.neighbours)))
-    raise SystemExit(meeting.attend(worker))
+    meeting.attend(worker)
 
 
 def _wait(processes: list[BaseProcess], stop: Stop) -> dict[int, int]:
     """Until all have finished or one has failed. Returns the exit codes at that moment."""
-    passed_on = False
+    deadline = math.inf
     while True:
         codes = {rank: code for rank, process in enumerate(processes) if (code := process.exitcode) is not None}
         if any(codes.values()) or len(codes) == len(processes):
             return codes
-        if stop.asked and not passed_on:
-            passed_on = True
+        if time.monotonic() > deadline:
+            raise ReelmillError(
+                "the workers did not stop in time, and were killed. Run again to go on from what was saved."
+            )
+        if stop.asked and deadline == math.inf:
+            deadline = time.monotonic() + SECONDS_TO_SAVE
             for process in processes:
                 process.terminate()  # SIGTERM, on which a worker saves and leaves.
         time.sleep(0.05)

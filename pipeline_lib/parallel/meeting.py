@@ -1,5 +1,6 @@
 """The folder through which workers get their jobs and leave their results or errors."""
 
+import os
 import pickle
 import signal
 import sys
@@ -9,10 +10,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
+from pipeline_lib.console import outlast_the_terminal
 from pipeline_lib.errors import ReelmillError, explain_os_error
 from pipeline_lib.fileio import atomic
 from pipeline_lib.lifetime import STOP_SIGNALS, interrupt_once, on_stop
@@ -37,8 +39,10 @@ class Meeting:
             self._write(f"job-{rank}", jobs[rank])
         self._write("work", (work, holders))
 
-    def attend(self, worker: Worker) -> int:
-        """Do a rank's job, in a process of its own. Returns its exit status."""
+    def attend(self, worker: Worker) -> NoReturn:
+        """Do a rank's job, in a process of its own, and end that process."""
+        outlast_the_terminal()
+        status = 0
         try:
             on_stop(interrupt_once)  # Ctrl-C reaches a worker twice: from the terminal, and from its parent.
             if worker.device.type == "cuda":
@@ -50,8 +54,9 @@ class Meeting:
         except (Exception, KeyboardInterrupt) as error:
             on_stop(signal.SIG_IGN)
             self._leave_error(worker.rank, error)
-            return 1
-        return 0
+            status = 1
+        sys.stdout.flush()
+        os._exit(status)  # After an error, tearing down a process group can hang.
 
     def results(self, world_size: int) -> list[Any]:
         return [self._read(f"result-{rank}") for rank in range(world_size)]

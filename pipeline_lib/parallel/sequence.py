@@ -11,6 +11,8 @@ import torch.distributed
 from torch import Tensor
 from torch.nn import functional
 
+from pipeline_lib.parallel.worker import COLLECTIVE_TIMEOUT
+
 _groups: dict[int, Any] = {}  # by size, since an operator takes only plain values
 
 
@@ -34,7 +36,7 @@ class Ulysses:
     """A `SequenceGroup` of `size` neighbouring ranks. Every rank must make one at the same time."""
 
     def __init__(self, size: int) -> None:
-        _groups[size], _ = torch.distributed.new_subgroups(size)
+        _groups[size], _ = torch.distributed.new_subgroups(size, timeout=COLLECTIVE_TIMEOUT)
         self._size, self._place = size, torch.distributed.get_rank() % size
 
     def split(self, whole_bn: Tensor) -> Tensor:

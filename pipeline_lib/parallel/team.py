@@ -12,7 +12,7 @@ from pipeline_lib.config.schema import Runtime
 from pipeline_lib.console import count
 from pipeline_lib.parallel.cluster.head import connect
 from pipeline_lib.parallel.cluster.routes import routes_to
-from pipeline_lib.parallel.devices import claim_devices, describe
+from pipeline_lib.parallel.devices import claim_devices, describe, smallest_gpu_bytes
 from pipeline_lib.parallel.launch import launch
 from pipeline_lib.parallel.worker import Work
 from pipeline_lib.store import Store
@@ -22,6 +22,7 @@ from pipeline_lib.store import Store
 class Team:
     size: int
     gpus: int  # that the machines have, used or not
+    device_bytes: float  # of the smallest GPU; infinite without one
     description: str
     run: Callable[[Work, Sequence[object]], list[Any]]
     """Once: one job per rank -> one result per rank."""
@@ -34,8 +35,10 @@ def claim_team(runtime: Runtime, store: Store, most: int, multiple: int = 1) -> 
         with connect(routes, store, runtime.processes, most, multiple) as cluster:
             size, used = sum(cluster.processes), sum(map(bool, cluster.processes))
             description = f"{describe(size, cluster.gpus)} on {count(used, 'node')}"
-            yield Team(size, cluster.gpus, description, cluster.run)
+            yield Team(size, cluster.gpus, cluster.device_bytes, description, cluster.run)
     else:
         with claim_devices(runtime.processes, most, multiple) as devices:
             gpus = torch.cuda.device_count()
-            yield Team(len(devices), gpus, describe(len(devices), gpus), partial(launch, devices=devices))
+            yield Team(
+                len(devices), gpus, smallest_gpu_bytes(), describe(len(devices), gpus), partial(launch, devices=devices)
+            )

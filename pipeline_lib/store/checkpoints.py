@@ -34,7 +34,9 @@ class Checkpoint:
                 return cls(folder, _from_version_1(meta, folder))
         except (FileNotFoundError, ReelmillError, KeyError, TypeError, ValueError):
             return None
-        if checksum != digest(meta) and version in (1, FORMAT_VERSION):
+        # A later format may have another kind of checksum, but the number itself may be what is damaged.
+        is_ours = version in (1, FORMAT_VERSION) or checksum == digest(meta | {"format_version": FORMAT_VERSION})
+        if is_ours and checksum != digest(meta):
             return None
         check_format(folder, version, FORMAT_VERSION)
         return cls(folder, meta)
@@ -106,4 +108,4 @@ def _from_version_1(meta: dict[str, Any], folder: Path) -> dict[str, Any]:
     old = meta["loss_scale"]
     scale = {"value": old["scale"], "calm_steps": old["_growth_tracker"]} if old else None
     optimizer = {"updates": updates, "loss_scale": scale, "scalars": {}, "ema_age": meta["step"]}
-    return meta | {"optimizer": optimizer, "held_out": None, "settings": {"train.optimizer.name": "adamw"}}
+    return meta | {"optimizer": optimizer, "settings": {"train.optimizer.name": "adamw"}}

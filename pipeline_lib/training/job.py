@@ -1,6 +1,7 @@
 """What each training process is given."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from pipeline_lib.models.identity import ModelIdentity
 from pipeline_lib.project import Project
 from pipeline_lib.store.checkpoints import Checkpoint
 from pipeline_lib.training.held_out import HeldOut
+from pipeline_lib.training.scores import Scores
 
 DIVERGENCE_FIX = "Lower train.optimizer.lr, or set train.precision to bf16 or fp32."
 
@@ -23,12 +25,17 @@ class TrainingJob:
     empty_text_key: str
     run_folder: Path
     log_file: Path
-    labels: dict[str, Any]  # kept in each checkpoint: the code's hash and the settings
+    labels: dict[str, Any]  # kept in each checkpoint: the code's hash, the base model's, and the settings
     resume: Checkpoint | None = None
+    unmeasured: bool = False  # whether a stop came before the held-out loss of that checkpoint
 
     @property
     def steps_done(self) -> int:
         return self.resume.step if self.resume else 0
+
+    @cached_property
+    def scores(self) -> Scores:
+        return Scores(self.run_folder, self.held_out.key)
 
     @property
     def workers_lock(self) -> Path:
@@ -43,4 +50,6 @@ class TrainingJob:
 
     def evaluates_at(self, step: int) -> bool:
         every = self.project.params.runtime.evaluate_every
-        return bool(every and self.evaluates and (step % every == 0 or step == self.project.params.train.steps))
+        return bool(
+            step and every and self.evaluates and (step % every == 0 or step == self.project.params.train.steps)
+        )

@@ -38,9 +38,6 @@ class Journal(ExitStack):
         if aloud:
             say(message)
 
-    def note_held_out(self, step: int, loss: float) -> None:
-        self.note(f"Step {step:,}: held-out loss {loss:.4f}", aloud=self._rank == 0)
-
     def record(self, step: int, loss: float, lr: float, grad_norm: float, epoch: int, samples: int) -> None:
         if self._rank == 0:
             self.csv_lines.append(f"{step},{loss:.8g},{lr:.8g},{grad_norm:.8g},{epoch},{samples}\n")

@@ -94,7 +94,7 @@ def _unused(train: Train) -> dict[str, Any]:
         "masks": True,  # `identity` alone is 1, whatever it says.
         "steps": train.schedule.name == "constant",
         "lora": train.method != "lora",
-        "loss_scale": train.loss_scale == Train().loss_scale,
+        "loss_scale": train.loss_scale == Train().loss_scale or train.precision in ("fp32", "bf16"),
         "optimizer": train.optimizer.name != "prodigy" and {"prodigy"},
         **dict.fromkeys(("init_from", "init_optimizer", "init_ema"), train.init_from is None),
     }

@@ -9,10 +9,9 @@ from torch import Tensor
 from pipeline_lib.console import printable
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.fileio import locked
-from pipeline_lib.lifetime import deferred_stop
+from pipeline_lib.lifetime import Stop, deferred_stop
 from pipeline_lib.parallel.worker import Worker
 from pipeline_lib.sampling.steps import StepStream
-from pipeline_lib.store.checkpoints import Checkpoints
 from pipeline_lib.training.batches import filler
 from pipeline_lib.training.feed import Feed, LoadedStep
 from pipeline_lib.training.job import DIVERGENCE_FIX, TrainingJob
@@ -34,11 +33,13 @@ def run_steps(worker: Worker, job: TrainingJob) -> BaseException | None:
     ):
         feed = Feed(project, job.rows, job.empty_text_key, stream, state.turns.group, state.turns.groups)
         with (
-            deferred_stop() as stop,
+            deferred_stop(announced=worker.rendezvous is None) as stop,
             Journal(job, worker.rank, f"Training {state.description}") as journal,
-            Saver(Checkpoints(job.run_folder), worker, runtime.keep_checkpoints, state.plugin.sharded) as saver,
+            Saver(job, worker, state.plugin.sharded) as saver,
             closing(feed.steps(state.position, train.steps - job.steps_done)) as steps,
         ):
+            if job.unmeasured and not _measure(job.steps_done, state, saver, journal, stop):
+                return KeyboardInterrupt()
             skips = 0
             for step, loaded in enumerate(steps, job.steps_done + 1):
                 losses = _accumulate(loaded, state)
@@ -53,17 +54,30 @@ def run_steps(worker: Worker, job: TrainingJob) -> BaseException | None:
                 state.position = loaded.after
                 if skips:
                     _report_skip(step, skips, loss, losses, loaded, state, journal)
-                if job.evaluates_at(step) and not stopping:
-                    journal.note_held_out(step, state.evaluate(step))
 
                 saver.check()
-                if stopping or step % runtime.checkpoint_every == 0 or step in (train.steps, state.scores.best_step):
+                if stopping or step % runtime.checkpoint_every == 0 or step == train.steps or job.evaluates_at(step):
                     saver.save(state.snapshot(step, "".join(journal.csv_lines)))
+                if job.evaluates_at(step) and not stopping and not _measure(step, state, saver, journal, stop):
+                    stopping, reason = True, KeyboardInterrupt()
                 if stopping:
                     saver.wait()
                     journal.note(f"Saved step {step}", aloud=worker.rank == 0)
                     return reason
     return None
+
+
+def _measure(step: int, state: TrainingState, saver: Saver, journal: Journal, stop: Stop) -> bool:
+    """Score a step whose checkpoint is on its way. Returns False if a stop cut that short."""
+    try:
+        loss = state.evaluate(stop)
+    except KeyboardInterrupt:
+        return False
+    saver.wait()
+    journal.note(f"Step {step:,}: held-out loss {loss:.4f}", aloud=state.worker.rank == 0)
+    if state.worker.rank == 0:
+        state.job.scores.add(step, loss)
+    return True
 
 
 def _accumulate(loaded: LoadedStep, state: TrainingState) -> Tensor:
@@ -78,8 +92,8 @@ def _accumulate(loaded: LoadedStep, state: TrainingState) -> Tensor:
         counts = number <= len(loaded.batches)
         with plugin.one_pass(last=number == len(batches)):
             each = batch.losses(plugin.predict, state.objective, state.worker.device)
-            # Groups hold unequal numbers of samples, and the plugin takes the mean over groups.
-            state.optimizer.backward(each.sum() * (counts * state.turns.groups / loaded.samples))
+            # This rank's term of the mean, however many samples it holds. Those that share a sample share its term.
+            state.optimizer.backward(each.sum() * (counts / loaded.samples / project.params.runtime.sp_size))
         losses += [each.detach()] * counts
     return torch.cat(losses)
 

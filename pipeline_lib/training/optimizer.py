@@ -47,7 +47,7 @@ class Optimizer:
     """The same arithmetic under every plugin, on this rank's pieces."""
 
     def __init__(self, plugin: Plugin, train: Train, world_size: int, dtype: torch.dtype) -> None:
-        self._plugin, self._train = plugin, train
+        self._plugin, self._train, self._world_size = plugin, train, world_size
         self._copies = 1 if plugin.sharded else world_size
         self._rule = make_rule(plugin.masters, train.optimizer, among_ranks=plugin.sharded and world_size > 1)
         self._updates = 0
@@ -55,18 +55,19 @@ class Optimizer:
         self.ema = Ema(plugin.masters, train.ema)
 
     def backward(self, loss: Tensor) -> None:
+        """Of this rank's term of the step's loss, which is the sum over ranks."""
         self._plugin.backward(loss * self._scale)
 
     def squared_norm(self) -> Tensor:
         """This rank's term of the sum that is the squared norm of the gradient."""
         norms = torch._foreach_norm([each for each in self._plugin.gradients() if len(each)], 2, torch.float32)
-        return (torch.stack(norms).double() / self._scale).square().sum() / self._copies
+        return (torch.stack(norms).double() * self._to_true).square().sum() / self._copies
 
     def finish_step(self, step: int, loss: float, grad_norm: float) -> bool:
         """Update, unless either number is not finite. Returns whether it did."""
         finite = math.isfinite(loss) and math.isfinite(grad_norm)
         if finite:
-            factor = min(1.0, (self._train.max_grad_norm or math.inf) / (grad_norm + 1e-6)) / self._scale
+            factor = min(1.0, (self._train.max_grad_norm or math.inf) / (grad_norm + 1e-6)) * self._to_true
 
             def update(gradients: list[Tensor]) -> None:
                 if factor != 1:
@@ -102,3 +103,8 @@ class Optimizer:
     @property
     def _scale(self) -> float:
         return self.loss_scale.value if self.loss_scale else 1.0
+
+    @property
+    def _to_true(self) -> float:
+        """Plugins take the mean over ranks. Undone before the backward pass, that would make fp16 overflow sooner."""
+        return self._world_size / self._scale

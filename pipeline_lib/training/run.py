@@ -17,13 +17,13 @@ from pipeline_lib.parallel.plugins import most_processes
 from pipeline_lib.parallel.team import claim_team
 from pipeline_lib.project import Project
 from pipeline_lib.store.checkpoints import LOG, Checkpoint, Checkpoints
+from pipeline_lib.store.origin import Origin
 from pipeline_lib.tables import usable_rows
 from pipeline_lib.training.held_out import HeldOut
 from pipeline_lib.training.job import DIVERGENCE_FIX, TrainingJob
 from pipeline_lib.training.lineage import Lineage
 from pipeline_lib.training.loop import run_steps
 from pipeline_lib.training.saved import Saved
-from pipeline_lib.training.scores import Scores
 from pipeline_lib.training.weights import write_weights
 
 _DIVERGED_STEPS = 3
@@ -43,7 +43,7 @@ def train(project: Project, latents: pd.DataFrame, identity: ModelIdentity, fold
         caption_keys({""}, project, identity)[""],
         store.run_folder(key),
         (folder / LOG).absolute(),
-        {"code": code, "settings": lineage.settings},
+        {"code": code, "base": identity.transformer, "settings": lineage.settings},
     )
     with locked(store.lock_file(f"run-{key}"), f"Another process is training this same run ({key}); waiting for it."):
         with locked(job.workers_lock, "The workers of an earlier start of this run are saving; waiting for them."):
@@ -66,17 +66,30 @@ def _finish(job: TrainingJob) -> Checkpoint:
             say("That checkpoint was written by another version of the code.")
         if resume.step == steps:
             return resume
-    elif origin:
-        if origin.checkpoint and not origin.checkpoint.is_sound():
-            raise ReelmillError(f"{origin.folder} (train.init_from) is damaged. Give another of its checkpoints.")
-        say(f"Starting from {origin.folder}")
+    else:
+        if later := checkpoints.steps():
+            say(f"This run's earliest checkpoint, step {later[-1]:,}, is past train.steps, so it starts from step 0.")
+        if origin:
+            _announce_origin(job, origin)
     if job.evaluates:
         job.held_out.check_items()  # Later it would cost the steps since the last checkpoint.
-    _launch(replace(job, resume=resume))
+    unmeasured = bool(resume and job.evaluates_at(resume.step) and resume.step not in job.scores.losses)
+    _launch(replace(job, resume=resume, unmeasured=unmeasured))
     last = Checkpoint.read(checkpoints.folder_of(steps))
     if last is None:
         raise ReelmillError(f"{checkpoints.folder_of(steps)} was written but cannot be read. Run again.")
     return last
+
+
+def _announce_origin(job: TrainingJob, origin: Origin) -> None:
+    checkpoint, lora = origin.checkpoint, job.project.params.train.adapter
+    if checkpoint and not checkpoint.is_sound():
+        raise ReelmillError(f"{origin.folder} (train.init_from) is damaged. Give another of its checkpoints.")
+    say(f"Starting from {origin.folder}")
+    if lora and not (checkpoint and "base" in checkpoint.meta):
+        say(f"It does not record its base model or its alpha: check that it was trained at {lora.alpha:g}, as is set.")
+    elif lora and checkpoint and checkpoint.meta["base"] != job.identity.transformer:
+        say(f"That LoRA was trained on other weights than model.name's: {checkpoint.meta['settings']['model.name']}")
 
 
 def _launch(job: TrainingJob) -> None:
@@ -107,8 +120,8 @@ def _hand_over(checkpoint: Checkpoint, folder: Path) -> None:
 
 
 def _report_best(job: TrainingJob, last: Checkpoint) -> None:
-    scores = Scores.resumed(job.held_out.key, last)
-    if (best := scores.best_step) and best != last.step:
+    scores = job.scores
+    if (best := scores.best_of(Checkpoints(job.run_folder).steps(at_most=last.step))) and best != last.step:
         message = f"The held-out loss was lowest at step {best:,} ({scores.losses[best]:.4f}), whose checkpoint is kept"
         constant = job.project.params.train.schedule.name == "constant"
         say(message + (f"; train.steps: {best} exports it without training." if constant else "."))
@@ -119,5 +132,11 @@ def _report_skips(log: pd.DataFrame) -> None:
     lost = ~np.isfinite(log["loss"])
     if len(log) > 1 and lost.tail(_DIVERGED_STEPS).all():
         raise ReelmillError(f"training diverged: the loss of its last steps is not finite. {DIVERGENCE_FIX}")
-    if skipped := int((~np.isfinite(log["grad_norm"])).sum()):
+    skipped = int((~np.isfinite(log["grad_norm"])).sum())
+    if skipped == len(log):
+        raise ReelmillError(
+            "every step was skipped for a loss or gradient that is not finite, so nothing was trained. "
+            "Raise train.steps or, under fp16, lower train.loss_scale."
+        )
+    if skipped:
         say(f"{skipped:,} of the steps were skipped for a loss or gradient that is not finite; see log.csv.")

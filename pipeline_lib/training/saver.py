@@ -14,6 +14,7 @@ from pipeline_lib.hashing import file_sha256
 from pipeline_lib.parallel.pieces import Piece, Pieces
 from pipeline_lib.parallel.worker import COLLECTIVE_TIMEOUT, Worker
 from pipeline_lib.store.checkpoints import LOG, Checkpoints
+from pipeline_lib.training.job import TrainingJob
 from pipeline_lib.training.shards import write_shards
 
 _SECONDS_AFTER_AN_ERROR = 10
@@ -24,14 +25,13 @@ class Snapshot:
     pieces: Iterable[tuple[str, Piece]]  # live, and copied as they come
     meta: dict[str, Any]
     log: str
-    best_step: int | None
 
 
 class Saver:
     """Every rank has one, and calls `save` at the same steps. At most one checkpoint is on its way at a time."""
 
-    def __init__(self, checkpoints: Checkpoints, worker: Worker, keep: int, sharded: bool) -> None:
-        self._checkpoints, self._worker, self._keep, self._sharded = checkpoints, worker, keep, sharded
+    def __init__(self, job: TrainingJob, worker: Worker, sharded: bool) -> None:
+        self._job, self._checkpoints, self._worker, self._sharded = job, Checkpoints(job.run_folder), worker, sharded
         # A group of its own, since its messages would otherwise cross those of the training steps.
         alone = worker.world_size == 1
         self._group: Any = None if alone else torch.distributed.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
@@ -92,7 +92,9 @@ class Saver:
             if leads:
                 remove(partial)
         if leads:  # Older ones go only now that this one is safe.
-            self._checkpoints.prune(step, self._keep, spared=[snapshot.best_step or 0])
+            best = self._job.scores.worth_keeping(self._checkpoints.steps())
+            self._checkpoints.prune(step, self._job.project.params.runtime.keep_checkpoints, spared=best)
+        self._from_first(None)  # A rank that left earlier would have its launcher end the first, in mid-commit.
 
     def _from_first(self, value: Any) -> Any:
         box = [value]

@@ -1,30 +1,51 @@
 """A run's held-out losses so far, which tell its best checkpoint."""
 
 import math
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
 
-from pipeline_lib.store.checkpoints import Checkpoint
+from pipeline_lib.errors import ReelmillError
+from pipeline_lib.fileio import read_json, write_json
+
+FORMAT_VERSION = 1
 
 
-@dataclass
+@dataclass(frozen=True)
 class Scores:
-    key: str  # of what they were measured on
-    losses: dict[int, float] = field(default_factory=dict)  # by step
+    """Kept beside the checkpoints, so that a step can be saved before it is measured."""
 
-    @classmethod
-    def resumed(cls, key: str, checkpoint: Checkpoint | None) -> "Scores":
-        """Those that were measured on something else are dropped, since they do not compare."""
-        saved = checkpoint.meta["held_out"] if checkpoint else None
-        return cls(key, dict(saved["losses"]) if saved and saved["key"] == key else {})
+    run_folder: Path
+    key: str  # of what they are measured on; losses under other keys do not compare
+
+    @property
+    def losses(self) -> dict[int, float]:
+        """By step."""
+        return self._by_key().get(self.key, {})
 
     def add(self, step: int, loss: float) -> None:
         if math.isfinite(loss):
-            self.losses[step] = loss
+            losses = self._by_key() | {self.key: self.losses | {step: loss}}
+            write_json(self._file, {"format_version": FORMAT_VERSION, "losses": losses})
+
+    def best_of(self, steps: Collection[int]) -> int | None:
+        return _best(self.losses, steps)
+
+    def worth_keeping(self, steps: Collection[int]) -> set[int]:
+        """The best under every key, so that an edit to `evaluate` deletes nothing."""
+        return {step for losses in self._by_key().values() if (step := _best(losses, steps))}
 
     @property
-    def best_step(self) -> int | None:
-        return min(self.losses, key=self.losses.__getitem__, default=None)
+    def _file(self) -> Path:
+        return self.run_folder / "held_out.json"
 
-    def meta(self) -> dict[str, Any]:
-        return {"key": self.key, "losses": list(self.losses.items())}
+    def _by_key(self) -> dict[str, dict[int, float]]:
+        with suppress(FileNotFoundError, ReelmillError, KeyError, ValueError):  # Training can go on without them.
+            saved = read_json(self._file)["losses"]
+            return {key: {int(step): loss for step, loss in losses.items()} for key, losses in saved.items()}
+        return {}
+
+
+def _best(losses: dict[int, float], steps: Collection[int]) -> int | None:
+    return min(sorted(losses.keys() & set(steps)), key=losses.__getitem__, default=None)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from pipeline_lib.lifetime import Stop
 from pipeline_lib.models.compiling import worth_compiling
 from pipeline_lib.models.precision import dtype_name, training_dtype
 from pipeline_lib.models.protocols import Objective
@@ -22,7 +23,6 @@ from pipeline_lib.training.model import placed_model
 from pipeline_lib.training.optimizer import Optimizer
 from pipeline_lib.training.saved import Saved
 from pipeline_lib.training.saver import Snapshot
-from pipeline_lib.training.scores import Scores
 from pipeline_lib.training.weights import check_fit
 
 _SMALL_ACTIVATIONS_BYTES = 2**30
@@ -37,22 +37,28 @@ class TrainingState:
     objective: Objective
     optimizer: Optimizer
     description: str
-    scores: Scores
     position: Position
 
     @property
     def turns(self) -> Turns:
         sp_size = self.job.project.params.runtime.sp_size
-        return Turns(self.worker.rank // sp_size, self.worker.world_size // sp_size, self.plugin.lock_step)
+        return Turns(self.worker.rank // sp_size, self.worker.world_size // sp_size, lock_step=True)
 
-    def evaluate(self, step: int) -> float:
-        """The held-out loss of the weights that would be exported. Every rank must call it."""
+    def evaluate(self, stop: Stop) -> float:
+        """The held-out loss of the weights that would be exported. Every rank must call it.
+
+        It can take many minutes, so on a stop all ranks raise `KeyboardInterrupt` after the same pass.
+        """
         params, device = self.job.project.params, self.worker.device
+
+        def heed_stop() -> None:
+            if self.worker.total(torch.tensor(float(stop.asked), device=device)).item():
+                raise KeyboardInterrupt
+
         with self.optimizer.ema.in_use(self.plugin) if params.exports_ema else nullcontext():
-            losses = self.job.held_out.losses(self.plugin.denoiser.module, self.objective, device, self.turns)
-        loss = self.worker.total(torch.tensor(losses.mean(), device=device)).item() / params.runtime.sp_size
-        self.scores.add(step, loss)
-        return loss
+            predict = self.plugin.denoiser.module
+            losses = self.job.held_out.losses(predict, self.objective, device, self.turns, heed_stop)
+        return self.worker.total(torch.tensor(losses.mean(), device=device)).item() / params.runtime.sp_size
 
     def snapshot(self, step: int, log: str) -> Snapshot:
         meta = {
@@ -60,9 +66,8 @@ class TrainingState:
             "final": step == self.job.project.params.train.steps,
             "position": self.position._asdict(),
             "optimizer": self.optimizer.meta(),
-            "held_out": self.scores.meta(),
         }
-        return Snapshot(self.optimizer.pieces(), meta | self.job.labels, log, self.scores.best_step)
+        return Snapshot(self.optimizer.pieces(), meta | self.job.labels, log)
 
     def resume(self, checkpoint: Checkpoint) -> None:
         self._take(Origin(checkpoint.folder, checkpoint), "Change train.run_tag.", ema=True, optimizer=True)
@@ -99,8 +104,7 @@ def training_state(job: TrainingJob, worker: Worker, stream: StepStream) -> Iter
             f"{', activation checkpointing' * checkpointed}, plugin {name}{f' (auto: {why})' * bool(why)}"
         )
         objective, optimizer = open_family(project.model).objective, Optimizer(plugin, train, worker.world_size, dtype)
-        scores = Scores.resumed(job.held_out.key, job.resume)
-        state = TrainingState(job, worker, plugin, objective, optimizer, description, scores, Position())
+        state = TrainingState(job, worker, plugin, objective, optimizer, description, Position())
         if job.resume:
             state.resume(job.resume)
         elif project.origin:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 import time
 
 import torch
@@ -19,7 +20,9 @@ def fail_on_the_second_rank(worker, how):
                 if how == "node lost":
                     os.kill(os.getppid(), signal.SIGKILL)
                 os.kill(os.getpid(), signal.SIGKILL)
-            raise (ReelmillError if how == "plain" else ZeroDivisionError)("the real cause")
+            if how == "stuck at exit":  # As a process group's teardown can be.
+                threading.Thread(target=time.sleep, args=(600,)).start()
+            raise (ReelmillError if how != "bug" else ZeroDivisionError)("the real cause")
         if how == "bug":  # Under NCCL the others neither notice nor heed SIGTERM.
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             time.sleep(600)

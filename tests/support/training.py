@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from pipeline_lib.evaluation.evaluate import evaluate
 from pipeline_lib.extraction.extract import extract
 from pipeline_lib.extraction.jobs import caption_keys
+from pipeline_lib.fileio import read_json
 from pipeline_lib.sampling.steps import Position, StepStream
 from pipeline_lib.store.checkpoints import Checkpoint
 from pipeline_lib.tables import usable_rows
@@ -73,6 +74,15 @@ class Bench:
 
     def saved_steps(self):
         return [int(each.name[5:]) for each in self.checkpoints()]
+
+    def scores(self):
+        files = self.root.glob("data/store/runs/*/held_out.json")
+        return {
+            int(step): loss
+            for file in files
+            for each in read_json(file)["losses"].values()
+            for step, loss in each.items()
+        }
 
     def lose_last_checkpoint(self):
         shutil.rmtree(self.checkpoints()[-1])

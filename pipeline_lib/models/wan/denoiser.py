@@ -26,7 +26,8 @@ class _Module(nn.Module):
         self.transformer, self._dtype = transformer, dtype
 
     def forward(self, noisy: Tensor, timestep: Tensor, text: Tensor) -> Tensor:
-        with torch.autocast(noisy.device.type, self._dtype, enabled=self._dtype != torch.float32):
+        # Its cache would hold a rounded copy of every weight until the pass ends, even of a sharded model.
+        with torch.autocast(noisy.device.type, self._dtype, self._dtype != torch.float32, cache_enabled=False):
             return self.transformer(noisy.to(self._dtype), timestep, text.to(self._dtype)).sample.float()
 
 

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import queue
 import signal
 import socket
 import sys
@@ -23,7 +24,7 @@ from pipeline_lib.hashing import digest, file_sha256
 from pipeline_lib.lifetime import SECONDS_TO_SAVE, on_stop, usable_cores
 from pipeline_lib.parallel.cluster import rank
 from pipeline_lib.parallel.cluster.line import Line
-from pipeline_lib.parallel.devices import lease_gpus
+from pipeline_lib.parallel.devices import lease_gpus, smallest_gpu_bytes
 from pipeline_lib.parallel.meeting import Meeting
 from pipeline_lib.parallel.worker import COLLECTIVE_TIMEOUT
 
@@ -44,53 +45,57 @@ class _Agent:
         self._deadline: float | None = None  # once asked to stop
         self._spared: set[int] = set()  # ranks that were running when told to end, and so are not to blame
         self._leaving = threading.Lock()
+        self._plans: queue.Queue[dict[str, Any]] = queue.Queue()
 
     def serve(self) -> None:
         on_stop(lambda *_: self._stop_within(SECONDS_TO_SAVE))
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         gpus, library = torch.cuda.device_count(), library_digest(self._meeting)
-        self._line.send(node=self._node, host=socket.gethostname(), gpus=gpus, port=port, library=library)
-        while (plan := self._line.receive()) and plan.get("order") == "go on":
-            pass
-        if not plan or "order" in plan:
-            return
+        machine = {"host": socket.gethostname(), "gpus": gpus, "device_bytes": smallest_gpu_bytes()}
+        self._line.send(node=self._node, port=port, library=library, **machine)
         for watch in (self._take_orders, self._stop_workers):
             threading.Thread(target=watch, daemon=True).start()
         try:
-            if plan["processes"][self._node]:
-                self._torchrun(plan, gpus)
+            with ExitStack() as stack:
+                indexes: list[int] = []
+                while "reserve" in (plan := self._plans.get()):
+                    if plan["node"] == self._node:
+                        indexes = stack.enter_context(lease_gpus(plan["reserve"], plan["reserve"])) if gpus else []
+                        self._line.send(node=self._node, reserved=True)
+                if plan["processes"][self._node]:
+                    self._torchrun(plan, indexes)
         except ChildFailedError as error:
             self._leave({number: failure.exitcode for number, failure in error.failures.items()})
         except Exception as error:
             self._leave({}, first_line(error)[:300])
         self._leave(None)
 
-    def _torchrun(self, plan: dict[str, Any], gpus: int) -> None:
+    def _torchrun(self, plan: dict[str, Any], indexes: list[int]) -> None:
         processes = plan["processes"][self._node]
         for name, value in plan["variables"].items():
             os.environ.setdefault(name, value)
         os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // processes)))
         logging.disable()  # It would print a table for each failure; the head says what happened.
-        with ExitStack() as stack:
-            indexes = stack.enter_context(lease_gpus(processes, processes)) if gpus else []
-            options = {
-                "nnodes": sum(map(bool, plan["processes"])),
-                "node-rank": self._node,
-                "nproc-per-node": processes,
-                "master-addr": plan["address"],
-                "master-port": plan["port"],
-                "rdzv-conf": f"timeout={COLLECTIVE_TIMEOUT.total_seconds():.0f}",  # A node may wait for its GPUs.
-                "log-dir": self._meeting.folder / f"torchrun-{self._node}",
-                # On a signal that it handles, it kills its workers after 30 s: too soon for a large checkpoint.
-                "signals-to-handle": "SIGQUIT",
-            }
-            worker = ["--module", rank.__name__, str(self._meeting.folder), str(os.getpid()), json.dumps(indexes)]
-            torchrun.run(torchrun.parse_args([*(f"--{name}={value}" for name, value in options.items()), *worker]))
+        options = {
+            "nnodes": sum(map(bool, plan["processes"])),
+            "node-rank": self._node,
+            "nproc-per-node": processes,
+            "master-addr": plan["address"],
+            "master-port": plan["port"],
+            "rdzv-conf": f"timeout={COLLECTIVE_TIMEOUT.total_seconds():.0f}",
+            "log-dir": self._meeting.folder / f"torchrun-{self._node}",
+            # On a signal that it handles, it kills its workers after 30 s: too soon for a large checkpoint.
+            "signals-to-handle": "SIGQUIT",
+        }
+        worker = ["--module", rank.__name__, str(self._meeting.folder), str(os.getpid()), json.dumps(indexes)]
+        torchrun.run(torchrun.parse_args([*(f"--{name}={value}" for name, value in options.items()), *worker]))
 
     def _take_orders(self) -> None:
         while message := self._line.receive():
-            if message["order"] == "stop":
+            if "order" not in message:
+                self._plans.put(message)
+            elif message["order"] == "stop":
                 self._stop_within(SECONDS_TO_SAVE)
             elif message["order"] == "end":
                 self._spared |= set(_workers())

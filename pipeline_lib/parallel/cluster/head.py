@@ -1,6 +1,7 @@
 """The head's side: start the agents, give each its share of the ranks, and wait for them."""
 
 import json
+import math
 import os
 import queue
 import subprocess
@@ -39,7 +40,7 @@ class Cluster:
         self._greetings: list[dict[str, Any]] = []
         self._next_heartbeat = 0.0
         self.processes: list[int] = []  # on each node
-        self.gpus = 0
+        self.gpus, self.device_bytes = 0, math.inf
 
     def open(self, processes: int | Literal["auto"], most: int, multiple: int) -> None:
         for route in self._routes:
@@ -48,7 +49,7 @@ class Cluster:
         while len(greetings) < len(self._nodes):
             match self._next_event():
                 case (_, dict() as greeting):
-                    greetings[greeting["node"]] = greeting
+                    greetings.setdefault(greeting["node"], greeting)
                 case (route, int() as code):
                     raise ReelmillError(
                         f"{route.name} (runtime.nodes) could not start Reelmill: it ended with status {code}, after "
@@ -63,6 +64,10 @@ class Cluster:
         machines = [(greeting["host"], greeting["gpus"]) for greeting in self._greetings]
         self.processes = place(machines, processes, most, multiple)
         self.gpus = sum(dict(machines).values())
+        self.device_bytes = min(greeting["device_bytes"] for greeting in self._greetings)
+        # In an order that all runs share, or two could each hold a node and wait for the other's.
+        for node in sorted(self._nodes, key=machines.__getitem__):
+            self._reserve(node)
 
     def run(self, work: Work, jobs: Sequence[object]) -> list[Any]:
         self._meeting.post(work, jobs)
@@ -70,7 +75,7 @@ class Cluster:
         one_machine = all(greeting["host"] == first["host"] for greeting in self._greetings)
         address = os.environ.get("MASTER_ADDR") or ("127.0.0.1" if one_machine else first["host"])
         variables = {name: value for name, value in os.environ.items() if name.startswith(_SHARED_VARIABLES)}
-        with deferred_stop() as stop:
+        with deferred_stop(announced=True) as stop:
             self._send(processes=self.processes, address=address, port=first["port"], variables=variables)
             exit_codes, troubles = self._wait(stop)
             if troubles and not stop.asked:
@@ -91,6 +96,15 @@ class Cluster:
                 link.wait(max(0, deadline - time.monotonic()))
             link.kill()
             link.wait()
+
+    def _reserve(self, node: int) -> None:
+        self._send(node=node, reserve=self.processes[node])
+        while not (event := self._next_event()):
+            pass
+        route, answer = event
+        if isinstance(answer, int) or "reserved" not in answer:
+            cause = answer if isinstance(answer, int) else answer["error"]
+            raise ReelmillError(f"{route.name} (runtime.nodes) ended before the work began ({cause}). Run again.")
 
     def _wait(self, stop: Stop) -> tuple[dict[int, int] | None, list[str]]:
         """The exit codes of failed ranks, or None if all went well; and what befell whole nodes."""

@@ -26,9 +26,7 @@ def main(folder: str, agent_pid: str, gpu_indexes: str) -> None:
     rank, world_size, local_rank, neighbours = (int(os.environ[name]) for name in names)
     gpus = json.loads(gpu_indexes)
     device = torch.device("cuda", gpus[local_rank]) if gpus else torch.device("cpu")
-    status = Meeting(Path(folder)).attend(Worker(rank, world_size, device, "env://", neighbours))
-    sys.stdout.flush()
-    os._exit(status)  # After an error, tearing down a process group can hang.
+    Meeting(Path(folder)).attend(Worker(rank, world_size, device, "env://", neighbours))
 
 
 if __name__ == "__main__":

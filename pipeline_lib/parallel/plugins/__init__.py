@@ -7,6 +7,7 @@ from functools import partial
 from pipeline_lib.config.conflicts import needs_whole_tensors
 from pipeline_lib.config.packages import has_colossalai
 from pipeline_lib.config.schema import Params
+from pipeline_lib.models.spec import ModelSpec
 from pipeline_lib.parallel.plugins.protocol import Plugin, Setup
 
 
@@ -29,9 +30,10 @@ def most_processes(params: Params, shares: int) -> int:
     return 1 if params.runtime.plugin == "single" else shares
 
 
-def inference_plugin(params: Params, world_size: int) -> str:
+def inference_plugin(params: Params, spec: ModelSpec, world_size: int, device_bytes: float) -> str:
     """Without training, ranks need each other only if the model is too large for one."""
-    return "fsdp2" if params.runtime.plugin == "fsdp2" and world_size > 1 else "single"
+    crowded = params.train.method == "full" and 4 * spec.block_weights > device_bytes / 2
+    return "fsdp2" if world_size > 1 and (params.runtime.plugin == "fsdp2" or crowded) else "single"
 
 
 def start_plugin(name: str, setup: Setup) -> AbstractContextManager[Plugin]:

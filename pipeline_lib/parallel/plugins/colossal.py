@@ -78,11 +78,15 @@ class Sharder(LowLevelZeroOptimizer):
         """At the end of a backward pass. A weight that it did not reach has a gradient of zero."""
         for each in self._parameters[: self._turn]:
             if each.grad is None:
-                each.grad = torch.zeros_like(each)
+                each.grad = torch.zeros_like(each, dtype=each.grad_dtype)
             self._add_to_bucket(each, 0)
         self._run_reduction()
         self._turn = len(self._parameters)
         self._ready.clear()
+
+    def _add_grad(self, grad: Tensor, *place: int) -> None:
+        """In bf16, a sum over many passes would stop growing."""
+        super()._add_grad(grad.float(), *place)
 
     def _sanity_checks(self) -> None:
         """It would refuse a CPU."""

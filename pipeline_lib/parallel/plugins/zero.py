@@ -27,6 +27,9 @@ class Zero:
         if all(each.requires_grad for each in self.denoiser.module.parameters()):
             for each in self._parameters.values():
                 each.data = each.data.to(worker.device, setup.dtype)
+                # Stage 1 sums a step's passes here, and fp16 has no range for a division among many ranks.
+                if stage == 1 or setup.dtype == torch.float16:
+                    each.grad_dtype = torch.float32
         self.denoiser.module.to(worker.device)
         # Over all ranks, also where some share a sequence: their gradients add up like any others.
         self._sharder = Sharder(list(self._parameters.values()), settings, stage)

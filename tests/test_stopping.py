@@ -1,0 +1,105 @@
+"""A stop at an awkward moment still saves, and nothing hangs."""
+
+import multiprocessing
+import os
+import signal
+import time
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+from pipeline_lib import lifetime
+from pipeline_lib.errors import ReelmillError
+from pipeline_lib.parallel.launch import launch
+from pipeline_lib.store.checkpoints import Checkpoints
+from pipeline_lib.training.loop import run_steps
+from pipeline_lib.training.state import TrainingState
+from tests.support.footage import add_mixed_footage
+from tests.support.projects import SMALL, Workspace, wait_for
+from tests.support.training import assert_same_run, on
+
+
+@contextmanager
+def running(work):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("pipeline_lib.training.run.run_steps", work)
+        yield
+
+
+def stop_while_measuring(worker, job):
+    evaluate = TrainingState.evaluate
+    if worker.rank == 1:
+        TrainingState.evaluate = lambda *arguments: signal.raise_signal(signal.SIGTERM) or evaluate(*arguments)
+    return run_steps(worker, job)
+
+
+@pytest.mark.parametrize("plugin", ["ddp", "fsdp2"])
+def test_a_stop_cuts_the_held_out_loss_short_and_the_next_start_measures_it(bench, plugin):
+    settings = on(plugin, 2) | {"runtime.evaluate_every": 2}
+    unbroken, scores = bench.train(settings), bench.scores()
+    with running(stop_while_measuring), pytest.raises(KeyboardInterrupt):
+        bench.train(settings)
+    assert (bench.saved_steps(), bench.scores()) == ([2], {})
+    assert_same_run(unbroken, bench.train(settings, fresh=False))
+    assert bench.scores() == scores
+    assert list(scores) == [2, 4, 6]
+
+
+def commit_slowly(worker, job):
+    commit = Checkpoints.commit
+    Checkpoints.commit = lambda *arguments: time.sleep(1) or commit(*arguments)
+    run_steps(worker, job)
+    assert Checkpoints(job.run_folder).steps() == [6]
+
+
+def test_no_rank_leaves_before_the_checkpoint_is_committed(bench):
+    """Its node would report that it has gone, and the head would then end the others."""
+    with running(commit_slowly):
+        bench.train(on("zero1", 2))
+    assert bench.saved_steps() == [6]
+
+
+def ignore_a_stop(worker, launcher_pid):
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    with worker.process_group():
+        worker.total(torch.ones(1))
+        os.kill(launcher_pid, signal.SIGTERM)
+        time.sleep(600)
+
+
+def test_ranks_that_do_not_stop_are_killed(monkeypatch, capfd):
+    monkeypatch.setattr(lifetime, "_process", lifetime.Stop())
+    monkeypatch.setattr("pipeline_lib.parallel.launch.SECONDS_TO_SAVE", 1)
+    monkeypatch.setattr("pipeline_lib.parallel.launch._SECONDS_TO_LEAVE", 1)
+    with pytest.raises(ReelmillError, match="did not stop in time"):
+        launch(ignore_a_stop, [os.getpid()] * 2, [torch.device("cpu")] * 2)
+    assert not multiprocessing.active_children()
+    assert capfd.readouterr().err.count("Stopping as soon as") == 1
+
+
+def test_a_closed_terminal_saves_though_nothing_can_be_printed(tmp_path):
+    settings = {"train.steps": 100_000, "runtime.checkpoint_every": 100_000, "runtime.evaluate_every": None}
+    workspace = Workspace(tmp_path / "project", SMALL | settings)
+    add_mixed_footage(workspace.raw)
+    process = workspace.start("env", "--default-signal=HUP", "dvc", "repro", "train")
+    wait_for(workspace.logged_steps, process)
+    process.stdout.close()
+    os.killpg(process.pid, signal.SIGHUP)
+    process.wait()
+    wait_for(workspace.saved_steps, seconds=60)
+    assert workspace.saved_steps() == [workspace.logged_steps()]
+
+
+def print_into_a_closed_pipe(worker, job):
+    reading, writing = os.pipe()
+    os.close(reading)
+    for number in (1, 2):
+        os.dup2(writing, number)
+    return run_steps(worker, job)
+
+
+def test_workers_go_on_when_the_reader_of_their_output_has_gone(bench):
+    with running(print_into_a_closed_pipe):
+        bench.train(on("ddp", 2))
+    assert bench.saved_steps() == [6]
