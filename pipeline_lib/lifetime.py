@@ -81,10 +81,10 @@ def deferred_stop(announced: bool = False) -> Iterator[Stop]:
     stop = Stop()
 
     def note(*_: object) -> None:
-        if announced and not stop.asked:
+        first, stop.asked, _process.asked = not stop.asked, True, True
+        if announced and first:
             with suppress(OSError):
                 os.write(2, _STOPPING)  # `print` takes a lock.
-        stop.asked = _process.asked = True
 
     numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
     before = {number: signal.signal(number, note) for number in numbers}

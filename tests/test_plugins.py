@@ -20,11 +20,14 @@ from pipeline_lib.fileio import read_json
 from pipeline_lib.media.read import read_all
 from pipeline_lib.models.wan.denoiser import WanDenoiser
 from pipeline_lib.parallel.launch import launch
+from pipeline_lib.parallel.pieces import Piece
 from pipeline_lib.parallel.plugins import choose_plugin, inference_plugin
 from pipeline_lib.parallel.sequence import Ulysses
+from pipeline_lib.store.checkpoints import Checkpoint
 from pipeline_lib.training.ema import Ema
 from pipeline_lib.training.loop import run_steps
 from pipeline_lib.training.model import placed_model
+from pipeline_lib.training.saved import Saved
 from tests.support.tiny_wan import tiny_transformer
 from tests.support.training import LORA, METHODS, assert_same_run, log_of, on, weights_of
 
@@ -110,10 +113,17 @@ def test_fp16_overflows_at_the_steps_that_one_process_does_and_halves_the_scale(
 
 
 @pytest.mark.parametrize("plugin", ["zero1", "zero2"])
-def test_many_passes_in_bf16_are_summed_in_fp32(bench, alone, plugin):
-    settings = {"train.precision": "bf16", "train.batches_per_step": 100, "train.steps": 1, "runtime.max_batch": 1}
-    [expected], [found] = log_of(alone(settings)).grad_norm, log_of(bench.train(settings | on(plugin, 1))).grad_norm
-    assert found == pytest.approx(expected, rel=2e-3)
+def test_many_passes_in_bf16_are_summed_in_fp32(bench, plugin):
+    def summed(runtime):
+        """After one step, Adam's first moment is a multiple of the gradient."""
+        bench.train({"train.precision": "bf16", "train.batches_per_step": 40, "train.steps": 1} | runtime)
+        [folder], moment = bench.checkpoints(), Piece.whole(torch.empty(64, 24))
+        Saved.open(folder, Checkpoint.read(folder)).optimizer.fill({"proj_out.weight/exp_avg": moment})
+        return moment.values
+
+    found = summed(on(plugin, 1) | {"runtime.max_batch": 1})
+    expected = summed({"runtime.max_batch": 1})
+    assert (found - expected).norm() < 4e-3 * expected.norm()
 
 
 def test_a_pass_in_bf16_keeps_no_rounded_copy_of_the_model():
