@@ -1,5 +1,6 @@
 """How a process is asked to stop, and how it avoids outliving the one that started it."""
 
+import functools
 import os
 import signal
 import threading
@@ -44,11 +45,28 @@ def stop_with_parent() -> None:
     """Treat SIGTERM, SIGHUP and the death of the program that started this one, like Ctrl-C."""
     for number in (signal.SIGTERM, *_HANG_UP):
         signal.signal(number, interrupt_once)
-    parent = psutil.Process().parent()
-    if parent is not None and parent.name() in _SHELLS:
-        parent = parent.parent()
-    if parent is not None:
-        stop_with(parent.pid)
+    if pid := starter_pid():
+        stop_with(pid)
+    elif pid is None:
+        signal.raise_signal(signal.SIGTERM)
+
+
+@functools.cache
+def starter_pid() -> int | None:
+    """Of the program that started this one: 0 if it cannot be seen, and None if it is known to have gone.
+
+    An orphan is given another parent, so call this before any slow import.
+    """
+    try:
+        parent = psutil.Process().parent()
+        if parent is not None and parent.pid != 1 and parent.name() in _SHELLS:
+            parent = parent.parent()
+        if parent is None:
+            return 0
+        adopts = parent.pid == 1 or parent.name() == "systemd"
+        return None if adopts and os.getsid(parent.pid) != os.getsid(0) else int(parent.pid)
+    except (psutil.NoSuchProcess, ProcessLookupError):
+        return None
 
 
 def stop_with(pid: int) -> None:

@@ -3,7 +3,9 @@
 import gc
 
 from pipeline_lib.console import quiet_libraries
+from pipeline_lib.lifetime import starter_pid
 
 # Here, because both must come before a script's own imports.
 quiet_libraries()
 gc.set_threshold(50_000)  # The default spends over a second on the objects that importing torch makes.
+starter_pid()  # Now, since DVC may die while a stage imports torch.

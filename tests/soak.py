@@ -28,7 +28,7 @@ def kill_once(workspace, rng):
     (workspace.root / "outputs/train/log.csv").unlink(missing_ok=True)
     process = workspace.start("dvc", "repro", "train")
     # Starting takes far longer than a step, so a plain random delay would seldom meet one.
-    if rng.random() < (0.3 if saved else 0.8):
+    if rng.random() < 0.3 or not (workspace.root / "outputs/buckets.json").exists():
         time.sleep(rng.uniform(0.5, 12))
     else:
         wait_for(lambda: workspace.logged_steps() > saved, process)

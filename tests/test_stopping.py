@@ -4,8 +4,9 @@ import multiprocessing
 import os
 import signal
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
+import psutil
 import pytest
 import torch
 
@@ -78,10 +79,32 @@ def test_ranks_that_do_not_stop_are_killed(monkeypatch, capfd):
     assert capfd.readouterr().err.count("Stopping as soon as") == 1
 
 
-def test_a_closed_terminal_saves_though_nothing_can_be_printed(tmp_path):
+@pytest.fixture(scope="module")
+def workspace(tmp_path_factory):
     settings = {"train.steps": 100_000, "runtime.checkpoint_every": 100_000, "runtime.evaluate_every": None}
-    workspace = Workspace(tmp_path / "project", SMALL | settings)
+    workspace = Workspace(tmp_path_factory.mktemp("stopping") / "project", SMALL | settings)
     add_mixed_footage(workspace.raw)
+    return workspace
+
+
+def test_a_stage_that_is_still_importing_does_not_outlive_dvc(workspace):
+    def importing():
+        with suppress(psutil.Error):
+            stages = [each for each in psutil.Process(process.pid).children(True) if "stages.train" in each.cmdline()]
+            return any("numpy" in mapped.path for each in stages for mapped in each.memory_maps())
+
+    process = workspace.start("dvc", "repro", "train")
+    wait_for(importing, process)
+    process.kill()
+    try:
+        assert "train: interrupted" in process.communicate(timeout=60)[0]
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+    assert workspace.logged_steps() == 0
+
+
+def test_a_closed_terminal_saves_though_nothing_can_be_printed(workspace):
     process = workspace.start("env", "--default-signal=HUP", "dvc", "repro", "train")
     wait_for(workspace.logged_steps, process)
     process.stdout.close()

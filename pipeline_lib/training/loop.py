@@ -83,17 +83,16 @@ def _measure(step: int, state: TrainingState, saver: Saver, journal: Journal, st
 def _accumulate(loaded: LoadedStep, state: TrainingState) -> Tensor:
     """Leave the gradient of the mean loss over the whole step, and return this rank's samples' losses."""
     plugin, project, batches = state.plugin, state.job.project, loaded.batches
-    if plugin.lock_step and len(batches) < loaded.most_batches:
-        batches = batches + [filler(project.model.spec, project.params.runtime.sp_size)] * (
-            loaded.most_batches - len(batches)
-        )
+    sp_size, short = project.params.runtime.sp_size, loaded.most_batches - len(batches)
+    if plugin.lock_step and short:
+        batches = batches + [filler(project.model.spec, sp_size)] * short
     losses = []
     for number, batch in enumerate(batches, 1):
         counts = number <= len(loaded.batches)
         with plugin.one_pass(last=number == len(batches)):
             each = batch.losses(plugin.predict, state.objective, state.worker.device)
             # This rank's term of the mean, however many samples it holds. Those that share a sample share its term.
-            state.optimizer.backward(each.sum() * (counts / loaded.samples / project.params.runtime.sp_size))
+            state.optimizer.backward(each.sum() * (counts / loaded.samples / sp_size))
         losses += [each.detach()] * counts
     return torch.cat(losses)
 

@@ -41,7 +41,7 @@ class Scores:
         return self.run_folder / "held_out.json"
 
     def _by_key(self) -> dict[str, dict[int, float]]:
-        with suppress(FileNotFoundError, ReelmillError, KeyError, ValueError):  # Training can go on without them.
+        with suppress(FileNotFoundError, ReelmillError, KeyError, ValueError):  # Training can do without them.
             saved = read_json(self._file)["losses"]
             return {key: {int(step): loss for step, loss in losses.items()} for key, losses in saved.items()}
         return {}
