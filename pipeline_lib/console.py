@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
@@ -84,3 +85,5 @@ def quiet_libraries() -> None:
     # Advice to ColossalAI, and on writing into a prediction, which nothing here does.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")
     warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
+    # Its own lock is a semaphore, which a worker that ends at once would be reported to have leaked.
+    tqdm.set_lock(threading.RLock())
