@@ -1,11 +1,16 @@
 """The demo, with the params that ship."""
 
+import os
+import subprocess
+import sys
+
 import av
 import numpy as np
 import pytest
 
 from pipeline_lib.cli.main import main
 from pipeline_lib.dataset import demo
+from pipeline_lib.hashing import file_sha256
 from tests.support.projects import REPOSITORY, Workspace
 
 
@@ -25,6 +30,16 @@ def test_the_demo_learns_colour_and_direction(tmp_path):
     assert metrics["val_loss"] < metrics["base_loss"] / 4
     assert (metrics["clips"], metrics["dropped"]) == (304, 0)
     assert metrics["psnr"] > 22
+
+
+def test_the_footage_has_the_same_bytes_whatever_was_in_memory(tmp_path):
+    script = "import sys, pathlib, pipeline_lib.dataset.demo as d; d.ensure_demo(*map(pathlib.Path, sys.argv[1:]))"
+    written = []
+    for filling in ("1", "77"):
+        command = [sys.executable, "-c", script, tmp_path / filling, tmp_path / "lock"]
+        subprocess.run(command, env=os.environ | {"MALLOC_PERTURB_": filling}, check=True)
+        written.append({(path.name, file_sha256(path)) for path in (tmp_path / filling).iterdir()})
+    assert len(written[0]) == len(written[0] & written[1]) == 608
 
 
 def test_init_overwrites_nothing(tmp_path):

@@ -32,10 +32,11 @@ def write_mp4(path: Path, frames: np.ndarray, fps: float) -> None:
     with iio.imopen(path, "w", plugin="pyav") as file:
         file.init_video_stream("libx264", fps=float(fps), pixel_format="yuv420p")
         # imageio has no argument for these. It converts with the BT.601 matrix, which a player would
-        # not assume of an untagged HD file. One thread gives the same bytes on every machine.
+        # not assume of an untagged HD file. The rest give the same bytes every time: x264's
+        # AVX-512 code reads memory that it has not written.
         assert file._video_stream is not None
         encoder = file._video_stream.codec_context
-        encoder.options = {"crf": "14"}
+        encoder.options = {"crf": "14", "x264-params": "cpu-independent=1"}
         encoder.colorspace, encoder.thread_count = _BT601, 1
         for frame in frames:
             file.write_frame(frame)
