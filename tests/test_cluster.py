@@ -17,7 +17,7 @@ from pipeline_lib.store import Store
 from tests.support.failing import fail_on_the_second_rank
 from tests.support.footage import add_mixed_footage
 from tests.support.projects import REPOSITORY, SMALL, Workspace, wait_for
-from tests.support.training import assert_same_run
+from tests.support.training import STEADY, assert_same_run
 
 STAND_INS = {
     # As on another machine, the command starts in another folder and without this one's variables.
@@ -51,7 +51,7 @@ def running_from(folder):
 
 def test_two_nodes_extract_and_train_over_ssh_then_under_slurm_to_the_result_of_one_process(tmp_path, monkeypatch):
     settings = SMALL | {"train.steps": 100_000, "train.optimizer.lr": 1e-4, "runtime.checkpoint_every": 100_000}
-    workspace = Workspace(tmp_path / "a project's folder", settings)
+    workspace = Workspace(tmp_path / "a project's folder", settings | STEADY)
     add_mixed_footage(workspace.raw)
     alone = workspace.copy(tmp_path / "alone")
 

@@ -23,6 +23,8 @@ from tests.support.projects import load_project, planned_samples
 
 LORA = {"train.method": "lora", "train.lora.rank": 4, "train.lora.alpha": 6}
 METHODS = {"argnames": "method", "argvalues": [{}, LORA], "ids": ["full", "lora"]}
+# Adam turns the rounding of a gradient near `eps` into a good part of a step. At 1e-8 a rare weight passes 1e-4.
+STEADY = {"train.optimizer.eps": 1e-6}
 _numbers = count()
 
 
@@ -49,7 +51,7 @@ class Bench:
         return Bench(shutil.copytree(self.root, root), self.model, self.latents, self.identity)
 
     def project(self, settings):
-        return load_project(self.root, {"model.name": self.model} | settings)
+        return load_project(self.root, {"model.name": self.model} | STEADY | settings)
 
     def folder(self):
         return self.root.parent / f"out-{next(_numbers)}"
