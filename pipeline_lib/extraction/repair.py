@@ -22,12 +22,12 @@ def with_repairs(
     project: Project, latents: pd.DataFrame, identity: ModelIdentity, work: Callable[[], Result]
 ) -> Result:
     """`work` is started again after each repair, so it must be able to go on from where it was."""
-    rows = latents[latents["status"] == "ok"].drop_duplicates("latent_key")
     for _ in range(_MOST_REPAIRS):
         try:
             return work()
         except LostItem as error:
             say(f"{error.what}; encoding it again.")
+        rows = latents[latents["status"] == "ok"].drop_duplicates("latent_key")
         texts = caption_keys({"", *latents["captions"].explode()}, project, identity)
         encode_missing(project, identity, rows, texts)
         present, _ = project.store.latents.lookup(rows["latent_key"].tolist())

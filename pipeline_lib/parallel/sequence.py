@@ -45,7 +45,7 @@ class Ulysses:
 
     def gather(self, part_bn: Tensor, tokens: int) -> Tensor:
         # Each device goes on to compute the same loss, so gradients come back `size` times over.
-        # That is what makes their mean over all ranks the mean over groups.
+        # The trainer divides the loss by `size` to make up for it.
         return self._joined(_exchange(part_bn.expand(self._size, *part_bn.shape)), dim=1, length=tokens)
 
     def to_heads(self, part_bnhd: Tensor, tokens: int) -> Tensor:

@@ -28,11 +28,6 @@ class MicroBatch:
     rows: np.ndarray
     cost: float
 
-    def split(self, most: int | None) -> list["MicroBatch"]:
-        size = most or len(self.rows)
-        parts = (self.rows[first : first + size] for first in range(0, len(self.rows), size))
-        return [MicroBatch(self.epoch, rows, self.cost * len(rows) / len(self.rows)) for rows in parts]
-
 
 @dataclass(frozen=True)
 class Step:

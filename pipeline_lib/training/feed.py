@@ -1,10 +1,11 @@
 """One rank's batches for each step, read ahead of the device."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import islice
 
+import numpy as np
 import pandas as pd
 
 from pipeline_lib.conditioning.captions import drops_caption
@@ -50,14 +51,16 @@ class Feed:
                 current = following
 
     def _load(self, step: Step, reader: BatchReader) -> LoadedStep:
-        def passes(share: list[MicroBatch]) -> list[MicroBatch]:
-            return [part for micro in share for part in micro.split(self.project.params.runtime.max_batch)]
-
-        shares = [passes(share) for share in step.shares(self.groups)]
-        batches = [
-            reader.read([self._pick(row, part.epoch, reader) for row in part.rows]) for part in shares[self.group]
-        ]
+        shares = [list(self._passes(share)) for share in step.shares(self.groups)]
+        batches = [reader.read([self._pick(row, epoch, reader) for row in rows]) for epoch, rows in shares[self.group]]
         return LoadedStep(batches, max(map(len, shares)), step.samples, step.after)
+
+    def _passes(self, share: list[MicroBatch]) -> Iterator[tuple[int, np.ndarray]]:
+        """The epoch and the rows of each."""
+        for micro in share:
+            size = self.project.params.runtime.per_pass(len(micro.rows))
+            for first in range(0, len(micro.rows), size):
+                yield micro.epoch, micro.rows[first : first + size]
 
     def _pick(self, row: int, epoch: int, reader: BatchReader) -> Pick:
         params = self.project.params

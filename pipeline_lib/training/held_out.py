@@ -24,9 +24,9 @@ _SEED = 0x5EED_0000_0000  # Beyond the range of `seed`, so that no run has train
 class Turns:
     """How a list of work is shared among groups of ranks."""
 
-    group: int = 0
-    groups: int = 1
-    lock_step: bool = False
+    group: int
+    groups: int
+    lock_step: bool
 
     def take(self, items: Sequence[Item]) -> Iterator[tuple[Item, bool]]:
         """This group's items, each with whether it counts. In lock step, a group that runs out repeats one."""
@@ -68,7 +68,7 @@ class HeldOut:
         objective: Objective,
         device: torch.device,
         turns: Turns,
-        after_pass: Callable[[], object] = lambda: None,
+        after_pass: Callable[[], object],
     ) -> np.ndarray:
         """[rows, levels], with zeros where it was another group's turn."""
         reader = BatchReader(self.rows, self._project.store, self._project.model.spec)

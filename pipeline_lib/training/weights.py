@@ -22,9 +22,9 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 class WeightsFolder:
     def __init__(self, folder: Path, fix: str = "Run `dvc repro train`.") -> None:
-        self.folder, self._fix = folder, fix
-        self._files = [self._open(path) for path in sorted(folder.glob("[!.]*.safetensors"))]
-        self._file_of = {name: file for file in self._files for name in file.keys()}  # noqa: SIM118
+        self._fix = fix
+        files = [self._open(path) for path in sorted(folder.glob("[!.]*.safetensors"))]
+        self._file_of = {name: file for file in files for name in file.keys()}  # noqa: SIM118
         self.shapes: Shapes = {name: tuple(file.get_slice(name).get_shape()) for name, file in self._file_of.items()}
 
     def fill(self, pieces: Pieces) -> None:
