@@ -1,0 +1,98 @@
+# `prepare` writes one stamp per stage, holding that stage's params and a hash of its code, and each stage
+# depends on its own. Only scan's is declared as an output: that is enough to run `prepare` first, and it
+# keeps `dvc dag` readable. `scan` and `extract` always run, since DVC sees neither the footage nor the
+# store; when nothing has changed they write the same bytes, and what follows is skipped.
+stages:
+  prepare:
+    desc: Check params.yaml and stamp each stage
+    cmd: python -m stages.prepare
+    always_changed: true
+    outs: [data/stamps/scan.json]
+  scan:
+    desc: Find, hash and probe the footage
+    cmd: python -m stages.scan
+    always_changed: true
+    deps: [data/stamps/scan.json]
+    outs: [data/files.parquet, outputs/scan.json]
+  curate:
+    desc: Cut, crop, score and filter, and hold some out
+    cmd: python -m stages.curate
+    deps: [data/stamps/curate.json, data/files.parquet]
+    outs: [data/clips.parquet]
+  plan:
+    desc: List each window with every bucket that it can reach
+    cmd: python -m stages.plan
+    deps: [data/stamps/plan.json, data/clips.parquet]
+    outs: [data/samples.parquet, outputs/plan.json]
+  extract:
+    desc: Encode the latents and embeddings that the store lacks
+    cmd: python -m stages.extract
+    always_changed: true
+    deps: [data/stamps/extract.json, data/samples.parquet]
+    outs: [data/latents.parquet, data/model.json]
+  preview:
+    desc: Show sources beside their reconstructions
+    cmd: python -m stages.preview
+    deps: [data/stamps/preview.json, data/latents.parquet, data/model.json]
+    outs: [outputs/preview]
+  buckets:
+    desc: Count what training will see
+    cmd: python -m stages.buckets
+    deps: [data/stamps/buckets.json, data/latents.parquet]
+    outs: [outputs/buckets.json, outputs/plots]
+  train:
+    desc: Train, or go on from the last checkpoint
+    cmd: python -m stages.train
+    deps: [data/stamps/train.json, data/latents.parquet, data/model.json, outputs/buckets.json]
+    # So that `dvc status` and `dvc repro -s`, which skip `prepare`, see an edit here. Other sections are
+    # not listed, because DVC would then refuse a params.yaml that leaves them out.
+    params: [train]
+    # No stage depends on outputs/progress, since it holds this machine's timings. The report shows it.
+    outs: [outputs/train/weights, outputs/train/log.csv, outputs/progress]
+  evaluate:
+    desc: Measure the held-out loss, and sample
+    cmd: python -m stages.evaluate
+    deps: [data/stamps/evaluate.json, data/latents.parquet, data/model.json, outputs/train/weights]
+    outs: [outputs/eval]
+  export:
+    desc: Write a model that stock diffusers loads, and check it
+    cmd: python -m stages.export
+    deps: [data/stamps/export.json, data/latents.parquet, data/model.json, outputs/train/weights]
+    outs: [outputs/model]
+  report:
+    desc: Write the headline metrics and the report
+    cmd: python -m stages.report
+    deps:
+      - data/stamps/report.json
+      - data/files.parquet
+      - data/clips.parquet
+      - data/latents.parquet
+      - outputs/scan.json
+      - outputs/plan.json
+      - outputs/buckets.json
+      - outputs/plots
+      - outputs/preview
+      - outputs/train/log.csv
+      - outputs/eval
+      - outputs/model
+    outs: [outputs/report.html, outputs/metrics.json]
+
+params: [params.yaml]
+metrics: [outputs/metrics.json]
+plots:
+  - Training loss:
+      x: step
+      y: {outputs/train/log.csv: loss}
+  - Held-out loss:
+      x: step
+      y: {outputs/progress/held_out.csv: loss}
+  - Gradient norm:
+      x: step
+      y: {outputs/train/log.csv: grad_norm}
+  - Held-out loss by noise level:
+      x: sigma
+      y: {outputs/eval/loss_by_noise.csv: [base, trained]}
+      y_label: loss
+  - outputs/eval/samples.gif
+  - outputs/progress/samples.gif
+  - outputs/plots

@@ -1,0 +1,18 @@
+"""Count what training will see."""
+
+from pipeline_lib.console import say
+from pipeline_lib.fileio import write_json
+from pipeline_lib.sampling.display import statistics_table, write_charts
+from pipeline_lib.sampling.statistics import bucket_statistics
+from pipeline_lib.tables import LATENTS, read_table, usable_rows
+from stages.common import DATA, OUTPUTS, stage
+
+if __name__ == "__main__":
+    with stage("buckets") as project:
+        params, spec = project.params, project.model.spec
+        unread = ("source", "path", "sha256", "captions", "latent_key", "text_keys", "reason")
+        rows = usable_rows(read_table(DATA / "latents.parquet", LATENTS, leave_out=unread), "train")
+        statistics = bucket_statistics(rows, spec.tokens, spec.flops, params.train.batches_per_step, params.seed)
+        write_json(OUTPUTS / "buckets.json", statistics)
+        write_charts(statistics, OUTPUTS / "plots")
+        say(statistics_table(statistics))

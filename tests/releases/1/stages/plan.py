@@ -1,0 +1,19 @@
+"""List each window with every bucket that it can reach."""
+
+from pipeline_lib.fileio import write_json
+from pipeline_lib.forecast.summary import announce_forecast
+from pipeline_lib.sampling.display import announce_plan
+from pipeline_lib.sampling.plan import plan_samples
+from pipeline_lib.tables import CLIPS, SAMPLES, read_table, write_table
+from stages.common import DATA, OUTPUTS, stage
+
+if __name__ == "__main__":
+    with stage("plan") as project:
+        clips = read_table(DATA / "clips.parquet", CLIPS)
+        plan = plan_samples(clips, project.params.buckets, project.model.spec.grid)
+        summary = plan.summary()
+        write_json(OUTPUTS / "plan.json", summary)
+        announce_plan(summary)
+        write_table(DATA / "samples.parquet", plan.samples, SAMPLES)
+        del clips
+        announce_forecast(project, plan.samples)

@@ -1,0 +1,12 @@
+"""Check params.yaml, and stamp each stage with its params and code."""
+
+from pipeline_lib.console import say
+from pipeline_lib.stamps import write_stamps
+from stages.common import PARAMS, SCRIPTS, STAMPS, stage
+
+if __name__ == "__main__":
+    with stage("prepare") as project:
+        project.check_sources(PARAMS)
+        for warning in project.warnings():
+            say(f"Warning: {warning}")
+        write_stamps(project, STAMPS, SCRIPTS)

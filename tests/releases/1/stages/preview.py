@@ -1,0 +1,11 @@
+"""Show a few sources beside their reconstructions."""
+
+from pipeline_lib.models.identity import ModelIdentity
+from pipeline_lib.preview import preview
+from pipeline_lib.tables import LATENTS, read_table
+from stages.common import DATA, MODEL_JSON, OUTPUTS, stage
+
+if __name__ == "__main__":
+    with stage("preview") as project:
+        latents = read_table(DATA / "latents.parquet", LATENTS)
+        preview(project, latents, ModelIdentity.read(MODEL_JSON), OUTPUTS / "preview")

@@ -1,0 +1,19 @@
+"""Train, or go on from the run's last checkpoint."""
+
+from pipeline_lib.models.identity import ModelIdentity
+from pipeline_lib.stamps import code_hash
+from pipeline_lib.tables import LATENTS, read_table
+from pipeline_lib.training.run import train
+from stages.common import DATA, MODEL_JSON, OUTPUTS, SCRIPTS, stage
+
+if __name__ == "__main__":
+    with stage("train") as project:
+        latents = read_table(DATA / "latents.parquet", LATENTS)
+        train(
+            project,
+            latents,
+            ModelIdentity.read(MODEL_JSON),
+            OUTPUTS / "train",
+            code_hash(SCRIPTS / "train.py"),
+            progress=OUTPUTS / "progress",
+        )
