@@ -10,6 +10,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import TYPE_CHECKING, Any, TextIO
 
+from pipeline_lib.environment import use_expandable_segments
+
 if TYPE_CHECKING:
     from tqdm import tqdm
 
@@ -114,6 +116,7 @@ def silenced() -> Iterator[None]:
 
 def quiet_libraries() -> None:
     """Keep the model libraries' advice out of the terminal, unless the user has set their variables."""
+    use_expandable_segments()  # Here, since every stage, of any release, calls this before it imports torch.
     os.environ.setdefault("DIFFUSERS_VERBOSITY", "error")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")

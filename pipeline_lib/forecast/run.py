@@ -61,6 +61,7 @@ def _on_this_machine(work: Work) -> dict[str, object]:
     from pipeline_lib.forecast.trial import Trial
     from pipeline_lib.models.registry import families
     from pipeline_lib.parallel.devices import claim_devices, explaining_memory, usable_bytes
+    from pipeline_lib.parallel.gpus import count_gpus
 
     families()
     start_s = time.perf_counter() - started
@@ -68,7 +69,7 @@ def _on_this_machine(work: Work) -> dict[str, object]:
         has_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
         # A GPU's libraries load as they are used, so what a process takes is not yet known.
         process_bytes = None if device.type == "cuda" else psutil.Process().memory_info().rss
-        needs = Needs(work, Machine(torch.cuda.device_count(), usable_bytes(device), has_bf16, process_bytes))
+        needs = Needs(work, Machine(count_gpus(), usable_bytes(device), has_bf16, process_bytes))
         found, trial = figures(needs), Trial(needs, device, start_s)
         say("Timing this machine, with random weights")
         try:

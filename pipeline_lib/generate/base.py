@@ -1,10 +1,10 @@
 """Find the model that an export was trained from."""
 
-import os
 from pathlib import Path
 
 from pipeline_lib.config.explain import KeyProblem
 from pipeline_lib.config.schema import SCRATCH, Files
+from pipeline_lib.environment import user_cache
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.fileio import user_path
 from pipeline_lib.manifest import Manifest
@@ -39,8 +39,7 @@ def locate_base(export: Path, manifest: Manifest, base: str | None) -> LocatedMo
 def is_its_base(export: Path, manifest: Manifest, model: LocatedModel) -> bool:
     """The hashes are kept: in the project's usual store if it has one, else in the user's cache."""
     store = _project_of(export) / "data/store"
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "reelmill"
-    return part_digest(model.parts["transformer"], Store(store if store.is_dir() else cache)) == manifest.base
+    return part_digest(model.parts["transformer"], Store(store if store.is_dir() else user_cache())) == manifest.base
 
 
 def _project_of(export: Path) -> Path:

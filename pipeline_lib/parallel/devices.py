@@ -1,9 +1,8 @@
 """Choose the devices of this machine for a stage."""
 
 import gc
-import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Literal
 
 import torch
@@ -11,6 +10,7 @@ import torch
 from pipeline_lib.console import count
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.hardware import ram_bytes
+from pipeline_lib.parallel.gpus import check_kernels, count_gpus
 from pipeline_lib.parallel.leases import lease
 
 _WHO_RAN_OUT = {
@@ -25,7 +25,7 @@ def claim_devices(
     processes: int | Literal["auto"], most: int, multiple: int = 1, advice: str = ""
 ) -> Iterator[list[torch.device]]:
     """One device per process, and no more than `most`. No other run gets these GPUs meanwhile."""
-    gpus = torch.cuda.device_count()
+    gpus = count_gpus()
     wanted = process_count(processes, most, multiple, gpus)
     if gpus == 0:
         yield [torch.device("cpu")] * wanted
@@ -53,15 +53,14 @@ def process_count(processes: int | Literal["auto"], most: int, multiple: int, gp
     return wanted
 
 
-def lease_gpus(least: int, most: int) -> AbstractContextManager[list[int]]:
+@contextmanager
+def lease_gpus(least: int, most: int) -> Iterator[list[int]]:
     # By UUID, since an index means another card under another CUDA_VISIBLE_DEVICES.
-    indexes = range(torch.cuda.device_count())
-    return lease([str(torch.cuda.get_device_properties(index).uuid) for index in indexes], least, most)
-
-
-def smallest_gpu_bytes() -> float:
-    indexes = range(torch.cuda.device_count())
-    return min((torch.cuda.get_device_properties(index).total_memory for index in indexes), default=math.inf)
+    names = [str(torch.cuda.get_device_properties(index).uuid) for index in range(count_gpus())]
+    with lease(names, least, most) as indexes:
+        for index in indexes:
+            check_kernels(index)
+        yield indexes
 
 
 def free_gpu_memory() -> None:

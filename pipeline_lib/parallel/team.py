@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch
-
 from pipeline_lib.config.schema import Runtime
 from pipeline_lib.console import count
 from pipeline_lib.parallel.cluster.head import connect
 from pipeline_lib.parallel.cluster.routes import routes_to
-from pipeline_lib.parallel.devices import claim_devices, describe, smallest_gpu_bytes
+from pipeline_lib.parallel.devices import claim_devices, describe
+from pipeline_lib.parallel.gpus import count_gpus, smallest_gpu_bytes
 from pipeline_lib.parallel.launch import launch
 from pipeline_lib.parallel.worker import Work
 from pipeline_lib.store import Store
@@ -38,7 +37,7 @@ def claim_team(runtime: Runtime, store: Store, most: int, multiple: int = 1) -> 
             yield Team(size, cluster.gpus, cluster.device_bytes, description, cluster.run)
     else:
         with claim_devices(runtime.processes, most, multiple) as devices:
-            gpus = torch.cuda.device_count()
+            gpus = count_gpus()
             yield Team(
                 len(devices), gpus, smallest_gpu_bytes(), describe(len(devices), gpus), partial(launch, devices=devices)
             )

@@ -5,6 +5,7 @@ import os
 import platform
 import shutil
 import sys
+import sysconfig
 import tempfile
 from collections.abc import Callable, Iterator
 from importlib import metadata
@@ -28,6 +29,17 @@ from pipeline_lib.upkeep.inventory import free_bytes, known_damage, size_of
 
 _SHOWN = ("torch", "diffusers", "transformers", "peft", "dvc", "av")
 _LEAST_FREE_BYTES = 2 * 2**30
+_REINSTALL = "install Reelmill in a new environment"
+# Reelmill needs neither, but transformers and diffusers import any that they find.
+_TORCH_COMPANIONS = ("torchvision", "torchaudio")
+_STAGE_MODULES = (
+    "pipeline_lib.dataset.measure",
+    "pipeline_lib.extraction.encode",
+    "pipeline_lib.training.run",
+    "pipeline_lib.evaluation.evaluate",
+    "pipeline_lib.export",
+    "pipeline_lib.report.page",
+)
 
 
 class Finding(NamedTuple):
@@ -40,6 +52,7 @@ def doctor(root: Path) -> None:
     checks: dict[str, Callable[[], Iterator[Finding]]] = {
         "Versions": _versions,
         "Commands": _commands,
+        "Imports": _imports,
         "Devices": _devices,
         "ColossalAI": _colossalai,
         "Project": lambda: _project(root),
@@ -61,7 +74,7 @@ def _guarded(check: Callable[[], Iterator[Finding]]) -> Iterator[Finding]:
     except ReelmillError as error:
         yield Finding("FAULT", str(error))
     except Exception as error:  # A broken library can raise anything, and that is what is being looked for.
-        yield Finding("FAULT", f"{type(error).__name__}: {first_line(error)}", "install Reelmill in a new environment")
+        yield Finding("FAULT", f"{type(error).__name__}: {first_line(error)}", _REINSTALL)
 
 
 def _versions() -> Iterator[Finding]:
@@ -92,38 +105,65 @@ def _commands() -> Iterator[Finding]:
     yield Finding("ok", f"git is {git}") if git else Finding("FAULT", "git is missing, and DVC needs it", "install git")
 
 
+def _imports() -> Iterator[Finding]:
+    for name in _TORCH_COMPANIONS:
+        if find_spec(name) and (error := _import_error(name)):
+            cause = f"{name} cannot be imported beside torch {metadata.version('torch')}, which stops every model stage"
+            yield Finding("FAULT", f"{cause}: {error}", f"python -m pip uninstall {name}")
+            return
+    for name in _STAGE_MODULES:
+        if error := _import_error(name):
+            yield Finding("FAULT", f"{name} cannot be imported: {error}", _REINSTALL)
+            return
+    from pipeline_lib.models.registry import families
+
+    families()
+    yield Finding("ok", "all that the stages import")
+
+
+def _import_error(name: str) -> str | None:
+    try:
+        with silenced():
+            importlib.import_module(name)
+    except Exception as error:  # A broken library can raise anything.
+        return first_line(error)
+    return None
+
+
 def _devices() -> Iterator[Finding]:
     import torch
 
+    from pipeline_lib.parallel.gpus import check_kernels, count_gpus
+
     yield Finding("ok", f"{count(usable_cores(), 'core')}, {gib(ram_bytes())} of RAM")
-    cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
-    for card in cards:
+    gpus = count_gpus()
+    for index in range(gpus):
+        check_kernels(index)
+        card = torch.cuda.get_device_properties(index)
         precision = "bf16" if card.major >= 8 else "no bf16, so it trains in fp16"
         yield Finding("ok", f"{card.name}, {gib(card.total_memory)}, {precision}")
-    if not cards and os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+    if not gpus and os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         yield Finding("note", "CUDA_VISIBLE_DEVICES hides any GPU", "unset it")
-    elif not cards and nvidia_cards():
+    elif not gpus and nvidia_cards():
         cause = "its driver may be too old" if torch.version.cuda else "it is a build for CPUs"
         fix = "install the build that pytorch.org/get-started gives for your driver"
         yield Finding("FAULT", f"there is an NVIDIA GPU, but torch {torch.__version__} cannot use it: {cause}", fix)
-    elif not cards:
+    elif not gpus:
         yield Finding("note", "no NVIDIA GPU, so all runs on the CPU: enough for the demo, and too slow for Wan")
-    if cards and not find_spec("triton"):
-        yield Finding("note", "Triton is missing, so nothing is compiled and training is slower", "use Linux or WSL2")
+    slower = "so nothing is compiled and training is slower"
+    if gpus and not find_spec("triton"):
+        yield Finding("note", f"Triton is missing, {slower}", "use Linux or WSL2")
     elif not any(map(shutil.which, (os.environ.get("CXX", "g++"), "clang++", "cl"))):
-        yield Finding("note", "there is no C++ compiler, so nothing is compiled and training is slower", "install g++")
+        yield Finding("note", f"there is no C++ compiler, {slower}", "install g++")
+    elif gpus and not Path(sysconfig.get_path("include"), "Python.h").is_file():
+        yield Finding("note", f"Python.h is missing, {slower}", "install Python's headers, such as python3-dev")
 
 
 def _colossalai() -> Iterator[Finding]:
     if not has_colossalai():
         yield Finding("note", "not installed; only the ZeRO plugins need it, on Linux", INSTALL_COLOSSALAI)
-        return
-    try:
-        with silenced():
-            for name in ("pipeline_lib.models.registry", "pipeline_lib.parallel.plugins.zero"):
-                importlib.import_module(name)
-    except Exception as error:
-        yield Finding("FAULT", f"it cannot be imported: {first_line(error)}", INSTALL_COLOSSALAI)
+    elif error := _import_error("pipeline_lib.parallel.plugins.colossal"):
+        yield Finding("FAULT", f"it cannot be imported: {error}", INSTALL_COLOSSALAI)
     else:
         yield Finding("ok", f"{metadata.version('colossalai')}, and it imports")
 

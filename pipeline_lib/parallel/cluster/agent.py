@@ -19,13 +19,14 @@ from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 import pipeline_lib
-from pipeline_lib.errors import first_line
+from pipeline_lib.errors import ReelmillError, first_line
 from pipeline_lib.hardware import usable_cores
 from pipeline_lib.hashing import digest, file_sha256
 from pipeline_lib.lifetime import SECONDS_TO_SAVE, on_stop
 from pipeline_lib.parallel.cluster import rank
 from pipeline_lib.parallel.cluster.line import Line
-from pipeline_lib.parallel.devices import lease_gpus, smallest_gpu_bytes
+from pipeline_lib.parallel.devices import lease_gpus
+from pipeline_lib.parallel.gpus import count_gpus, smallest_gpu_bytes
 from pipeline_lib.parallel.meeting import Meeting
 from pipeline_lib.parallel.worker import COLLECTIVE_TIMEOUT
 
@@ -52,7 +53,11 @@ class _Agent:
         on_stop(lambda *_: self._stop_within(SECONDS_TO_SAVE))
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        gpus, library = torch.cuda.device_count(), library_digest(self._meeting)
+        try:
+            gpus = count_gpus()
+        except ReelmillError as error:
+            return self._leave({}, f"{socket.gethostname()} (runtime.nodes): {error}")
+        library = library_digest(self._meeting)
         machine = {"host": socket.gethostname(), "gpus": gpus, "device_bytes": smallest_gpu_bytes()}
         self._line.send(node=self._node, port=port, library=library, **machine)
         for watch in (self._take_orders, self._stop_workers):
@@ -69,7 +74,7 @@ class _Agent:
         except ChildFailedError as error:
             self._leave({number: failure.exitcode for number, failure in error.failures.items()})
         except Exception as error:
-            self._leave({}, first_line(error)[:300])
+            self._leave({}, first_line(error)[:400])
         self._leave(None)
 
     def _torchrun(self, plan: dict[str, Any], indexes: list[int]) -> None:

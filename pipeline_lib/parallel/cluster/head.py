@@ -48,6 +48,8 @@ class Cluster:
         greetings: dict[int, dict[str, Any]] = {}
         while len(greetings) < len(self._nodes):
             match self._next_event():
+                case (_, {"error": str() as error}):
+                    raise ReelmillError(error or "a node was stopped before the work began. Run again.")
                 case (_, dict() as greeting):
                     greetings.setdefault(greeting["node"], greeting)
                 case (route, int() as code):
