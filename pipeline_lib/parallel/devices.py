@@ -13,11 +13,20 @@ from pipeline_lib.hardware import ram_bytes
 from pipeline_lib.parallel.gpus import check_kernels, count_gpus
 from pipeline_lib.parallel.leases import lease
 
+_GPU = "GPU"
 _WHO_RAN_OUT = {
     "DefaultCPUAllocator": "machine",
-    "CUBLAS_STATUS_ALLOC_FAILED": "GPU",
+    "CUBLAS_STATUS_ALLOC_FAILED": _GPU,
     "CUDA error: out of memory": "GPU, or the host that pins memory for it,",
+    # NCCL's words, in several versions.
+    "Failed to CUDA calloc": _GPU,
+    "Failed to CUDA malloc": _GPU,
+    "'out of memory'": _GPU,
 }
+
+
+class OutOfGpuMemory(ReelmillError):
+    """The same work may succeed with fewer tensors on the device."""
 
 
 @contextmanager
@@ -36,7 +45,9 @@ def claim_devices(
             torch.cuda.set_device(indexes[0])
         try:
             yield [torch.device("cuda", index) for index in indexes]
-        except torch.OutOfMemoryError as error:
+        except RuntimeError as error:
+            if not is_gpu_full(error):
+                raise
             raise (ReelmillError(f"the GPU ran out of memory. {advice}") if advice else out_of_memory()) from error
         finally:
             free_gpu_memory()
@@ -80,16 +91,27 @@ def out_of_memory() -> ReelmillError:
     )
 
 
+def is_gpu_full(error: BaseException) -> bool:
+    """By torch's allocator, or by a library that takes memory outside it."""
+    return _who_ran_out(error) == _GPU
+
+
 @contextmanager
 def explaining_memory(explain: Callable[[], str]) -> Iterator[None]:
     """`explain` says when it ran out, and what to do."""
     try:
         yield
     except RuntimeError as error:
-        where = next((each for words, each in _WHO_RAN_OUT.items() if words in str(error)), None)
-        if not (where := "GPU" if isinstance(error, torch.OutOfMemoryError) else where):
+        if not (who := _who_ran_out(error)):
             raise
-        raise ReelmillError(f"the {where} ran out of memory {explain()}") from error
+        kind = OutOfGpuMemory if who == _GPU else ReelmillError
+        raise kind(f"the {who} ran out of memory {explain()}") from error
+
+
+def _who_ran_out(error: BaseException) -> str | None:
+    if isinstance(error, torch.OutOfMemoryError):
+        return _GPU
+    return next((who for words, who in _WHO_RAN_OUT.items() if words in str(error)), None)
 
 
 def usable_bytes(device: torch.device, neighbours: int = 1) -> float:

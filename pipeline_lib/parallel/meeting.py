@@ -18,7 +18,7 @@ from pipeline_lib.console import outlast_the_terminal
 from pipeline_lib.errors import ReelmillError, explain_os_error
 from pipeline_lib.fileio import atomic
 from pipeline_lib.lifetime import STOP_SIGNALS, interrupt_once, on_stop
-from pipeline_lib.parallel.devices import out_of_memory
+from pipeline_lib.parallel.devices import is_gpu_full, out_of_memory
 from pipeline_lib.parallel.worker import Work, Worker
 
 _EXPLAINED = (ReelmillError, OSError, KeyboardInterrupt)  # Anything else is a bug, and keeps its traceback.
@@ -79,7 +79,7 @@ class Meeting:
     def _leave_error(self, rank: int, error: BaseException) -> None:
         # Clocks differ between machines, so an error that follows from another is told by its kind.
         follows = isinstance(error, KeyboardInterrupt)
-        if isinstance(error, torch.OutOfMemoryError):
+        if isinstance(error, RuntimeError) and is_gpu_full(error):  # NCCL's too, which names it as a lost peer's does.
             error = out_of_memory()
         elif not isinstance(error, _EXPLAINED):
             follows = any(word in str(error).lower() for word in _LOST_PEER)

@@ -39,6 +39,10 @@ class Ulysses:
         _groups[size], _ = torch.distributed.new_subgroups(size, timeout=COLLECTIVE_TIMEOUT)
         self._size, self._place = size, torch.distributed.get_rank() % size
 
+    def warm_up(self, device: torch.device) -> None:
+        """Have NCCL take the memory for this group now, before the memory plan is made."""
+        _exchange(torch.zeros(self._size, 1, device=device))
+
     def split(self, whole_bn: Tensor) -> Tensor:
         # A view would keep all tokens in memory, and its offset would cost another compile.
         return self._parts(whole_bn, dim=1)[self._place].clone(memory_format=torch.contiguous_format)

@@ -1,5 +1,6 @@
 """One process among those that share a piece of work."""
 
+import math
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ import torch.distributed
 
 # Ranks wait while one loads a model or compiles. A dead rank is noticed by whoever started them, not by this.
 COLLECTIVE_TIMEOUT = timedelta(hours=2)
+_WARM_UP_SIZES = (1, 2**22)  # in values. NCCL has other algorithms, with buffers of their own, for large messages.
 
 
 @dataclass(frozen=True)
@@ -32,8 +34,11 @@ class Worker:
                 rank=self.rank,
                 world_size=self.world_size,
                 timeout=COLLECTIVE_TIMEOUT,
+                device_id=self.device if self.device.type == "cuda" else None,
             )
             try:
+                if self.device.type == "cuda":
+                    self._warm_up()
                 yield
             except BaseException:
                 # With others it could wait for ranks that are themselves waiting for this one.
@@ -41,6 +46,17 @@ class Worker:
                     torch.distributed.destroy_process_group()
                 raise
             torch.distributed.destroy_process_group()
+
+    def _warm_up(self) -> None:
+        """NCCL takes memory outside torch's allocator when a collective first runs. The memory plan must see that."""
+        for size in _WARM_UP_SIZES:
+            part = torch.zeros(math.ceil(size / self.world_size), device=self.device)
+            whole = part.repeat(self.world_size)
+            torch.distributed.all_reduce(whole)
+            torch.distributed.broadcast(whole, 0)
+            torch.distributed.all_gather_into_tensor(whole, part)
+            torch.distributed.reduce_scatter_tensor(part, whole)
+        torch.cuda.synchronize(self.device)
 
     def total(self, values: torch.Tensor) -> torch.Tensor:
         """The sum over ranks, in place. Several ranks must be within `process_group`."""
@@ -50,9 +66,10 @@ class Worker:
 
     def least(self, value: float) -> float:
         """Of all ranks', likewise."""
+        if self.world_size == 1:
+            return value
         values = torch.tensor(value, dtype=torch.float64, device=self.device)
-        if self.world_size > 1:
-            torch.distributed.all_reduce(values, torch.distributed.ReduceOp.MIN)
+        torch.distributed.all_reduce(values, torch.distributed.ReduceOp.MIN)
         return values.item()
 
 

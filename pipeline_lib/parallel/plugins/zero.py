@@ -20,6 +20,9 @@ class Zero:
 
         worker, settings = setup.worker, setup.runtime.zero
         self._world_size, self.lock_step = worker.world_size, stage == 2
+        group = Ulysses(setup.runtime.sp_size) if setup.runtime.sp_size > 1 else None
+        if group:
+            group.warm_up(worker.device)
         self.denoiser = setup.build(worker.device if setup.frozen else torch.device("cpu"))
         self._parameters = self.denoiser.trainable()
         exact = {name: each.data.view(-1) for name, each in self._parameters.items()}
@@ -38,8 +41,8 @@ class Zero:
             start = min(len(whole), worker.rank * len(shard))
             mine = whole[start : start + len(shard)]
             self.masters[name] = Piece(shard[: len(mine)].copy_(mine), start, tuple(self._parameters[name].shape))
-        if setup.runtime.sp_size > 1:
-            self.denoiser.share_tokens(Ulysses(setup.runtime.sp_size))
+        if group:
+            self.denoiser.share_tokens(group)
 
     def predict(self, *inputs: Tensor) -> Tensor:
         return self.denoiser.module(*inputs)
