@@ -24,6 +24,9 @@ class MemoryPlan:
         given = self.footprint.params.runtime.memory_gib
         return _TENSORS_SHARE * min(self.usable_bytes, math.inf if given == "auto" else given * GIB)
 
+    def uncompiled(self) -> "MemoryPlan":
+        return replace(self, footprint=replace(self.footprint, compiled=False))
+
     def residence(self, shapes: Iterable[Pass], training: bool = True) -> Residence:
         """Blocks are swapped only if the least that a pass can keep is too much."""
         footprint, params, least = self.footprint, self.footprint.params, self._ladder()[-1]

@@ -20,6 +20,8 @@ from pipeline_lib.models.compiling import Compiler, vary
 from pipeline_lib.models.tensors import to_signed
 
 _CHANNEL_MULTIPLE = 8  # Tensor cores take no convolution of other channel counts.
+# Write each part of a concatenation to its place. Fused into one kernel, it needs a full-size fp32 temporary.
+_INDUCTOR_OPTIONS = {"max_pointwise_cat_inputs": 0, "max_complex_pointwise_cat_inputs": 0}
 
 
 class History(dict[nn.Module, Tensor]):
@@ -95,7 +97,7 @@ class ChannelsLastEncoder(ABC):
 
     def __init__(self, vae: Any, compiled: bool) -> None:
         self._vae, self._encoder = vae, vae.encoder
-        self.compiler = Compiler("the VAE") if compiled else None
+        self.compiler = Compiler("the VAE", _INDUCTOR_OPTIONS) if compiled else None
         self._activate: Callable[..., Any] = self.compiler(_activate) if self.compiler else _activate
         self._weights: dict[nn.Module, Tensor] = {}
 

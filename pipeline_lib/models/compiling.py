@@ -3,6 +3,8 @@
 import functools
 import logging
 import os
+import socket
+import subprocess
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -11,17 +13,21 @@ from typing import Any
 import torch
 
 from pipeline_lib.console import say
+from pipeline_lib.environment import user_cache
 from pipeline_lib.errors import first_line
 
 _RECOMPILE_LIMIT = 64
 _CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
+_TRITON_VARIABLE = "TRITON_CACHE_DIR"
 
 
 class Compiler:
     """Compiles functions for static shapes, except where marked. After one failure all run eagerly."""
 
-    def __init__(self, subject: str) -> None:
+    def __init__(self, subject: str, options: dict[str, Any] | None = None) -> None:
+        """`options` are Inductor's. Those that this version of torch lacks are left out."""
         self._subject = subject
+        self._options = options or {}
         self.failed = False
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -32,7 +38,9 @@ class Compiler:
         torch._functorch.config.force_non_lazy_backward_lowering = True  # Or it would fail out of our reach.
         # It warns of in-place operations under every selective checkpoint, whether there are any or not.
         logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)
-        compiled = torch.compile(function, fullgraph=True, dynamic=False)
+        known = torch._inductor.list_options()
+        options = {name: value for name, value in self._options.items() if name in known}
+        compiled = torch.compile(function, fullgraph=True, dynamic=False, options=options)
 
         @functools.wraps(function)
         def run(*arguments: Any) -> Any:
@@ -43,22 +51,43 @@ class Compiler:
                     torch._dynamo.exc.TorchDynamoException,
                     torch._dynamo.exc.FailOnRecompileLimitHit,
                 ) as error:
-                    self.failed = True
-                    say(f"Compiling {self._subject} failed, so it runs uncompiled and slower: {first_line(error)}")
+                    self._give_up(error)
             return function(*arguments)
 
         return run
 
+    def works_on(self, device: torch.device) -> bool:
+        """Try a trivial function. It fails without a C compiler, Python's headers or, on a GPU, Triton."""
+        try:
+            self(_trivial)(torch.zeros(8, device=device))
+        except (RuntimeError, OSError, subprocess.CalledProcessError) as error:  # Triton builds at the first launch.
+            self._give_up(error)
+        return not self.failed
+
+    def _give_up(self, error: BaseException) -> None:
+        self.failed = True
+        cause = getattr(error, "inner_exception", error)  # The outer one only names the back end.
+        say(f"Compiling {self._subject} failed, so it runs uncompiled and slower: {first_line(cause)}")
+
+
+def _trivial(values: torch.Tensor) -> torch.Tensor:
+    return values.sin()
+
 
 def _keep_compiled_code() -> None:
     """Left alone, torch keeps it in the temporary folder, which a restart or the end of a cluster's job empties."""
-    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+    from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
 
     if os.environ.get(_CACHE_VARIABLE, default_cache_dir()) == default_cache_dir():  # torch sets it too.
         with suppress(OSError, RuntimeError):
-            folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "reelmill", "compiled")
+            folder = user_cache() / "compiled"
             folder.mkdir(parents=True, exist_ok=True)
             os.environ[_CACHE_VARIABLE] = str(folder)
+    # One for each host, since hosts that share a Triton cache over NFS break it: pytorch#173679.
+    caches = Path(cache_dir(), "triton")
+    given = os.environ.get(_TRITON_VARIABLE)
+    if given is None or Path(given).parent == caches:  # It may have come from the host that started this one.
+        os.environ[_TRITON_VARIABLE] = str(caches / socket.gethostname())
 
 
 def vary(tensor: torch.Tensor, *dims: int) -> None:

@@ -89,6 +89,10 @@ class BlockDenoiser(ABC):
         return self._offloader.run(number, inputs[0], compute) if number < self.kept.on_host else compute()
 
     def _compute(self, block: nn.Module, from_end: int, inputs: tuple[Any, ...]) -> Any:
+        # Eager blocks keep more than was planned. Ranks that share a sequence must go on keeping alike, though.
+        if self.compiled and not self.is_compiled and not self._predictor.group:
+            self.compiled = None
+            self.kept = Kept(on_host=self.kept.on_host)
         stock_block, recomputes = type(self).stock_block, from_end > self.kept.everything
         if self.compiled:
             keeps_attention = from_end <= self.kept.everything + self.kept.attention

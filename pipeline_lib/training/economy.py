@@ -9,6 +9,7 @@ from pipeline_lib.hardware import ram_bytes
 from pipeline_lib.memory.activations import Pass
 from pipeline_lib.memory.plan import MemoryPlan
 from pipeline_lib.memory.run import largest_passes, run_flops
+from pipeline_lib.models.compiling import Compiler
 from pipeline_lib.models.frugality import Kept, Residence
 from pipeline_lib.models.protocols import Denoiser
 from pipeline_lib.parallel.devices import explaining_memory
@@ -21,16 +22,28 @@ _RAM_SHARE = 0.75  # The process itself and the copy of a checkpoint need the re
 
 
 class Economy:
+    """The plan is made at its first use, which must come once the ranks can reach each other."""
+
     def __init__(self, project: Project, worker: Worker, stream: StepStream) -> None:
-        self._worker, self._passes = worker, largest_passes(stream, project.params)
-        self._own_plan = memory_plan(project, worker, worker.world_size, run_flops(stream, project.params))
+        self._project = project
+        self._worker = worker
+        self._passes = largest_passes(stream, project.params)
+        self._flops = run_flops(stream, project.params)
         self._kept: dict[Pass, Kept] = {}
-        self.compiled = self._own_plan.footprint.compiled
 
     @cached_property
     def _plan(self) -> MemoryPlan:
         """The same on all ranks: those that share a sequence exchange it whenever they compute a block again."""
-        return replace(self._own_plan, usable_bytes=self._worker.least(self._own_plan.usable_bytes))
+        worker = self._worker
+        plan = memory_plan(self._project, worker, worker.world_size, self._flops)
+        compiled = plan.footprint.compiled and Compiler("the transformer").works_on(worker.device)
+        if not worker.least(compiled):
+            plan = plan.uncompiled()
+        return replace(plan, usable_bytes=worker.least(plan.usable_bytes))
+
+    @property
+    def compiled(self) -> bool:
+        return self._plan.footprint.compiled
 
     @cached_property
     def residence(self) -> Residence:
@@ -53,8 +66,8 @@ class Economy:
     def one_pass(self, denoiser: Denoiser, shape: Pass) -> AbstractContextManager[None]:
         # Eager blocks keep more. But ranks that share a sequence must keep alike, and it may have failed on one alone.
         if self.compiled and not denoiser.is_compiled and self._plan.footprint.params.runtime.sp_size == 1:
-            self.compiled, self._kept = False, {}
-            self._plan = replace(self._plan, footprint=replace(self._plan.footprint, compiled=False))
+            self._plan = self._plan.uncompiled()
+            self._kept.clear()
         denoiser.kept = self.kept(shape)
         return explaining_memory(lambda: f"in the bucket {shape}. {self._plan.advice(shape, self.residence.swapped)}")
 
