@@ -1,6 +1,8 @@
 """Conversions between pixels, stored tensors and what a transformer is fed."""
 
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -37,6 +39,30 @@ def normalise(latents: Tensor, spec: ModelSpec) -> Tensor:
 
 def denormalise(latents: Tensor, spec: ModelSpec) -> Tensor:
     return latents * _per_channel(spec.latents_std, latents) + _per_channel(spec.latents_mean, latents)
+
+
+@dataclass(frozen=True)
+class PackedText:
+    """A batch's embeddings end to end, in the dtype that they are stored in. Padded, they are mostly zeros."""
+
+    tokens: Tensor  # [N, dim]
+    places: Tensor  # [N]: each token's row among the padded batch's
+    samples: int
+    length: int
+
+    @classmethod
+    def of(cls, embeddings: list[Tensor], spec: ModelSpec) -> "PackedText":
+        places = [torch.arange(len(each)) + number * spec.text_length for number, each in enumerate(embeddings)]
+        return cls(torch.cat(embeddings), torch.cat(places), len(embeddings), spec.text_length)
+
+    def changed(self, change: Callable[[Tensor], Tensor]) -> "PackedText":
+        return replace(self, tokens=change(self.tokens), places=change(self.places))
+
+    def padded(self) -> Tensor:
+        """[B, text_length, dim], zeros after each caption."""
+        rows = self.tokens.new_zeros(self.samples * self.length, self.tokens.shape[1])
+        rows[self.places] = self.tokens
+        return rows.unflatten(0, (self.samples, self.length))
 
 
 def pad_text(embeddings: list[Tensor], spec: ModelSpec) -> Tensor:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import NormalDist
 
 import numpy as np
@@ -17,7 +17,7 @@ from pipeline_lib.extraction.items import read_tensor
 from pipeline_lib.memory.activations import Pass
 from pipeline_lib.models.protocols import Inputs, Objective, Predict
 from pipeline_lib.models.spec import ALL_SIGMAS, ModelSpec
-from pipeline_lib.models.tensors import draw_latents, normalise, pad_text
+from pipeline_lib.models.tensors import PackedText, draw_latents, normalise
 from pipeline_lib.randomness import Draws, Purpose
 from pipeline_lib.store import Store
 
@@ -29,7 +29,7 @@ class Batch:
     clean: Tensor  # [B, C, T, H, W], normalised
     noise: Tensor
     sigma: Tensor  # [B]
-    text: Tensor  # [B, L, D]
+    text: PackedText
     given: Given
     paths: list[str]
     shape: Pass
@@ -54,14 +54,20 @@ class Batch:
     def inputs(self, objective: Objective, device: torch.device) -> Inputs:
         batch = self._on(device)
         noisy = objective.noisy(batch.clean, batch.noise, batch.sigma)
-        return batch.given.inputs(noisy, objective.timestep(batch.sigma), batch.text)
+        return batch.given.inputs(noisy, objective.timestep(batch.sigma), batch.text.padded())
 
     def _on(self, device: torch.device) -> "Batch":
         return self._mapped(lambda each: each.to(device, non_blocking=True))
 
     def _mapped(self, change: Callable[[Tensor], Tensor]) -> "Batch":
-        clean, noise, sigma, text = map(change, (self.clean, self.noise, self.sigma, self.text))
-        return Batch(clean, noise, sigma, text, self.given.changed(change), self.paths, self.shape, self.ids)
+        return replace(
+            self,
+            clean=change(self.clean),
+            noise=change(self.noise),
+            sigma=change(self.sigma),
+            text=self.text.changed(change),
+            given=self.given.changed(change),
+        )
 
 
 @functools.cache
@@ -78,7 +84,7 @@ def made_up(spec: ModelSpec, size: Pass) -> Batch:
         for each in (shape, (1, spec.text_dim))
     )
     given = Given.join([stand_in(spec, shape, draws) for draws in samples])
-    return Batch(noise, noise, torch.full([size.samples], 0.5), pad_text(list(text), spec), given, [], size)
+    return Batch(noise, noise, torch.full([size.samples], 0.5), PackedText.of(list(text), spec), given, [], size)
 
 
 @dataclass(frozen=True)
@@ -127,7 +133,7 @@ class BatchReader:
             clean=clean,
             noise=normal(Purpose.NOISE, clean),
             sigma=torch.tensor([pick.sigma for pick in picks]),
-            text=pad_text([read_tensor(self._store.text, pick.text_key) for pick in picks], self._spec),
+            text=PackedText.of([read_tensor(self._store.text, pick.text_key) for pick in picks], self._spec),
             given=Given.join(given),
             paths=[self._paths[pick.row] for pick in picks],
             shape=self.shape([pick.row for pick in picks]),

@@ -44,7 +44,9 @@ def placed_model(
             project.check_identity(identity)
         return denoiser
 
-    example = filler(project.model.spec, params.runtime.sp_size).inputs(family.objective, worker.device)
+    example = (
+        filler(project.model.spec, params.runtime.sp_size).pinned(worker.device).inputs(family.objective, worker.device)
+    )
     setup = Setup(worker, params.runtime, dtype, build, example, frozen=params.train.adapter is not None)
     with start_plugin(plugin_name, setup) as plugin:
         yield plugin
