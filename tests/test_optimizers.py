@@ -11,6 +11,7 @@ from pipeline_lib.parallel.pieces import Piece
 from pipeline_lib.training.optimizers import make_rule
 from tests.support.training import assert_same_run, log_of, on, weights_of
 
+GO_ON, SKIP = torch.tensor(False), torch.tensor(True)
 SHARED = {"lr": 0.01, "betas": (0.8, 0.9), "eps": 1e-6, "weight_decay": 0.1}
 PRODIGY = {
     "beta3": 0.7,
@@ -40,16 +41,20 @@ SETTINGS = {
         ({"name": "adam8bit", "weight_decay": 0}, bitsandbytes.optim.Adam8bit),
         ({"name": "prodigy", "lr": 1}, prodigyopt.Prodigy),
         ({"name": "prodigy", "lr": 1, "prodigy": PRODIGY}, prodigyopt.Prodigy),
+        ({"name": "prodigy", "lr": 1, "betas": (0, 0.9), "prodigy": {"d0": 1e-3}}, prodigyopt.Prodigy),
     ],
 )
-def test_each_optimizer_does_what_its_library_does(settings, library):
+def test_each_optimizer_does_what_its_library_does_and_a_skipped_step_leaves_no_trace(settings, library):
     settings = SHARED | settings
     start, goal = torch.randn(2, 64, 80, generator=torch.Generator().manual_seed(0))
     ours, theirs = start.clone(), torch.nn.Parameter(start.clone())
     rule = make_rule({"a.weight": Piece.whole(ours)}, Optimizer(**settings), among_ranks=False)
     reference = library([theirs], **{key: settings[key] for key in SHARED}, **settings.get("prodigy", {}))
     for _ in range(20):
-        rule.update([(ours - goal).flatten()], settings["lr"])
+        rule.update([(ours - goal).flatten()], settings["lr"], GO_ON)
+        # A step that is skipped, which the library never sees.
+        rule.update([torch.full([ours.numel()], torch.nan)], settings["lr"], SKIP)
+        rule.take_back()
         theirs.grad = theirs.detach() - goal
         reference.step()
     assert (ours - start).abs().mean() > 1e-3
@@ -60,7 +65,7 @@ def test_adam_in_8_bits_adds_its_decay_to_the_gradient_as_adam_does():
     def after(name):
         weights = torch.ones(64, 80)
         rule = make_rule({"a.weight": Piece.whole(weights)}, Optimizer(name=name, **SHARED), among_ranks=False)
-        rule.update([torch.zeros(weights.numel())], 0.01)
+        rule.update([torch.zeros(weights.numel())], 0.01, GO_ON)
         return weights.mean().item()
 
     assert [after("adam8bit"), after("adamw8bit")] == pytest.approx([after("adam"), after("adamw")])

@@ -187,7 +187,7 @@ def test_no_pass_and_no_update_reads_a_value_back(benches, name, monkeypatch):
 
     waits, calls = Waits(), []
     monkeypatch.setattr(loop, "_accumulate", watched(loop._accumulate))
-    monkeypatch.setattr(Optimizer, "finish_step", watched(Optimizer.finish_step))
+    monkeypatch.setattr(Optimizer, "update", watched(Optimizer.update))
     benches(name, EVERY_MASK).train(LORA)
     assert (len(calls), waits.seen) == (6, [])
     with waits:

@@ -137,8 +137,9 @@ class Trial:
             return self._seconds(partial(run, shorter, ready)) * spec.flops(*shape[1:]) / spec.flops(*shorter[1:])
 
         def update() -> None:
-            float(optimizer.squared_norm())
-            optimizer.finish_step(1, 1.0, 1.0)
+            grad_norm = optimizer.squared_norm().sqrt()
+            optimizer.update(1, torch.ones_like(grad_norm), grad_norm)
+            optimizer.finish_step(1.0, 1.0)
 
         return _for_all(passes, flops, timed), self._seconds(update)
 

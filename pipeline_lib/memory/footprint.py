@@ -83,6 +83,6 @@ class Footprint:
 
     def _rounded(self, kept: Kept) -> float:
         """The copies that products are made with, where the weights are held in another dtype."""
-        autocast = not self.frozen and self.itemsize < 4 and not self.plugin.startswith("zero")
+        autocast = not self.frozen and self.itemsize < 4 and self.plugin in ("single", "ddp")
         blocks = max(1, kept.everything) if autocast or self.params.train.fp8 else 0
         return blocks * self.spec.block_weights / self.spec.layers * self.itemsize

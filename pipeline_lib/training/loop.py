@@ -11,6 +11,7 @@ from pipeline_lib.errors import ReelmillError
 from pipeline_lib.extraction.given import GivenReader
 from pipeline_lib.fileio import locked
 from pipeline_lib.lifetime import Stop, deferred_stop
+from pipeline_lib.parallel.readback import Readback
 from pipeline_lib.parallel.worker import Worker
 from pipeline_lib.sampling.steps import StepStream
 from pipeline_lib.training.batches import filler
@@ -48,8 +49,9 @@ def run_steps(worker: Worker, job: TrainingJob) -> BaseException | None:
             for step, loaded in enumerate(pace.timed(steps), job.steps_done + 1):
                 losses = _accumulate(loaded, state)
                 reason = KeyboardInterrupt() if stop.asked else loaded.obstacle
-                loss, grad_norm, stopping, own = _agree(losses, loaded, state, wants_to_stop=reason is not None)
-                skips = 0 if state.optimizer.finish_step(step, loss, grad_norm) else skips + 1
+                saver.before_weights_change()
+                loss, grad_norm, stopping, own = _update(step, losses, loaded, state, wants_to_stop=reason is not None)
+                skips = 0 if state.optimizer.finish_step(loss, grad_norm) else skips + 1
 
                 journal.record(step, loss, learning_rate(step, train), grad_norm, state.position.epoch, loaded)
                 journal.record_samples(step, loaded.batches, own)
@@ -75,6 +77,8 @@ def run_steps(worker: Worker, job: TrainingJob) -> BaseException | None:
 
 def _measure(step: int, state: TrainingState, saver: Saver, journal: Journal, stop: Stop) -> bool:
     """What is due of a held-out loss and samples, while the checkpoint is written. False if a stop cut that short."""
+    if state.job.evaluates_at(step) or state.job.samples_at(step):
+        saver.before_weights_change()  # Both put the moving average in their place.
     try:
         if state.job.evaluates_at(step):
             loss = state.evaluate(stop)
@@ -94,7 +98,7 @@ def _accumulate(loaded: LoadedStep, state: TrainingState) -> Tensor:
     plugin, project, batches = state.plugin, state.job.project, loaded.batches
     sp_size, short = project.params.runtime.sp_size, loaded.most_batches - len(batches)
     if plugin.lock_step and short:
-        batches = batches + [filler(project.model.spec, sp_size)] * short
+        batches = batches + [filler(project.model.spec, sp_size).pinned(state.worker.device)] * short
     losses = []
     for number, batch in enumerate(batches, 1):
         counts = number <= len(loaded.batches)
@@ -106,13 +110,20 @@ def _accumulate(loaded: LoadedStep, state: TrainingState) -> Tensor:
     return torch.cat(losses)
 
 
-def _agree(
-    losses: Tensor, loaded: LoadedStep, state: TrainingState, wants_to_stop: bool
+def _update(
+    step: int, losses: Tensor, loaded: LoadedStep, state: TrainingState, wants_to_stop: bool
 ) -> tuple[float, float, bool, list[float]]:
-    """The loss, the gradient's norm, whether to stop, and `losses`: one exchange and one wait for the device."""
+    """Update the weights. Returns the loss, the gradient's norm, whether any rank wants to stop, and `losses`.
+
+    This is a step's one exchange of numbers and its one wait for the device. The update is queued before that wait,
+    so the device has work while the host writes its logs and begins the next step.
+    """
     share = losses.double().sum() / (loaded.samples * state.job.project.params.runtime.sp_size)
     mine = torch.stack([share, state.optimizer.squared_norm(), torch.full_like(share, wants_to_stop)])
-    loss, squared_norm, stops, *own = torch.cat([state.worker.total(mine), losses.double()]).tolist()
+    totals = state.worker.total(mine)
+    readback = Readback(torch.cat([totals, losses.double()]))
+    state.optimizer.update(step, loss=totals[0], grad_norm=totals[1].sqrt())
+    loss, squared_norm, stops, *own = readback.wait()
     return loss, math.sqrt(squared_norm), stops > 0, own
 
 

@@ -50,7 +50,6 @@ class Optimizer:
         self._plugin, self._train, self._world_size = plugin, train, world_size
         self._copies = 1 if plugin.sharded else world_size
         self._rule = make_rule(plugin.masters, train.optimizer, among_ranks=plugin.sharded and world_size > 1)
-        self._updates = 0
         self.loss_scale = LossScale(train.loss_scale) if dtype == torch.float16 else None
         self.ema = Ema(plugin.masters, train.ema)
 
@@ -63,40 +62,50 @@ class Optimizer:
         norms = torch._foreach_norm([each for each in self._plugin.gradients() if len(each)], 2, torch.float32)
         return (torch.stack(norms).double() * self._to_true).square().sum() / self._copies
 
-    def finish_step(self, step: int, loss: float, grad_norm: float) -> bool:
-        """Update, unless either number is not finite. Returns whether it did."""
+    def update(self, step: int, loss: Tensor, grad_norm: Tensor) -> None:
+        """Queue the update. The device clips it, and skips it if either number is not finite."""
+        skip = ~(loss.isfinite() & grad_norm.isfinite())
+        most = self._train.max_grad_norm
+        clipping = (most / (grad_norm + 1e-6)).clamp(max=1) if most else torch.ones_like(grad_norm)
+        factor = (clipping * self._to_true).float()
+
+        def apply(gradients: list[Tensor]) -> None:
+            torch._foreach_mul_(gradients, factor)
+            self._rule.update(gradients, learning_rate(step, self._train), skip)
+
+        self._plugin.step(apply)
+        self._plugin.clear_gradients()
+
+    def finish_step(self, loss: float, grad_norm: float) -> bool:
+        """After `update`, once the host knows the same two numbers. Returns whether the weights changed."""
         finite = math.isfinite(loss) and math.isfinite(grad_norm)
-        if finite:
-            factor = min(1.0, (self._train.max_grad_norm or math.inf) / (grad_norm + 1e-6)) * self._to_true
-
-            def update(gradients: list[Tensor]) -> None:
-                if factor != 1:
-                    torch._foreach_mul_(gradients, factor)
-                self._rule.update(gradients, learning_rate(step, self._train))
-
-            self._plugin.step(update)
-            self._updates += 1
+        if not finite:
+            self._rule.take_back()
         self.ema.follow(updated=finite)
         if self.loss_scale and math.isfinite(loss):  # A bad clip says nothing about the scale.
             self.loss_scale.follow(overflowed=not finite)
-        self._plugin.clear_gradients()
         return finite
 
     def pieces(self) -> Iterator[tuple[str, Piece]]:
         """All tensors of a checkpoint."""
-        moments = self._rule.state() if self._updates else ()
+        moments = self._rule.state() if self._rule.updates else ()
         kinds = {"raw": self._plugin.masters.items(), "ema": self.ema.pieces.items(), "optimizer": moments}
         return ((f"{kind}/{name}", piece) for kind, pieces in kinds.items() for name, piece in pieces)
 
     def meta(self) -> dict[str, Any]:
         scale = asdict(self.loss_scale) if self.loss_scale else None
-        return {"updates": self._updates, "loss_scale": scale, "scalars": self._rule.scalars(), "ema_age": self.ema.age}
+        return {
+            "updates": self._rule.updates,
+            "loss_scale": scale,
+            "scalars": self._rule.scalars(),
+            "ema_age": self.ema.age,
+        }
 
     def restore(self, moments: Tensors, meta: dict[str, Any]) -> None:
         """All but the weights and their average."""
-        self._updates = meta["updates"]
-        if self._updates:
-            self._rule.restore(moments, self._updates, meta["scalars"])
+        self._rule.updates = meta["updates"]
+        if self._rule.updates:
+            self._rule.restore(moments, meta["scalars"])
         if self.loss_scale and meta["loss_scale"]:  # `auto` may have chosen otherwise on the machine that saved it.
             self.loss_scale = LossScale(**meta["loss_scale"])
 

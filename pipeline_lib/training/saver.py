@@ -12,6 +12,7 @@ import torch.distributed
 from pipeline_lib.fileio import remove, write_text
 from pipeline_lib.hashing import file_sha256
 from pipeline_lib.parallel.pieces import Piece, Pieces
+from pipeline_lib.parallel.readback import HostCopies
 from pipeline_lib.parallel.worker import COLLECTIVE_TIMEOUT, Worker
 from pipeline_lib.store.checkpoints import LOG, Checkpoints
 from pipeline_lib.training.job import TrainingJob
@@ -36,19 +37,24 @@ class Saver:
         # A group of its own, since its messages would otherwise cross those of the training steps.
         alone = worker.world_size == 1
         self._group: Any = None if alone else torch.distributed.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
+        self._copies = HostCopies(worker.device)
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
 
     def save(self, snapshot: Snapshot) -> None:
-        """Returns once the tensors are copied to host memory."""
+        """On a GPU the tensors are still on their way to the host when it returns; see `before_weights_change`."""
         self.wait()
         copies: Pieces = {}
         for number, (key, piece) in enumerate(snapshot.pieces):
             # Where all ranks hold all tensors, they take turns.
             if len(piece.values) and (self._sharded or number % self._worker.world_size == self._worker.rank):
-                copies[key] = piece.holding(piece.values.to("cpu", copy=True))
+                copies[key] = piece.holding(self._copies.start(piece.values))
         self._thread = threading.Thread(target=self._try_to_write, args=(copies, snapshot), daemon=True)
         self._thread.start()
+
+    def before_weights_change(self) -> None:
+        """Or the optimizer's state. The passes of the next step only read them, and so run beside the copying."""
+        self._copies.before_change()
 
     def check(self) -> None:
         """Raise the error of a checkpoint that could not be written."""
@@ -73,6 +79,7 @@ class Saver:
 
     def _try_to_write(self, pieces: Pieces, snapshot: Snapshot) -> None:
         try:
+            self._copies.wait()
             self._write(pieces, snapshot)
         except BaseException as error:
             self._error = error

@@ -59,6 +59,16 @@ class Sharder(LowLevelZeroOptimizer):
     def shard_gradients(self) -> list[Tensor]:
         return [self.get_working_grad_by_param_id(id(each)) for each in self._parameters]
 
+    def backward(self, loss: Tensor) -> None:
+        """Its own ends with the host waiting for the whole device. Here only the stream that computes waits."""
+        loss.backward()
+        if not self.require_grad_sync:
+            return
+        self._reduce_grad(self._partition_grads)
+        if self._overlap_communication:
+            for bucket in self.pg_to_bucket_store.values():
+                torch.cuda.current_stream().wait_stream(bucket.comm_stream)
+
     def step_with(self, update: Callable[[list[Any]], None]) -> None:
         self.optim.step = lambda: update([shard.grad for shard in self.shards])
         self.step()

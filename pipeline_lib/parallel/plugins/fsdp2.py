@@ -9,7 +9,7 @@ import torch
 import torch.distributed
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from pipeline_lib.models.protocols import Denoiser
@@ -40,9 +40,14 @@ def _load_sharded(setup: Setup) -> Denoiser:
     worker = setup.worker
     denoiser = setup.build(torch.device("cpu" if worker.rank == 0 else "meta"))
     mesh = init_device_mesh(worker.device.type, (worker.world_size,))
-    for unit in (*denoiser.blocks, denoiser.module):
-        _receive(unit, worker.device)
-        fully_shard(unit, mesh=mesh, reshard_after_forward=True)
+    policy = MixedPrecisionPolicy()
+    if not setup.frozen:  # A block's fp32 weights are then gathered in the dtype of its products, as under ZeRO.
+        policy = MixedPrecisionPolicy(param_dtype=setup.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    for block in denoiser.blocks:
+        _receive(block, worker.device)
+        fully_shard(block, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
+    _receive(denoiser.module, worker.device)
+    fully_shard(denoiser.module, mesh=mesh, reshard_after_forward=True)
     return denoiser
 
 

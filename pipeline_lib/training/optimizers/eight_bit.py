@@ -20,6 +20,7 @@ from pipeline_lib.training.saved import Tensors
 
 _BLOCK = 256
 _SMALLEST = 4096  # bitsandbytes' own limit, below which moments stay in fp32
+_WRITTEN = ("state1", "state2", "absmax1", "absmax2")
 
 
 class _Library(Adam8bit):
@@ -44,12 +45,24 @@ class EightBitAdam(Rule):
         ]
         self.optimizer = _Library(groups, settings.lr, settings.betas, settings.eps)
 
-    def step(self) -> None:
-        if not self._decouples:  # The library's decay is always AdamW's.
-            for name, piece in self.held.items():
-                if (decay := self.decay_of(name)) and piece.values.grad is not None:
-                    piece.values.grad.add_(piece.values, alpha=decay)
-        self.optimizer.step()
+    def step(self, lr: float, skip: Tensor) -> None:
+        """Tensor by tensor, since the library's own `step` waits for the device after each."""
+        for number, (name, group) in enumerate(zip(self.held, self.optimizer.param_groups, strict=True)):
+            [weight] = group["params"]
+            state = self.optimizer.state[weight]
+            if not state:
+                self.optimizer.init_state(group, weight, number, 0)
+            group["lr"] = lr
+            state["step"] = self.updates - 1
+            weight.grad.masked_fill_(skip, 0)
+            if not self._decouples and self.decay_of(name):  # The library's decay is always AdamW's.
+                weight.grad.add_(weight, alpha=self.decay_of(name))
+            # Its kernel cannot skip, so a skipped update is undone.
+            written = [weight, *(state[key] for key in _WRITTEN if key in state)]
+            before = [each.clone() for each in written]
+            self.optimizer.update_step(group, weight, number, 0)
+            for new, old in zip(written, before, strict=True):
+                torch.where(skip, old, new, out=new)
 
     def state(self) -> Iterator[tuple[str, Piece]]:
         for key, piece, state, number in self._moments():
@@ -60,10 +73,9 @@ class EightBitAdam(Rule):
                 values = state[f"qmap{number}"][values.int()] * _spread(scales, len(values))
             yield key, piece.holding(values)
 
-    def restore(self, saved: Tensors, updates: int, scalars: dict[str, float]) -> None:
+    def restore(self, saved: Tensors, scalars: dict[str, float]) -> None:
         for number, group in enumerate(self.optimizer.param_groups):
             self.optimizer.init_state(group, group["params"][0], number, 0)
-            self.optimizer.state[group["params"][0]]["step"] = updates
         wanted: Pieces = {}  # In host memory, since the device may have no room for them.
         for key, piece, _, _ in self._moments():
             wanted[key] = piece.holding(torch.empty(len(piece.values)))

@@ -1,13 +1,14 @@
-"""Prodigy (arxiv.org/abs/2306.06101), which finds its own step size."""
+"""Prodigy (arxiv.org/abs/2306.06101, algorithm 4), which finds its own step size.
+
+It gives what the authors' `prodigyopt` gives. That reads two numbers back for every tensor; here all stay on the device.
+"""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import nullcontext
-from typing import Any
+from collections.abc import Iterator
 
-import prodigyopt
 import torch
-from torch.overrides import TorchFunctionMode
+import torch.distributed
+from torch import Tensor
 
 from pipeline_lib.config.schema import Optimizer
 from pipeline_lib.parallel.pieces import Piece, Pieces
@@ -17,53 +18,97 @@ from pipeline_lib.training.saved import Tensors
 _SCALARS = ("d", "d_max", "d_numerator", "k")
 
 
-class _StayOnCpu(TorchFunctionMode):
-    """The library sums its statistics over ranks in a tensor that it always moves to a GPU."""
-
-    def __torch_function__(
-        self, function: Callable[..., Any], types: object, arguments: tuple[Any, ...] = (), options: Any = None
-    ) -> Any:
-        return arguments[0] if function is torch.Tensor.cuda else function(*arguments, **(options or {}))
-
-
 class Prodigy(Rule):
+    """`d` estimates the distance from the first weights, `p0`, to a solution. `s` sums the gradients that tell it."""
+
     def __init__(self, masters: Pieces, settings: Optimizer, among_ranks: bool) -> None:
         super().__init__(masters, settings)
-        options = settings.prodigy.model_dump() | {"growth_rate": settings.prodigy.growth_rate or math.inf}
-        self.optimizer = prodigyopt.Prodigy(
-            self.groups(), settings.lr, settings.betas, eps=settings.eps, fsdp_in_use=among_ranks, **options
-        )
-        self._sums_on_cpu = among_ranks and next(iter(masters.values())).values.is_cpu
+        self._options = settings.prodigy
+        self._among_ranks = among_ranks
+        self._state: dict[str, dict[str, Tensor]] = {}
+        self._set({"d": self._options.d0, "d_max": self._options.d0, "d_numerator": 0, "k": 0})
 
-    def step(self) -> None:
-        with _StayOnCpu() if self._sums_on_cpu else nullcontext():
-            self.optimizer.step()
-        self._set(self.scalars())  # As plain numbers, which is what a checkpoint gives back.
+    def step(self, lr: float, skip: Tensor) -> None:
+        options = self._options
+        beta1, beta2 = self.settings.betas
+        beta3 = math.sqrt(beta2) if options.beta3 is None else options.beta3
+        if not self._state:
+            self._start()
+        d, d_max, numerator, k = self._scalars
+        step_size = d * lr
+        if options.use_bias_correction:
+            step_size = step_size * (1 - beta2 ** (k + 1)).sqrt() / (1 - beta1 ** (k + 1))
+
+        s_weight = (d if options.safeguard_warmup else step_size) / options.d0
+        progress, denominator = self._accumulate(d, s_weight, (beta1, beta2, beta3), skip)
+        numerator = beta3 * numerator + progress * step_size / options.d0
+        estimate = options.d_coef * numerator / denominator
+        d = torch.where(d == options.d0, torch.maximum(d, estimate), d)
+        d_max = torch.maximum(d_max, estimate)
+        d = torch.minimum(d_max, d * (options.growth_rate or math.inf))
+
+        moves = ~skip & (denominator > 0)  # Until a gradient is not zero, there is no estimate.
+        self._scalars = torch.where(moves, torch.stack([d, d_max, numerator, k + 1]), self._scalars)
+        self._move(torch.where(moves, step_size, 0).float(), (self._scalars[0] * self.settings.eps).float())
+
+    def _accumulate(self, d: Tensor, s_weight: Tensor, betas: tuple[float, float, float], skip: Tensor) -> Tensor:
+        """Add d × the gradient to the moments. Returns its product with p0 − the weights, and the 1-norm of s."""
+        # A skipped step adds a gradient of zero, and forgets nothing.
+        keep1, keep2, keep3 = (torch.where(skip, 1.0, beta) for beta in betas)
+        d = d.float()
+        s_weight = s_weight.float()
+        every = self._options.slice_p
+        products = []
+        norms = []
+        for name, piece in self.held.items():
+            weight, gradient, state = piece.values, piece.values.grad, self._state[name]
+            assert gradient is not None
+            if self.decay_of(name) and not self._options.decouple:
+                gradient.add_(weight, alpha=self.decay_of(name))
+            gradient.masked_fill_(skip, 0).mul_(d)
+            if "exp_avg" in state:
+                state["exp_avg"].mul_(keep1).add_(gradient, alpha=1 - betas[0])
+            state["exp_avg_sq"].mul_(keep2).addcmul_(gradient, gradient, value=1 - betas[1])
+            state["s"].mul_(keep3).addcmul_(gradient[::every], s_weight)
+            products.append(torch.dot(gradient[::every], state["p0"] - weight[::every]))
+            norms.append(state["s"].abs().sum())
+        sums = torch.stack([torch.stack(products), torch.stack(norms)]).double().sum(1)
+        if self._among_ranks:
+            torch.distributed.all_reduce(sums)
+        return sums
+
+    def _move(self, step_size: Tensor, eps: Tensor) -> None:
+        for name, piece in self.held.items():
+            weight, state = piece.values, self._state[name]
+            if self.decay_of(name) and self._options.decouple:
+                weight.addcmul_(weight, step_size, value=-self.decay_of(name))
+            direction = state.get("exp_avg", weight.grad)
+            assert direction is not None
+            weight.addcmul_(direction / state["exp_avg_sq"].sqrt().add_(eps), step_size, value=-1)
 
     def scalars(self) -> dict[str, float]:
-        return {name: float(self.optimizer.param_groups[0][name]) for name in _SCALARS}
+        return dict(zip(_SCALARS, self._scalars.tolist(), strict=True))
 
     def state(self) -> Iterator[tuple[str, Piece]]:
         for name, piece in self.held.items():
-            state = self.optimizer.state[piece.values]
-            for kind in sorted(state.keys() - {"step"}):
-                # Where the first weights were all zero, the library keeps a single zero for them.
-                values = state[kind] if state[kind].ndim else torch.zeros_like(state["s"])
-                sliced = len(values) != len(piece.values)
-                yield f"{name}/{kind}", Piece.whole(values) if sliced else piece.holding(values)
+            for kind, values in sorted(self._state[name].items()):
+                is_sliced = len(values) != len(piece.values)
+                yield f"{name}/{kind}", Piece.whole(values) if is_sliced else piece.holding(values)
 
-    def restore(self, saved: Tensors, updates: int, scalars: dict[str, float]) -> None:
-        for piece in self.held.values():
-            sliced = piece.values[:: self.settings.prodigy.slice_p]
-            like = {"s": sliced, "p0": sliced, "exp_avg_sq": piece.values}
-            if self.settings.betas[0]:
-                like["exp_avg"] = piece.values
-            state = {kind: each.new_zeros(len(each)) for kind, each in like.items()}
-            self.optimizer.state[piece.values] = state | {"step": updates}
+    def restore(self, saved: Tensors, scalars: dict[str, float]) -> None:
+        self._start()
         # An earlier run whose first beta was 0 kept no first moment.
         saved.fill({key: piece for key, piece in self.state() if key in saved.shapes})
         self._set(scalars)
 
+    def _start(self) -> None:
+        for name, piece in self.held.items():
+            first = piece.values[:: self._options.slice_p].clone(memory_format=torch.contiguous_format)
+            state = {"p0": first, "s": torch.zeros_like(first), "exp_avg_sq": torch.zeros_like(piece.values)}
+            if self.settings.betas[0]:
+                state["exp_avg"] = torch.zeros_like(piece.values)
+            self._state[name] = state
+
     def _set(self, scalars: dict[str, float]) -> None:
-        for group in self.optimizer.param_groups:
-            group.update(scalars)
+        device = next(iter(self._masters.values())).values.device
+        self._scalars = torch.tensor([scalars[name] for name in _SCALARS], dtype=torch.float64, device=device)

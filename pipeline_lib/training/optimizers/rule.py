@@ -2,9 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any
 
-import torch
 from torch import Tensor
 
 from pipeline_lib.config.schema import Optimizer
@@ -15,36 +13,35 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Rule(ABC):
-    """Its state is saved as `WEIGHT/exp_avg` and so on, in fp32 and laid out like the weight."""
+    """Its state is saved as `WEIGHT/exp_avg` and so on, in fp32 and laid out like the weight.
 
-    optimizer: torch.optim.Optimizer
+    An update never makes the host wait for the device, so the host does not know whether it is to be skipped.
+    """
 
     def __init__(self, masters: Pieces, settings: Optimizer) -> None:
         self._masters, self.settings = masters, settings
         self.held = {name: piece for name, piece in masters.items() if len(piece.values)}
-
-    def groups(self) -> list[dict[str, Any]]:
-        by_decay: dict[float, list[Tensor]] = {}
-        for name, piece in self.held.items():
-            by_decay.setdefault(self.decay_of(name), []).append(piece.values)
-        return [{"params": values, "weight_decay": decay} for decay, values in by_decay.items()]
+        self.updates = 0  # with the one under way, until `take_back` says that it was skipped
 
     def decay_of(self, name: str) -> float:
         # Biases, norm gains and modulation tables set scales and offsets, which decay would only distort.
         return self.settings.weight_decay * (name.endswith(".weight") and len(self.held[name].shape) > 1)
 
-    def update(self, gradients: list[Tensor], lr: float) -> None:
-        """One gradient for each of the masters."""
+    def update(self, gradients: list[Tensor], lr: float, skip: Tensor) -> None:
+        """One gradient for each of the masters. If the bool `skip`, on their device, is true, nothing changes."""
         for piece, gradient in zip(self._masters.values(), gradients, strict=True):
             piece.values.grad = gradient
-        for group in self.optimizer.param_groups:
-            group["lr"] = lr
-        self.step()
+        self.updates += 1
+        self.step(lr, skip)
         for piece in self._masters.values():
             piece.values.grad = None
 
-    def step(self) -> None:
-        self.optimizer.step()
+    def take_back(self) -> None:
+        self.updates -= 1
+
+    @abstractmethod
+    def step(self, lr: float, skip: Tensor) -> None:
+        """From each weight's `grad`, which it may overwrite."""
 
     def scalars(self) -> dict[str, float]:
         """State that belongs to no one weight."""
@@ -55,4 +52,5 @@ class Rule(ABC):
         """After at least one update."""
 
     @abstractmethod
-    def restore(self, saved: Tensors, updates: int, scalars: dict[str, float]) -> None: ...
+    def restore(self, saved: Tensors, scalars: dict[str, float]) -> None:
+        """Once `updates` is set."""
