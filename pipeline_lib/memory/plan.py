@@ -12,6 +12,7 @@ from pipeline_lib.models.frugality import BLOCKS_AT_ONCE, Kept, Residence
 
 GIB = 2**30
 _TENSORS_SHARE = 0.88  # The rest is for CUDA itself, the allocator's gaps and the error of the estimate.
+_TIGHTENING = 0.9
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,10 @@ class MemoryPlan:
 
     def uncompiled(self) -> "MemoryPlan":
         return replace(self, footprint=replace(self.footprint, compiled=False))
+
+    def tightened(self, failed_bytes: float) -> "MemoryPlan":
+        """With less room than a pass that was planned at this size, and did not fit."""
+        return replace(self, usable_bytes=_TIGHTENING * min(self.room, failed_bytes) / _TENSORS_SHARE)
 
     def residence(self, shapes: Iterable[Pass], training: bool = True) -> Residence:
         """Blocks are swapped only if the least that a pass can keep is too much."""

@@ -1,7 +1,6 @@
 """Fill an empty model a tensor at a time, each straight to its place, so that no whole copy is ever in RAM."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 
 from pipeline_lib.models.fp8 import Fp8Linear, from_fp8, to_fp8
 from pipeline_lib.models.frugality import ON_DEVICE, Residence
-from pipeline_lib.models.stowing import BlockSwapper, Stowed
+from pipeline_lib.models.stowing import BlockSwapper
 
 _BLOCKS = ("blocks", "transformer_blocks")
 
@@ -50,12 +49,7 @@ def random_source(kind: Any, config: dict[str, Any], device: torch.device) -> So
 def assemble(source: Source, dtype: torch.dtype, device: torch.device, residence: Residence = ON_DEVICE) -> Any:
     """Frozen, and in the dtypes that `from_pretrained` gives. On the meta device, nothing is read."""
     model, blocks = source.model, _blocks_of(source.model)
-    heavy = {
-        f"{prefix}.{name}": number
-        for number, prefix in enumerate(blocks)
-        for name, layer in blocks[prefix].named_modules()
-        if isinstance(layer, nn.Linear) and "norm" not in name and residence != ON_DEVICE
-    }
+    heavy = _heavy_layers(model) if residence != ON_DEVICE else {}
     if residence.fp8 and not residence.on_disk:
         for name in heavy:
             model.set_submodule(name, Fp8Linear(model.get_submodule(name), dtype))
@@ -63,9 +57,8 @@ def assemble(source: Source, dtype: torch.dtype, device: torch.device, residence
     if device.type == "meta":
         return model.to(device)
 
-    swapped = {place * len(blocks) // residence.swapped for place in range(residence.swapped)}  # evenly spread
+    swapped = _evenly_spread(range(len(blocks)), residence.swapped)
     exact = set((model._keep_in_fp32_modules or ()) if hasattr(model, "from_config") else ())
-    stowed: dict[int, list[Stowed]] = defaultdict(list)
     placed: dict[Hashable, Tensor] = {}
     for name, empty in model.state_dict(keep_vars=True).items():
         holder, _, own_name = name.rpartition(".")
@@ -85,11 +78,38 @@ def assemble(source: Source, dtype: torch.dtype, device: torch.device, residence
         is_weight = isinstance(empty, nn.Parameter)
         setattr(layer, own_name, nn.Parameter(placed[key], requires_grad=False) if is_weight else placed[key])
         if is_heavy and heavy[holder] in swapped:
-            stowed[heavy[holder]].append(away := Stowed(placed[key]))
-            away.release()
-    if stowed:
-        BlockSwapper(list(blocks.values()), dict(stowed))
+            _swapper_of(model).stow(heavy[holder], placed[key])
     return nn.Module.to(model, device)  # for the buffers that are in no file
+
+
+def swap_blocks(model: Any, number: int) -> None:
+    """Have this many of an assembled model's blocks wait on the host, with those that do already."""
+    swapper = _swapper_of(model)
+    on_device = [block for block in range(len(_blocks_of(model))) if block not in swapper.swapped]
+    chosen = _evenly_spread(on_device, number - len(swapper.swapped))
+    for name, block in _heavy_layers(model).items():
+        if block in chosen:
+            swapper.stow(block, model.get_submodule(name).weight)
+
+
+def _swapper_of(model: Any) -> BlockSwapper:
+    if "block_swapper" not in vars(model):
+        model.block_swapper = BlockSwapper(list(_blocks_of(model).values()))
+    return model.block_swapper
+
+
+def _evenly_spread(blocks: Sequence[int], number: int) -> set[int]:
+    return {blocks[place * len(blocks) // number] for place in range(number)}
+
+
+def _heavy_layers(model: Any) -> dict[str, int]:
+    """The base model's linear layers that hold nearly all of its blocks' weights, each with its block's number."""
+    return {
+        f"{prefix}.{name}": number
+        for number, (prefix, block) in enumerate(_blocks_of(model).items())
+        for name, layer in block.named_modules()
+        if isinstance(layer, nn.Linear) and "norm" not in name and "lora_" not in name
+    }
 
 
 def _blocks_of(model: Any) -> dict[str, nn.Module]:

@@ -12,6 +12,7 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from pipeline_lib.models.assembly import swap_blocks
 from pipeline_lib.models.frugality import Kept
 from pipeline_lib.models.protocols import Adapter, SequenceGroup
 from pipeline_lib.models.spec import is_targeted
@@ -67,6 +68,9 @@ class BlockDenoiser(ABC):
     def tune(self, *, compiled: bool, checkpointed: bool) -> None:
         self.compiled = CompiledBlocks(type(self).stock_block) if compiled else None
         self.kept = Kept(attention=self._layers) if checkpointed else Kept(everything=self._layers)
+
+    def swap_blocks(self, number: int) -> None:
+        swap_blocks(self.transformer, number)
 
     def share_tokens(self, group: SequenceGroup) -> None:
         self._predictor.group = group

@@ -91,6 +91,9 @@ class Denoiser(Protocol):
     def is_compiled(self) -> bool:
         """No longer, once compiling has failed."""
 
+    def swap_blocks(self, number: int) -> None:
+        """From now on this many blocks of a frozen base model wait on the host. It can only grow."""
+
     def share_tokens(self, group: SequenceGroup) -> None:
         """From now on, compute a share of each sample's tokens. Inputs and predictions stay whole."""
 

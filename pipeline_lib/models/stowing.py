@@ -93,11 +93,22 @@ class InputOffloader:
 class BlockSwapper:
     """Brings each block's stowed weights to the device ahead of its turn, in the forward and the backward pass."""
 
-    def __init__(self, blocks: Sequence[nn.Module], stowed: dict[int, list[Stowed]]) -> None:
-        self._stowed, self._present = stowed, set[int]()
+    def __init__(self, blocks: Sequence[nn.Module]) -> None:
+        self._stowed: dict[int, list[Stowed]] = {}
+        self._present: set[int] = set()
         for number, block in enumerate(blocks):
             block.register_forward_pre_hook(functools.partial(self._before_forward, number))
             block.register_forward_hook(functools.partial(self._after_forward, number))
+
+    @property
+    def swapped(self) -> set[int]:
+        return set(self._stowed)
+
+    def stow(self, number: int, weight: Tensor) -> None:
+        """Send one of that block's weights to the host. Only between passes."""
+        away = Stowed(weight)
+        away.release()
+        self._stowed.setdefault(number, []).append(away)
 
     def _before_forward(self, number: int, block: nn.Module, inputs: object) -> None:
         self._approach(number, 1)

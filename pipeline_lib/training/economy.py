@@ -30,6 +30,7 @@ class Economy:
         self._passes = largest_passes(stream, project.params)
         self._flops = run_flops(stream, project.params)
         self._kept: dict[Pass, Kept] = {}
+        self._latest = self._passes[0]
 
     @cached_property
     def _plan(self) -> MemoryPlan:
@@ -68,8 +69,30 @@ class Economy:
         if self.compiled and not denoiser.is_compiled and self._plan.footprint.params.runtime.sp_size == 1:
             self._plan = self._plan.uncompiled()
             self._kept.clear()
+        self._latest = shape
         denoiser.kept = self.kept(shape)
         return explaining_memory(lambda: f"in the bucket {shape}. {self._plan.advice(shape, self.residence.swapped)}")
+
+    def make_room(self, denoiser: Denoiser) -> str | None:
+        """After the latest pass ran out of memory, plan with less. Says what changed, or None if nothing can.
+
+        Other plugins are left in the middle of a pass, from which they cannot go on.
+        """
+        if self._plan.footprint.plugin != "single":
+            return None
+        shape = self._latest
+        kept = self.kept(shape)
+        swapped = self.residence.swapped
+        plan = self._plan.tightened(self._plan.footprint.in_training(shape, kept, swapped))
+        to_swap = max(swapped, plan.residence(self._passes).swapped)
+        if plan.kept(shape, to_swap) == kept and to_swap == swapped:
+            return None
+        self._plan = plan
+        self._kept.clear()
+        if to_swap > swapped:
+            denoiser.swap_blocks(to_swap)
+            self.residence = replace(self.residence, swapped=to_swap)
+        return f"in the bucket {shape}. It now plans for {gib(plan.room)} of tensors ({self})"
 
     def __str__(self) -> str:
         kept, layers = [self.kept(each) for each in self._passes], self._plan.footprint.spec.layers

@@ -11,6 +11,7 @@ from pipeline_lib.errors import ReelmillError
 from pipeline_lib.extraction.given import GivenReader
 from pipeline_lib.fileio import locked
 from pipeline_lib.lifetime import Stop, deferred_stop
+from pipeline_lib.parallel.devices import OutOfGpuMemory, free_gpu_memory
 from pipeline_lib.parallel.readback import Readback
 from pipeline_lib.parallel.worker import Worker
 from pipeline_lib.sampling.steps import StepStream
@@ -47,7 +48,7 @@ def run_steps(worker: Worker, job: TrainingJob) -> BaseException | None:
                 return KeyboardInterrupt()
             skips = 0
             for step, loaded in enumerate(pace.timed(steps), job.steps_done + 1):
-                losses = _accumulate(loaded, state)
+                losses = _accumulate_with_room(step, loaded, state, journal)
                 reason = KeyboardInterrupt() if stop.asked else loaded.obstacle
                 saver.before_weights_change()
                 loss, grad_norm, stopping, own = _update(step, losses, loaded, state, wants_to_stop=reason is not None)
@@ -91,6 +92,20 @@ def _measure(step: int, state: TrainingState, saver: Saver, journal: Journal, st
     except KeyboardInterrupt:
         return False
     return True
+
+
+def _accumulate_with_room(step: int, loaded: LoadedStep, state: TrainingState, journal: Journal) -> Tensor:
+    """If the GPU runs out of memory, begin the step again with a tighter plan, which changes no result."""
+    while True:
+        try:
+            return _accumulate(loaded, state)
+        except OutOfGpuMemory:
+            torch.cuda.synchronize(state.worker.device)  # Copies may be under way into tensors that are about to go.
+            if not (change := state.economy.make_room(state.plugin.denoiser)):
+                raise
+        state.plugin.clear_gradients()
+        free_gpu_memory()
+        journal.note(f"Step {step:,} ran out of GPU memory {change}, and takes the step again.", aloud=True)
 
 
 def _accumulate(loaded: LoadedStep, state: TrainingState) -> Tensor:
