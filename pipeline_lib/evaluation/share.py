@@ -5,7 +5,7 @@ make the same number of passes, each a collective, and part before they decode.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -15,19 +15,20 @@ from torch import Tensor
 from pipeline_lib.console import progress
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.memory.activations import Pass
+from pipeline_lib.memory.run import frozen_residence
 from pipeline_lib.models.frugality import Residence
 from pipeline_lib.models.identity import ModelIdentity
 from pipeline_lib.models.precision import encoding_dtype, training_dtype
 from pipeline_lib.models.protocols import Predict
 from pipeline_lib.models.registry import open_family
-from pipeline_lib.parallel.devices import explaining_memory, free_gpu_memory
+from pipeline_lib.parallel.devices import explaining_memory, free_gpu_memory, usable_bytes
 from pipeline_lib.parallel.worker import Worker
 from pipeline_lib.project import Project
 from pipeline_lib.samples.generation import Denoising
 from pipeline_lib.samples.requests import Request
 from pipeline_lib.samples.samples import Samples
 from pipeline_lib.training.held_out import HeldOut, Turns, sampling_advice
-from pipeline_lib.training.model import memory_plan, placed_model
+from pipeline_lib.training.model import placed_model
 from pipeline_lib.training.weights import load_into
 
 
@@ -87,28 +88,35 @@ class _Sampling:
 def _with_other_expert(worker: Worker, job: EvaluationJob, samplings: Sequence[_Sampling], down_to: float) -> None:
     if any(each.batches for each in samplings):
         dtype = training_dtype(job.project.params.train.precision, worker.device)
-        predict = open_family(job.project.model).other_expert(worker.device, dtype, _residence(worker, job))
+        predict = open_family(job.project.model).other_expert(worker.device, dtype, _frozen_residence(worker, job))
         for each in samplings:
             each.advance(predict, down_to)
         del predict
         free_gpu_memory()
 
 
-def _residence(worker: Worker, job: EvaluationJob) -> Residence:
-    """Of a model that is whole on this device. One that is sharded swaps nothing."""
-    if job.plugin == "fsdp2":
-        return Residence(job.project.params.train.fp8)
-    runtime = job.project.params.runtime.model_copy(update={"plugin": "single", "sp_size": 1})
-    alone = replace(job.project, params=job.project.params.model_copy(update={"runtime": runtime}))
+def _frozen_residence(worker: Worker, job: EvaluationJob) -> Residence:
+    """Of a frozen model that is whole on this device, as the other expert is under every plugin and method."""
+    params, device = job.project.params, worker.device
+    itemsize = training_dtype(params.train.precision, device).itemsize
+    usable = usable_bytes(device, worker.neighbours)
     shapes = job.held_out.shapes | {Pass(len(batch), *batch[0].shape) for batch in job.samples.batches}
-    return memory_plan(alone, worker, processes=1).residence(shapes, training=False)
+    return frozen_residence(params, job.project.model.spec, itemsize, device.type, usable, shapes)
+
+
+def _trained_residence(worker: Worker, job: EvaluationJob) -> Residence:
+    """A model that is sharded, or that is to take trained weights throughout, swaps nothing."""
+    train = job.project.params.train
+    if job.plugin == "fsdp2" or train.method == "full":
+        return Residence(train.fp8)
+    return _frozen_residence(worker, job)
 
 
 def _run_transformer(
     worker: Worker, job: EvaluationJob, turns: Turns, of_base: _Sampling, sampling: _Sampling
 ) -> np.ndarray:
     objective, leads = open_family(job.project.model).objective, worker.rank == 0
-    with placed_model(job.project, job.identity, worker, job.plugin, lambda: _residence(worker, job)) as plugin:
+    with placed_model(job.project, job.identity, worker, job.plugin, lambda: _trained_residence(worker, job)) as plugin:
 
         def measure(label: str) -> np.ndarray:
             with progress(label, len(list(turns.take(job.held_out.passes))), counted=False, shown=leads) as bar:

@@ -1,11 +1,14 @@
 """The passes of a run, and its plan."""
 
+from collections.abc import Iterable
+
 from pipeline_lib.conditioning import MaskGenerator
 from pipeline_lib.config.schema import Params
 from pipeline_lib.memory.activations import Pass
 from pipeline_lib.memory.footprint import Footprint
 from pipeline_lib.memory.plan import MemoryPlan
 from pipeline_lib.models.break_even import worth_compiling
+from pipeline_lib.models.frugality import Residence
 from pipeline_lib.models.spec import ModelSpec
 from pipeline_lib.sampling.steps import StepStream
 
@@ -28,3 +31,14 @@ def plan_memory(
     gives_frames = MaskGenerator(params.train.masks.model_dump()).gives_frames
     footprint = Footprint(params, spec, itemsize, device_type == "cuda", processes, compiled, gives_frames)
     return MemoryPlan(footprint, usable_bytes)
+
+
+def frozen_residence(
+    params: Params, spec: ModelSpec, itemsize: int, device_type: str, usable_bytes: float, shapes: Iterable[Pass]
+) -> Residence:
+    """For inference with a model that is whole on one device, in the dtype of its products, however it was trained."""
+    train = params.train.model_copy(update={"method": "lora"})
+    runtime = params.runtime.model_copy(update={"plugin": "single", "sp_size": 1})
+    alone = params.model_copy(update={"train": train, "runtime": runtime})
+    plan = plan_memory(alone, spec, itemsize, device_type, usable_bytes, processes=1, flops=0)
+    return plan.residence(shapes, training=False)

@@ -10,10 +10,11 @@ from transformers import AutoTokenizer
 
 from pipeline_lib.config.schema import Lora
 from pipeline_lib.errors import ReelmillError, first_line, not_written
+from pipeline_lib.fileio import read_json
 from pipeline_lib.models.assembly import Source, assemble, empty_model, random_source
 from pipeline_lib.models.denoiser import BlockDenoiser
 from pipeline_lib.models.frugality import ON_DEVICE, Residence
-from pipeline_lib.models.loading import load_folder, load_part, open_folder
+from pipeline_lib.models.loading import load_folder, load_part, open_folder, open_part
 from pipeline_lib.models.locate import LocatedModel
 from pipeline_lib.models.lora_files import COMFY_FILE, LORA_FILE, write_lora
 from pipeline_lib.models.parts import Part
@@ -75,7 +76,12 @@ class DiffusersFamily:
     ) -> Predict:
         if is_lora:
             return self._predictor(self._with_lora(folder, dtype, device, residence).transformer, device, dtype)
-        transformer = load_folder(self.transformer_class, folder / "transformer", _EXPORT_FIX, dtype=dtype)
+        kind, folder = self.transformer_class, folder / "transformer"
+        if residence == ON_DEVICE:
+            transformer = load_folder(kind, folder, _EXPORT_FIX, dtype=dtype)
+        else:
+            source = open_folder(kind, folder, read_json(folder / "config.json"), _EXPORT_FIX)
+            transformer = assemble(source, dtype, device, residence)
         return self._predictor(transformer, device, dtype)
 
     def merge(self, folder: Path, target: Path) -> None:
@@ -103,7 +109,7 @@ class DiffusersFamily:
         if part.needs_bin:
             weights = load_part(kind, part).state_dict()
             return Source(empty_model(kind, part.config), lambda name: (weights[name], None))
-        return self._open_file(kind, part) if part.file else open_folder(kind, part)
+        return self._open_file(kind, part) if part.file else open_part(kind, part)
 
     def _open_file(self, kind: Any, part: Part) -> Source:
         raise LookupError(f"{self._spec.family} has no single files")

@@ -44,20 +44,24 @@ def load_folder(kind: Any, folder: Path, fix: str, use_safetensors: bool = True,
     return model.requires_grad_(False).eval()
 
 
-def open_folder(kind: Any, part: Part) -> Source:
+def open_part(kind: Any, part: Part) -> Source:
+    return open_folder(kind, part.folder, part.config, f"Fetch the model again ({part.key}).")
+
+
+def open_folder(kind: Any, folder: Path, config: dict[str, Any], fix: str) -> Source:
     """Of a diffusers model in safetensors files."""
-    model, fix, index = empty_model(kind, part.config), f"Fetch the model again ({part.key}).", part.folder / _INDEX
+    model, index = empty_model(kind, config), folder / _INDEX
     try:
         names = sorted(set(read_json(index)["weight_map"].values())) if index.is_file() else [_WEIGHTS]
-        headers = {part.folder / name: Header.read(part.folder / name) for name in names}
+        headers = {folder / name: Header.read(folder / name) for name in names}
     except (ReelmillError, KeyError, TypeError, AttributeError) as error:
-        raise ReelmillError(f"{part.folder} cannot be loaded: {first_line(error).partition('. ')[0]}. {fix}") from error
+        raise ReelmillError(f"{folder} cannot be loaded: {first_line(error).partition('. ')[0]}. {fix}") from error
     found = {name: (path, shape) for path, header in headers.items() for name, shape in header.shapes.items()}
     wanted = {name: tuple(each.shape) for name, each in model.state_dict().items()}
     if missing := sorted(wanted.keys() - found.keys()):
-        raise ReelmillError(f"{part.folder} lacks {len(missing)} of its tensors, such as {missing[0]}. {fix}")
+        raise ReelmillError(f"{folder} lacks {len(missing)} of its tensors, such as {missing[0]}. {fix}")
     if other := next((name for name, shape in wanted.items() if found[name][1] != shape), None):
-        raise ReelmillError(f"{part.folder} cannot be loaded: its {other} is not of the size in its config. {fix}")
+        raise ReelmillError(f"{folder} cannot be loaded: its {other} is not of the size in its config. {fix}")
     return Source(model, lambda name: (read_weight(found[name][0], name), None))
 
 
