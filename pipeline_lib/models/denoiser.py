@@ -1,8 +1,8 @@
 """What the denoisers of all families share: the LoRA, mixed precision and the way that blocks are run."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -10,14 +10,14 @@ import torch
 from peft import LoraConfig
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from pipeline_lib.models.assembly import swap_blocks
+from pipeline_lib.models.attention_backends import fastest_backend, preferring
 from pipeline_lib.models.frugality import Kept
 from pipeline_lib.models.protocols import Adapter, SequenceGroup
 from pipeline_lib.models.spec import is_targeted
 from pipeline_lib.models.stowing import InputOffloader
-from pipeline_lib.models.tuned_blocks import CompiledBlocks
+from pipeline_lib.models.tuned_blocks import CompiledBlocks, run_block
 
 
 class Predictor(nn.Module):
@@ -27,10 +27,17 @@ class Predictor(nn.Module):
         super().__init__()
         self.transformer, self.dtype = transformer, dtype
         self.group: SequenceGroup | None = None
+        self.attention_backend: str | None = None  # of the latest pass
 
-    def autocast(self, device: torch.device) -> AbstractContextManager[object]:
+    @contextmanager
+    def computing(self, device: torch.device, tokens: int) -> Iterator[None]:
+        """Around the transformer's call: mixed precision, and the attention back end for so many tokens a sample."""
+        head_dim = self.transformer.config.attention_head_dim
+        self.attention_backend = fastest_backend(device, self.dtype, head_dim, tokens)
         # Its cache would hold a rounded copy of every weight until the pass ends, even of a sharded model.
-        return torch.autocast(device.type, self.dtype, self.dtype != torch.float32, cache_enabled=False)
+        autocast = torch.autocast(device.type, self.dtype, self.dtype != torch.float32, cache_enabled=False)
+        with autocast, preferring(self.attention_backend):
+            yield
 
 
 class BlockDenoiser(ABC):
@@ -97,13 +104,12 @@ class BlockDenoiser(ABC):
         if self.compiled and not self.is_compiled and not self._predictor.group:
             self.compiled = None
             self.kept = Kept(on_host=self.kept.on_host)
-        stock_block, recomputes = type(self).stock_block, from_end > self.kept.everything
+        recomputes = from_end > self.kept.everything
+        backend = self._predictor.attention_backend
         if self.compiled:
             keeps_attention = from_end <= self.kept.everything + self.kept.attention
-            return self.compiled(block, self._for_one_graph(*inputs), recomputes, keeps_attention)
-        return (
-            checkpoint(stock_block, block, *inputs, use_reentrant=False) if recomputes else stock_block(block, *inputs)
-        )
+            return self.compiled(block, self._for_one_graph(*inputs), backend, recomputes, keeps_attention)
+        return run_block(type(self).stock_block, block, inputs, backend, recomputes, keeps_attention=False)
 
     def _add_lora(self, lora: Adapter) -> None:
         # By full names, since a layer outside the blocks may end alike.

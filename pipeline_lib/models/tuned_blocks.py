@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+from pipeline_lib.models.attention_backends import preferring
 from pipeline_lib.models.compiling import Compiler
 
 # Attention's output is small and dear, so it is kept; the rest of a block is computed again.
@@ -22,25 +23,38 @@ _KEEP_ATTENTION = functools.partial(
 )
 
 
-def _run(
-    stock_block: Callable[..., Any], block: nn.Module, inputs: tuple[Any, ...], recomputes: bool, keeps_attention: bool
+def run_block(
+    stock_block: Callable[..., Any],
+    block: nn.Module,
+    inputs: tuple[Any, ...],
+    backend: str | None,
+    recomputes: bool,
+    keeps_attention: bool,
 ) -> Any:
+    """The attention back end is set within the block, so that it holds when the backward pass computes it again."""
+
+    def forward(*inputs: Any) -> Any:
+        with preferring(backend):
+            return stock_block(block, *inputs)
+
     if not recomputes:
-        return stock_block(block, *inputs)
+        return forward(*inputs)
     if keeps_attention:
-        return checkpoint(stock_block, block, *inputs, use_reentrant=False, context_fn=_KEEP_ATTENTION)
-    return checkpoint(stock_block, block, *inputs, use_reentrant=False)
+        return checkpoint(forward, *inputs, use_reentrant=False, context_fn=_KEEP_ATTENTION)
+    return checkpoint(forward, *inputs, use_reentrant=False)
 
 
 class CompiledBlocks:
     """Compiles for a batch of one and for any other, for each of the three things that a block may keep.
 
-    All of those again, if frames have timesteps of their own.
+    All of those again, if frames have timesteps of their own, and for each attention back end that is chosen.
     """
 
     def __init__(self, stock_block: Callable[..., Any]) -> None:
         self.compiler = Compiler("the transformer")
-        self._run = functools.partial(self.compiler(_run), stock_block)
+        self._run = functools.partial(self.compiler(run_block), stock_block)
 
-    def __call__(self, block: nn.Module, inputs: tuple[Any, ...], recomputes: bool, keeps_attention: bool) -> Any:
-        return self._run(block, inputs, recomputes, keeps_attention)
+    def __call__(
+        self, block: nn.Module, inputs: tuple[Any, ...], backend: str | None, recomputes: bool, keeps_attention: bool
+    ) -> Any:
+        return self._run(block, inputs, backend, recomputes, keeps_attention)

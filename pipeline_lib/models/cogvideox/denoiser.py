@@ -1,6 +1,7 @@
 """`CogVideoXTransformer3DModel` as a `Denoiser`."""
 
 import functools
+import math
 from typing import Any
 
 import torch
@@ -21,14 +22,14 @@ _SHAPES_KEPT = 8
 class CogVideoXPredictor(Predictor):
     def forward(self, noisy: Tensor, timestep: Tensor, text: Tensor) -> Tensor:
         config, (frames, height, width) = self.transformer.config, noisy.shape[2:]
+        patch, patch_frames = config.patch_size, config.patch_size_t
+        grid = frames // (patch_frames or 1), height // patch, width // patch
         rotary = None
         if config.use_rotary_positional_embeddings:
-            patch, patch_frames = config.patch_size, config.patch_size_t
             base = None if patch_frames else (config.sample_height // patch, config.sample_width // patch)
-            grid = frames // (patch_frames or 1), height // patch, width // patch
             rotary = _rotary_tables(config.attention_head_dim, grid, base, noisy.device)
         ofs = noisy.new_full((1,), _OFS) if config.ofs_embed_dim else None
-        with self.autocast(noisy.device):
+        with self.computing(noisy.device, math.prod(grid) + text.shape[1]):
             hidden, text = noisy.transpose(1, 2).to(self.dtype), text.to(self.dtype)
             prediction = self.transformer(hidden, text, timestep, ofs=ofs, image_rotary_emb=rotary).sample
         return prediction.transpose(1, 2).float()

@@ -22,12 +22,13 @@ class WanPredictor(Predictor):
         embedder.forward = partial(_without_autocast, embedder.forward)
 
     def forward(self, noisy: Tensor, timestep: Tensor, text: Tensor, features: Tensor | None = None) -> Tensor:
+        _, patch_height, patch_width = self.transformer.config.patch_size
+        frame_tokens = noisy.shape[3] // patch_height * (noisy.shape[4] // patch_width)
         if timestep.ndim == 2:
-            _, patch_height, patch_width = self.transformer.config.patch_size
-            timestep = timestep.repeat_interleave(noisy.shape[3] // patch_height * (noisy.shape[4] // patch_width), 1)
+            timestep = timestep.repeat_interleave(frame_tokens, 1)
             timestep = self.group.split(timestep) if self.group else timestep
         features = None if features is None else features.to(self.dtype)
-        with self.autocast(noisy.device):
+        with self.computing(noisy.device, noisy.shape[2] * frame_tokens):
             return self.transformer(noisy.to(self.dtype), timestep, text.to(self.dtype), features).sample.float()
 
 
