@@ -1,16 +1,21 @@
 import os
 import tempfile
 
+from tests import simulated_gpu
+
 # Before torch is imported, here and in every child: two test processes share two cores.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["DVC_NO_ANALYTICS"] = "1"
 os.environ["HF_HUB_OFFLINE"] = "1"
-os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["WANDB_MODE"] = "offline"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each stage would compile the library again.
 os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(prefix="reelmill-tests-")
 # Shared by both test processes and their children, and kept for the next run.
 os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{tempfile.gettempdir()}/reelmill-tests-compiled-{os.getuid()}"
+if simulated_gpu.is_wanted():
+    os.environ[simulated_gpu.LOG_VARIABLE] = f"{os.environ['XDG_CACHE_HOME']}/findings.jsonl"
+    simulated_gpu.share_with_children()
+    simulated_gpu.install()
 
 import pytest
 from hypothesis import settings

@@ -42,9 +42,11 @@ _5B = {"num_layers": 42, "num_attention_heads": 48, "use_rotary_positional_embed
 _MODELS = {
     "Wan-AI/Wan2.1-T2V-1.3B-Diffusers": lambda: _wan("step"),
     "Wan-AI/Wan2.1-T2V-14B-Diffusers": lambda: _wan("memory"),
-    "Wan-AI/Wan2.1-I2V-14B-480P-Diffusers": lambda: _wan("memory", image=True, in_channels=36, image_dim=1280),
+    "Wan-AI/Wan2.1-I2V-14B-480P-Diffusers": lambda: _wan(
+        "memory", image=True, in_channels=36, image_dim=1280, added_kv_proj_dim=5120
+    ),
     "Wan-AI/Wan2.2-TI2V-5B-Diffusers": lambda: _wan(
-        "step", "vae-wan22", in_channels=48, num_attention_heads=24, ffn_dim=14336
+        "step", "vae-wan22", in_channels=48, out_channels=48, num_attention_heads=24, ffn_dim=14336
     ),
     "Wan-AI/Wan2.2-T2V-A14B-Diffusers": lambda: _wan("memory", experts=True),
     "zai-org/CogVideoX-2b": _cogvideox,

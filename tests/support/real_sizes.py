@@ -1,0 +1,149 @@
+"""A preset's training steps at their real sizes, as a dry run on the simulated GPU."""
+
+import gc
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import pandas as pd
+import torch
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from pipeline_lib.cli.template import project_files
+from pipeline_lib.config import load_params
+from pipeline_lib.config.inheritance import flattened
+from pipeline_lib.forecast.machine import Machine
+from pipeline_lib.forecast.needs import Needs
+from pipeline_lib.forecast.work import Work
+from pipeline_lib.memory.activations import Pass
+from pipeline_lib.memory.plan import GIB
+from pipeline_lib.memory.run import largest_passes
+from pipeline_lib.models.registry import open_family
+from pipeline_lib.parallel.worker import Worker
+from pipeline_lib.project import Project
+from pipeline_lib.sampling.steps import Position
+from pipeline_lib.training import loop
+from pipeline_lib.training.batches import made_up
+from pipeline_lib.training.feed import LoadedStep
+from pipeline_lib.training.state import training_state
+from tests.simulated_gpu.dry_run import card_of, dry_run
+from tests.support.projects import set_params
+from tests.support.published import save_configs
+
+GPU = torch.device("cuda", 0)
+
+
+def preset_project(root, name, settings):
+    """With the configs of its published model, and no weights."""
+    path = root / "params.yaml"
+    path.write_bytes(project_files(name, None)["params.yaml"])
+    values = flattened(load_params(set_params(path, settings)).model_dump())
+    for hub_id in {each for key, each in values.items() if key.startswith("model.") and "/" in str(each)}:
+        save_configs(hub_id, root)
+    return Project.load(path, root)
+
+
+def one_sample_a_row(project):
+    """For each row of `buckets.table`, at the aspect that has the most pixels."""
+    buckets, grid = project.params.buckets, project.model.spec.grid
+    rows = []
+    for number, row in enumerate(buckets.table):
+        height, width = max(grid.sizes(row.resolution, buckets.aspect_ratios), key=lambda size: size[0] * size[1])
+        ids = {"sample_id": number, "clip_id": number, "split": "train"}
+        rows.append(row.model_dump() | {"height": height, "width": width, "aspect": ""} | ids)
+    return pd.DataFrame(rows)
+
+
+@dataclass(frozen=True)
+class Measured:
+    shape: Pass
+    kept: str
+    planned_bytes: float
+    forecast_bytes: float
+    peak_bytes: float
+    trace: list
+
+    def __str__(self):
+        planned, forecast, peak = (each / GIB for each in (self.planned_bytes, self.forecast_bytes, self.peak_bytes))
+        return f"{self.shape}, {self.kept}: planned {planned:.2f}, forecast {forecast:.2f}, peak {peak:.2f} GiB"
+
+
+@dataclass(frozen=True)
+class DryRun:
+    room_bytes: float
+    is_compiled: bool
+    start: list  # the trace of the loading and of a first step
+    buckets: list[Measured]
+    end: list  # the trace of letting go of it all
+
+
+def dry_training(project, gib, processes=1):
+    """One step in each bucket, by the trainer's own code, as the first of that many ranks."""
+    work = Work(project, one_sample_a_row(project))
+    forecast = Needs(work, Machine.of_cards(processes, gib * GIB)).buckets
+    shapes = largest_passes(work.stream, project.params)
+    worker = Worker(0, processes, GPU)
+    job = SimpleNamespace(project=project, identity=None, resume=None)
+    gc.collect()
+    with card_of(gib), dry_run() as trace, without_values():
+
+        def taken():
+            section = trace.copy()
+            trace.clear()
+            return section
+
+        with training_state(job, worker, work.stream) as state:
+            one_step(state, shapes[0])
+            start, buckets, plan = taken(), [], state.economy._plan
+            for shape, foretold in zip(shapes, forecast, strict=True):
+                torch.cuda.reset_peak_memory_stats()
+                one_step(state, shape)
+                kept = state.economy.kept(shape)
+                planned = plan.footprint.in_training(shape, kept, state.economy.residence.swapped)
+                peak = torch.cuda.max_memory_allocated()
+                buckets.append(Measured(shape, str(kept), planned, foretold["peak_bytes"], peak, taken()))
+            is_compiled = state.plugin.denoiser.is_compiled
+        del state
+        gc.collect()
+        return DryRun(plan.room, is_compiled, start, buckets, taken())
+
+
+def one_step(state, shape):
+    project = state.job.project
+    batch = made_up(project.model.spec, shape)
+    if project.masks.gives_frames and batch.clean.shape[2] > 1:
+        first = (torch.arange(batch.clean.shape[2]) == 0).repeat(shape.samples, 1)
+        given = replace(batch.given, frames=first, latents=batch.clean, timed=project.model.spec.frame_timesteps)
+        batch = replace(batch, given=given)
+    # From the second pass on, gradients are held throughout. A third would add nothing.
+    passes = min(2, project.params.train.batches_per_step // state.worker.world_size)
+    loaded = LoadedStep([batch] * passes, passes, shape.samples, Position(), [shape])
+    loop._update(1, loop._accumulate(loaded, state), loaded, state, wants_to_stop=False)
+    state.optimizer.finish_step(1.0, 1.0)
+
+
+@contextmanager
+def without_values():
+    """Stand-ins for the few things that need weights, other ranks or numbers."""
+
+    @contextmanager
+    def ranks_that_send_nothing(worker):
+        torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=worker.world_size)
+        try:
+            yield
+        finally:
+            torch.distributed.destroy_process_group()
+
+    replacements = {
+        "pipeline_lib.training.model.open_family": lambda model: open_family(model).blank(layers=1000),
+        "pipeline_lib.project.Project.check_identity": lambda project, identity: None,
+        "pipeline_lib.parallel.worker.Worker.process_group": ranks_that_send_nothing,
+        "pipeline_lib.parallel.worker.Worker.least": lambda worker, value: value,
+        "pipeline_lib.parallel.readback.Readback.wait": lambda readback: [1.0, 1.0, 0.0],
+        "pipeline_lib.models.denoiser.fastest_backend": lambda *arguments: "flash",
+    }
+    with ExitStack() as stack:
+        for name, replacement in replacements.items():
+            stack.enter_context(patch(name, replacement))
+        yield
