@@ -1,9 +1,11 @@
 """The bytes that a pass through the transformer takes, beside the weights.
 
 A block's tensors are counted in hidden states: tokens × width, in the dtype of its products. The counts were fitted to
-torch's allocations, and tests/test_memory.py holds them to that.
+torch's allocations under CUDA's autocast, at the published widths. tests/gpu/test_real_sizes.py holds them to that, and
+tests/test_memory.py to a CPU's.
 """
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,29 +24,38 @@ class Pass(NamedTuple):
 
 
 class _Count(NamedTuple):
+    """Hidden states that one block holds."""
+
     plain: float
     in_fp32: float
     of_ffn_width: float
-    timed: float  # more, in fp32, where each frame has a timestep of its own
+    timed: float = 0  # more, in fp32, where each frame has a timestep of its own
+    attended: float = 0  # for each token of a text or an image that is only attended to
+
+
+class _Counts(NamedTuple):
+    kept: _Count  # by a block that keeps everything, with its input
+    at_work: _Count  # by the one block whose backward pass is under way, with all that it kept
 
 
 # By whether the blocks are compiled, and whether their weights are frozen.
-_KEPT = {
-    (False, True): _Count(8, 5, 1, 7),
-    (False, False): _Count(10, 12, 2, 8),
-    (True, True): _Count(14, 0, 1, 0),
-    (True, False): _Count(17, 0, 2, 0),
+_WITH_CROSS_ATTENTION = {
+    (False, True): _Counts(_Count(7, 7.6, 1, 7.5, 4.3), _Count(15, 8.75, 1.65, 13, 7)),
+    (False, False): _Counts(_Count(9.5, 13.5, 2, 8, 6), _Count(15, 16, 2, 16.7, 11)),
+    (True, True): _Counts(_Count(16.1, 0, 1, 0, 3.1), _Count(21, 0, 2.1, 4.7, 5)),
+    (True, False): _Counts(_Count(19.5, 0, 2, 0, 3), _Count(30, 0, 2, 8.7, 7)),
 }
-_AT_WORK = {  # the one block whose backward pass is under way, with all that it kept
-    (False, True): _Count(7, 10, 2.3, 12),
-    (False, False): _Count(7, 16, 2.3, 22),
-    (True, True): _Count(20, 0, 1.6, 4),
-    (True, False): _Count(21, 0, 2, 16),
+_WITH_JOINED_TEXT = {
+    (False, True): _Counts(_Count(5.5, 5.6, 1), _Count(9.4, 7.7, 1.65)),
+    (False, False): _Counts(_Count(7.4, 8, 2), _Count(11.6, 12, 2)),
+    (True, True): _Counts(_Count(10.3, 0, 1), _Count(16.4, 0, 2)),
+    (True, False): _Counts(_Count(13, 0, 2), _Count(24, 0, 2)),
 }
-_WITHOUT_GRADIENTS = _Count(3, 2, 2, 12)
-_JOINED_SHARE = 0.85  # of those, in a block without cross-attention
-_TEXT_SHARE = 0.3  # of a token's cost, for one that is only attended to
-_LATENT_COPIES = 8
+_FFN_ADAPTERS = _Count(1, 0, 1)  # the inputs that a LoRA of the feed-forward layers keeps too
+_WITHOUT_GRADIENTS = _Count(3, 2, 2, 12, 6)
+_JOINED_WITHOUT_GRADIENTS = _Count(5, 3, 2)
+_LATENT_COPIES = 8  # in fp32
+_MARGIN = 1.02  # for small tensors, so that the count is an upper bound
 
 
 @dataclass(frozen=True)
@@ -56,30 +67,44 @@ class Activations:
     compiled: bool = False
     timed: bool = False
     sp_size: int = 1
+    adapts_ffn: bool = False
 
     def in_training(self, shape: Pass, kept: Kept) -> float:
-        kind, attentions = (self.compiled, self.frozen), 1 if self.spec.text_is_joined else 2
-        inputs = self.spec.layers - kept.everything - max(0, kept.on_host - 2)
-        states = inputs + kept.attention * attentions * self.compiled + self._states(_AT_WORK[kind])
-        states += max(0, kept.everything - 1) * self._states(_KEPT[kind])
-        return states * self.hidden_state(shape) + self._inputs(shape)
+        spec = self.spec
+        counts = (_WITH_JOINED_TEXT if spec.text_is_joined else _WITH_CROSS_ATTENTION)[self.compiled, self.frozen]
+        states = spec.layers - kept.everything - max(0, kept.on_host - 2)  # the blocks' inputs
+        if self.compiled:
+            states += kept.attention * (1 if spec.text_is_joined else 2)
+        adapters = self._bytes(_FFN_ADAPTERS, shape) if self.adapts_ffn else 0
+        whole_blocks = max(0, kept.everything - 1) * (self._bytes(counts.kept, shape) + adapters)
+        at_work = self._bytes(counts.at_work, shape) + adapters
+        return _MARGIN * (states * self.hidden_state(shape) + whole_blocks + at_work + self._inputs(shape))
 
     def in_inference(self, shape: Pass) -> float:
-        return self._states(_WITHOUT_GRADIENTS) * self.hidden_state(shape) + self._inputs(shape)
+        count = _JOINED_WITHOUT_GRADIENTS if self.spec.text_is_joined else _WITHOUT_GRADIENTS
+        return self._bytes(count, shape) + self._inputs(shape)
 
     def hidden_state(self, shape: Pass) -> float:
         spec = self.spec
-        tokens = spec.tokens(*shape[1:]) + spec.text_length * (1 if spec.text_is_joined else _TEXT_SHARE)
+        tokens = spec.tokens(*shape[1:])
+        if spec.text_is_joined:
+            tokens += spec.text_length
         return shape.samples * tokens / self.sp_size * spec.width * self.itemsize
 
-    def _states(self, count: _Count) -> float:
+    def _bytes(self, count: _Count, shape: Pass) -> float:
         spec = self.spec
         # Wan makes its own fp32 copies. CogVideoX's come from autocast, which on a CPU leaves norms alone.
         fp32 = 1 if spec.text_is_joined and not self.on_gpu else 4 / self.itemsize
-        states = count.plain + fp32 * (count.in_fp32 + count.timed * self.timed)
-        return (states + count.of_ffn_width * spec.ffn_dim / spec.width) * (_JOINED_SHARE if spec.text_is_joined else 1)
+        states = count.plain + fp32 * count.in_fp32 + count.of_ffn_width * spec.ffn_dim / spec.width
+        if self.timed and shape.frames > 1:  # A still is never given.
+            states += fp32 * count.timed
+        attended_tokens = spec.text_length
+        if spec.image and spec.image.features:
+            attended_tokens += spec.image.features[0]
+        attended = count.attended * shape.samples * attended_tokens * spec.width * self.itemsize
+        return states * self.hidden_state(shape) + attended
 
     def _inputs(self, shape: Pass) -> float:
-        channels, frames, height, width = self.spec.latent_shape(*shape[1:])
-        text = self.spec.text_length * self.spec.text_dim
-        return 4 * shape.samples * (_LATENT_COPIES * channels * frames * height * width + 1.5 * text)
+        latents = 4 * _LATENT_COPIES * math.prod(self.spec.latent_shape(*shape[1:]))
+        text = 4 * self.spec.text_length * self.spec.text_dim
+        return shape.samples * (latents + text)

@@ -7,7 +7,7 @@ from pipeline_lib.config.plugins import choose_plugin
 from pipeline_lib.config.schema import Params
 from pipeline_lib.memory.activations import Activations, Pass
 from pipeline_lib.models.frugality import BLOCKS_AT_ONCE, Kept
-from pipeline_lib.models.spec import ModelSpec
+from pipeline_lib.models.spec import ModelSpec, is_targeted
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,13 @@ class Footprint:
     @cached_property
     def activations(self) -> Activations:
         timed, sp_size = self.gives_frames and self.spec.frame_timesteps, self.params.runtime.sp_size
-        return Activations(self.spec, self.itemsize, self.on_gpu, self.frozen, self.compiled, timed, sp_size)
+        lora = self.params.train.adapter
+        adapts_ffn = lora is not None and any(
+            ".net." in name and is_targeted(name, lora.targets) for name in self.spec.lora_layers
+        )
+        return Activations(
+            self.spec, self.itemsize, self.on_gpu, self.frozen, self.compiled, timed, sp_size, adapts_ffn
+        )
 
     @property
     def frozen(self) -> bool:
