@@ -18,10 +18,13 @@ from pipeline_lib.config.schema import Zero
 
 _before = os.environ.copy()
 with warnings.catch_warnings(action="ignore"):  # of packages that only its other parts use
+    from colossalai._analyzer._subclasses._meta_registration import meta_lib
     from colossalai.accelerator import CpuAccelerator, set_accelerator
     from colossalai.zero import LowLevelZeroOptimizer
 for _name in os.environ.keys() - _before.keys():  # It sets CUDA_DEVICE_MAX_CONNECTIONS, which children would inherit.
     del os.environ[_name]
+# It also replaces torch's rules for the shapes of convolutions, norms and more, which torch.compile traces with.
+meta_lib._destroy()
 
 
 class _CpuWithoutStreams(CpuAccelerator):
