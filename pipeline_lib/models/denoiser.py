@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from peft import LoraConfig
@@ -45,6 +45,7 @@ class BlockDenoiser(ABC):
     blocks_name: str
     stock_block: Callable[..., Any]
     """What diffusers computes, whatever has taken the place of `block.forward`."""
+    inductor_options: ClassVar[dict[str, Any]] = {}
 
     def __init__(self, transformer: Any, device: torch.device, dtype: torch.dtype, lora: Adapter | None) -> None:
         """A LoRA's first weights come from torch's global CPU generator."""
@@ -73,7 +74,7 @@ class BlockDenoiser(ABC):
         return {name.replace(".default.", "."): parameter for name, parameter in named if parameter.requires_grad}
 
     def tune(self, *, compiled: bool, checkpointed: bool) -> None:
-        self.compiled = CompiledBlocks(type(self).stock_block) if compiled else None
+        self.compiled = CompiledBlocks(type(self).stock_block, self.inductor_options) if compiled else None
         self.kept = Kept(attention=self._layers) if checkpointed else Kept(everything=self._layers)
 
     def swap_blocks(self, number: int) -> None:

@@ -50,8 +50,8 @@ class CompiledBlocks:
     All of those again, if frames have timesteps of their own, and for each attention back end that is chosen.
     """
 
-    def __init__(self, stock_block: Callable[..., Any]) -> None:
-        self.compiler = Compiler("the transformer")
+    def __init__(self, stock_block: Callable[..., Any], inductor_options: dict[str, Any]) -> None:
+        self.compiler = Compiler("the transformer", inductor_options)
         self._run = functools.partial(self.compiler(run_block), stock_block)
 
     def __call__(

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from diffusers.models.embeddings import get_3d_rotary_pos_embed
@@ -49,6 +49,8 @@ def _rotary_tables(
 
 class CogVideoXDenoiser(BlockDenoiser):
     predictor_class, blocks_name, stock_block = CogVideoXPredictor, "transformer_blocks", CogVideoXBlock.forward
+    # That fusion fails on the gradients of the norms' weights, where both the batch and the joined tokens vary.
+    inductor_options: ClassVar[dict[str, Any]] = {"triton.mix_order_reduction": False}
 
     def share_tokens(self, group: SequenceGroup) -> None:
         super().share_tokens(group)
