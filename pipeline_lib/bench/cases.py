@@ -1,6 +1,7 @@
-"""What is timed: the published configs on a GPU, and small ones of the same design on a CPU."""
+"""What is timed: the published configs, and two smaller sizes of them."""
 
 from dataclasses import dataclass, replace
+from enum import Enum
 from typing import Any
 
 import torch
@@ -25,6 +26,12 @@ from pipeline_lib.models.wan.denoiser import WanDenoiser
 
 Shape = tuple[int, int, int]
 """Frames, height and width, in pixels."""
+
+
+class Size(Enum):
+    PUBLISHED = "published configs"
+    REDUCED = "real widths with fewer pixels and blocks"  # for a CPU. Narrower models would give other ratios.
+    TINY = "toy sizes"  # to rehearse with
 
 
 @dataclass(frozen=True)
@@ -112,20 +119,31 @@ PUBLISHED: dict[str, Any] = {
     "step-cogvideox": StepCase("CogVideoX", _COGVIDEOX[0], _COGVIDEOX_2B, ((49, 480, 720),), _COGVIDEOX[1]),
     "memory": StepCase("Wan", _WAN[0], _WAN_14B, ((33, 480, 832),), _WAN[1]),
 }
-_SMALL: dict[str, tuple[dict[str, Any], tuple[Shape, ...]]] = {
-    "vae": ({"base_dim": 16}, ((17, 128, 128),)),
-    "vae-wan22": ({"base_dim": 32}, ((17, 192, 192),)),
-    "vae-cogvideox": ({"block_out_channels": [16, 32, 32, 64], "norm_num_groups": 4}, ((17, 128, 128),)),
-    "vae-image": ({"block_out_channels": [32, 64, 128, 128]}, ((8, 128, 128),)),
-    "step": (_sizes(4, 2, 64, ffn_dim=512, text_dim=128), ((17, 128, 128), (33, 192, 256))),
-    "step-cogvideox": (_sizes(4, 2, 64, text_embed_dim=128, time_embed_dim=32), ((17, 192, 256),)),
-    "memory": (_sizes(12, 4, 128, ffn_dim=1376, text_dim=128), ((17, 128, 128),)),
+_CHANGES: dict[Size, dict[str, tuple[dict[str, Any], tuple[Shape, ...]]]] = {
+    Size.REDUCED: {
+        "vae": ({}, ((9, 64, 64),)),
+        "vae-wan22": ({}, ((9, 64, 64),)),
+        "vae-cogvideox": ({}, ((9, 48, 48),)),
+        "vae-image": ({}, ((2, 128, 128),)),
+        "step": ({"num_layers": 2}, ((9, 128, 256),)),
+        "step-cogvideox": ({"num_layers": 2}, ((9, 128, 192),)),
+        "memory": (_WAN_1_3B | {"num_layers": 6}, ((5, 128, 128),)),
+    },
+    Size.TINY: {
+        "vae": ({"base_dim": 8}, ((5, 32, 32),)),
+        "vae-wan22": ({"base_dim": 8, "decoder_base_dim": 8}, ((5, 32, 32),)),
+        "vae-cogvideox": ({"block_out_channels": [8, 16, 16, 16], "norm_num_groups": 4}, ((5, 32, 32),)),
+        "vae-image": ({"block_out_channels": [8, 16, 16, 16], "norm_num_groups": 4}, ((2, 32, 32),)),
+        "step": (_sizes(4, 2, 16, ffn_dim=64, text_dim=32), ((5, 32, 32), (9, 32, 64))),
+        "step-cogvideox": (_sizes(4, 2, 16, text_embed_dim=32, time_embed_dim=32), ((5, 32, 32),)),
+        "memory": (_sizes(6, 2, 16, ffn_dim=64, text_dim=32), ((5, 32, 32),)),
+    },
 }
 
 
-def case_for(part: str, device: torch.device) -> Any:
-    if device.type == "cuda":
-        return PUBLISHED[part]
-    (config, shapes), case = _SMALL[part], PUBLISHED[part]
-    case = replace(case, config=case.config | config, shapes=shapes)
-    return replace(case, lora=Adapter(8, 8)) if isinstance(case, StepCase) else case
+def case_for(part: str, size: Size) -> Any:
+    case = PUBLISHED[part]
+    if size is Size.PUBLISHED:
+        return case
+    config, shapes = _CHANGES[size][part]
+    return replace(case, config=case.config | config, shapes=shapes)

@@ -45,7 +45,7 @@ def bench_frugal_step(case: StepCase, setting: Setting, compiled: bool = True) -
 def bench_tiles(case: VaeCase, setting: Setting) -> Iterator[Timing]:
     """Of frames half as high and wide again as the case's."""
     [(_, height, width)], vae = case.shapes, case.model(setting.device, setting.dtype)
-    shape, side = (9, 3 * height // 2, 3 * width // 2), max(128, height // 32 * 32)
+    shape, side = (9, 3 * height // 2, 3 * width // 2), height // 32 * 32
     pixels, codec = made_up_pixels(shape, setting.device), case.codec(vae)
     codec.tune("auto", flops=0)
     ways = [

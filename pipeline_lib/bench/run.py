@@ -4,6 +4,7 @@ import platform
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import diffusers
 import torch
 
 from pipeline_lib.bench import tables
-from pipeline_lib.bench.cases import PUBLISHED, VaeCase, case_for
+from pipeline_lib.bench.cases import PUBLISHED, Size, VaeCase, case_for
 from pipeline_lib.bench.memory import bench_frugal_step, bench_tiles
 from pipeline_lib.bench.step import bench_step
 from pipeline_lib.bench.timing import Comparison, Setting, Timing
@@ -23,31 +24,50 @@ from pipeline_lib.hardware import usable_cores
 from pipeline_lib.models.precision import dtype_name, encoding_dtype, training_dtype
 from pipeline_lib.parallel.devices import claim_devices, free_gpu_memory
 
+_REPEATS = {Size.PUBLISHED: 5, Size.REDUCED: 3, Size.TINY: 1}
+
 
 def run_bench(
-    parts: Sequence[str], repeats: int, json_file: Path | None, make_project: Callable[[Path], object]
+    parts: Sequence[str],
+    repeats: int | None,
+    json_file: Path | None,
+    make_project: Callable[[Path], object],
+    small: bool = False,
 ) -> None:
-    figures: dict[str, Any] = {"repeats": repeats}
+    figures: dict[str, Any] = {}
     with _saving(figures, json_file), tempfile.TemporaryDirectory(prefix="reelmill-bench-") as name:
         with claim_devices(1, most=1, advice="Run one --part at a time, on a card of 40 GB or more.") as [device]:
-            setting, figures["setup"] = Setting(device, training_dtype("auto", device), repeats), _setup(device)
+            setting = setting_for(device, repeats, small)
+            figures |= {"repeats": setting.repeats, "setup": describe_setup(setting)}
             say(f"{figures['setup']}\nCompiling a path, or making footage, can take a minute or two.")
             for part in (part for part in PUBLISHED if part in parts):
-                tables.TIMINGS.show(_timings(part, setting), figures)
+                tables.TIMINGS.show(timings(part, setting), figures)
                 torch._dynamo.reset()
                 free_gpu_memory()
         if set(parts) - set(PUBLISHED):
             _run_others(parts, Path(name), setting, make_project, figures)
 
 
-def _timings(part: str, setting: Setting) -> Iterator[Timing]:
-    case, device = case_for(part, setting.device), setting.device
-    encoding = Setting(device, encoding_dtype("auto", device), setting.repeats)
+def setting_for(device: torch.device, repeats: int | None, small: bool) -> Setting:
+    size = Size.PUBLISHED if device.type == "cuda" else Size.REDUCED
+    if small:
+        size = Size.TINY
+    return Setting(device, training_dtype("auto", device), repeats or _REPEATS[size], size)
+
+
+def timings(part: str, setting: Setting) -> Iterator[Timing]:
+    case = case_for(part, setting.size)
+    encoding = replace(setting, dtype=encoding_dtype("auto", setting.device))
+    # A CPU never compiles a VAE unless it is told to. A rehearsal there would spend all its time on compiling.
+    on_gpu = setting.device.type == "cuda"
+    compiles_steps = on_gpu or setting.size is not Size.TINY
     if part == "memory":
-        yield from bench_frugal_step(case, setting)
-        yield from bench_tiles(case_for("vae", device), encoding)
+        yield from bench_frugal_step(case, setting, compiles_steps)
+        yield from bench_tiles(case_for("vae", setting.size), encoding)
+    elif isinstance(case, VaeCase):
+        yield from bench_vae(case, encoding, compiled=on_gpu)
     else:
-        yield from bench_vae(case, encoding) if isinstance(case, VaeCase) else bench_step(case, setting)
+        yield from bench_step(case, setting, compiles_steps)
 
 
 def _run_others(
@@ -95,10 +115,10 @@ def _saving(figures: dict[str, Any], json_file: Path | None) -> Iterator[None]:
             write_json(json_file, figures)
 
 
-def _setup(device: torch.device) -> str:
-    if device.type == "cuda":
-        hardware = f"{torch.cuda.get_device_name(device)}, {count(usable_cores(), 'core')}, published configs"
+def describe_setup(setting: Setting) -> str:
+    if setting.device.type == "cuda":
+        hardware = f"{torch.cuda.get_device_name(setting.device)}, {count(usable_cores(), 'core')}"
     else:
-        hardware = f"{platform.machine()} CPU, {count(torch.get_num_threads(), 'thread')}, small configs"
+        hardware = f"{platform.machine()} CPU, {count(torch.get_num_threads(), 'thread')}"
     versions = f"torch {torch.__version__}, diffusers {diffusers.__version__}"
-    return f"{hardware}, random weights, {dtype_name(training_dtype('auto', device))}; {versions}"
+    return f"{hardware}, {setting.size.value}, random weights, {dtype_name(setting.dtype)}; {versions}"

@@ -10,7 +10,7 @@ from pathlib import Path
 import pandas as pd
 import torch
 
-from pipeline_lib.bench.cases import Shape, case_for
+from pipeline_lib.bench.cases import Shape, Size, case_for
 from pipeline_lib.bench.project import made_up_project
 from pipeline_lib.bench.step import made_up_inputs, stepper
 from pipeline_lib.bench.timing import Comparison, Setting, in_turns, medians_in_turns
@@ -27,15 +27,16 @@ from pipeline_lib.sampling.steps import StepStream
 from pipeline_lib.training.economy import Economy
 from pipeline_lib.training.run import train
 
-_WARM_STEPS = 5
-_ROUNDS = 3
+_CLIPS = {Size.PUBLISHED: 96, Size.REDUCED: 24, Size.TINY: 3}
+_STEPS = {Size.PUBLISHED: (5, 40), Size.REDUCED: (1, 5), Size.TINY: (1, 1)}  # in each round: to warm up, and timed
+_ROUNDS = 2
 
 
-def bench_extract(folder: Path, setting: Setting, clips: int = 96) -> Comparison:
+def bench_extract(folder: Path, setting: Setting) -> Comparison:
     """From an empty store, with the loading of the models and the start of the decoders. Compiling is left out."""
     with silenced():
-        shape = case_for("vae", setting.device).shapes[0]
-        project, samples = made_up_project(folder / "extract", setting, shape, clips)
+        shape = case_for("vae", setting.size).shapes[0]
+        project, samples = made_up_project(folder / "extract", setting, shape, _CLIPS[setting.size])
         codec = open_family(project.model).codec(setting.device, encoding_dtype("auto", setting.device))
         codec.tune(project.params.runtime.tuned, flops=0)
         alone = partial(codec.encode, made_up_pixels(_shape_of(samples), setting.device))
@@ -49,28 +50,29 @@ def bench_extract(folder: Path, setting: Setting, clips: int = 96) -> Comparison
     return Comparison(work, seconds, "our VAE alone", len(samples) * statistics.median(before + after))
 
 
-def bench_loop(folder: Path, setting: Setting, steps: int = 40) -> Comparison:
+def bench_loop(folder: Path, setting: Setting) -> Comparison:
     """In turns: the real trainer goes on for some steps, and then as many bare ones run on a batch that is ready."""
-    device, loop_s, bare_s = setting.device, 0.0, 0.0
+    warm_steps, steps = _STEPS[setting.size]
+    loop_s = bare_s = 0.0
     with silenced():
-        # On a GPU the short one, where the loop's own time shows the most. On a CPU the one that takes about as long.
-        shape = case_for("step", device).shapes[0 if device.type == "cuda" else -1]
-        project, samples = made_up_project(folder / "loop", setting, shape, clips=8)
+        shape = case_for("step", setting.size).shapes[0]  # the short one, where the loop's own time shows the most
+        project, samples = made_up_project(folder / "loop", setting, shape, clips=4)
         latents, identity = extract(project, samples)
         for turn in range(1, _ROUNDS + 1):
-            longer = project.params.train.model_copy(update={"steps": turn * (_WARM_STEPS + steps)})
+            longer = project.params.train.model_copy(update={"steps": turn * (warm_steps + steps)})
             project = replace(project, params=project.params.model_copy(update={"train": longer}))
             train(project, latents, identity, project.root / "outputs")
             [log] = project.store.runs.glob("*/logs/speed-0.csv")
             loop_s += pd.read_csv(log)["seconds"].tail(steps).sum()
-            bare_s += _bare_seconds(project, latents, setting, steps)
+            bare_s += _bare_seconds(project, latents, setting)
     work = f"training loop, {_ROUNDS * steps} steps of {'×'.join(map(str, _shape_of(samples)))}"
     return Comparison(work, loop_s, "our bare step", bare_s)
 
 
-def _bare_seconds(project: Project, latents: pd.DataFrame, setting: Setting, steps: int) -> float:
+def _bare_seconds(project: Project, latents: pd.DataFrame, setting: Setting) -> float:
     """With the blocks run as the trainer runs them. The host waits only at the end."""
     device, spec, shape = setting.device, project.model.spec, _shape_of(latents)
+    warm_steps, steps = _STEPS[setting.size]
     free_gpu_memory()
     economy = Economy(project, Worker(0, 1, device), StepStream(latents, spec.flops, 0))
     denoiser = open_family(project.model).denoiser(
@@ -79,7 +81,7 @@ def _bare_seconds(project: Project, latents: pd.DataFrame, setting: Setting, ste
     denoiser.tune(compiled=economy.compiled, checkpointed=True)
     denoiser.kept = economy.kept(Pass(1, *shape))
     step = partial(stepper(denoiser.module, list(denoiser.trainable().values())), *made_up_inputs(spec, shape, device))
-    in_turns(_WARM_STEPS, step)
+    in_turns(warm_steps, step)
     started = time.perf_counter()
     for _ in range(steps):
         step()

@@ -59,7 +59,7 @@ def stock_step(case: StepCase, device: torch.device, dtype: torch.dtype) -> tupl
     model, lora = case.model(device, dtype), case.lora
     model.add_adapter(LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=list(lora.targets)))
     model.enable_gradient_checkpointing()
-    adapters = _seeded([each for each in model.parameters() if each.requires_grad])
+    adapters = seeded([each for each in model.parameters() if each.requires_grad])
 
     def predict(noisy: Tensor, timestep: Tensor, text: Tensor) -> Tensor:
         noisy, text = noisy.to(dtype), text.to(dtype)
@@ -75,7 +75,7 @@ def tuned_denoiser(case: StepCase, setting: Setting, compiled: bool, residence: 
     model = case.model(setting.device, setting.dtype, residence)
     denoiser = case.denoiser(model, setting.device, setting.dtype, case.lora)
     denoiser.tune(compiled=compiled, checkpointed=True)
-    _seeded(list(denoiser.trainable().values()))
+    seeded(list(denoiser.trainable().values()))
     return denoiser
 
 
@@ -110,7 +110,7 @@ def stepper(predict: Callable[..., Tensor], parameters: list[nn.Parameter]) -> S
     return step
 
 
-def _seeded(adapters: list[nn.Parameter]) -> list[nn.Parameter]:
+def seeded(adapters: list[nn.Parameter]) -> list[nn.Parameter]:
     generator = torch.Generator().manual_seed(0)
     for each in adapters:
         each.data = 0.02 * torch.randn(each.shape, generator=generator).to(each.device)

@@ -89,3 +89,15 @@ COSTS = Table(
     ("work", "size", "seconds", "peak MiB"),
     lambda row: [row.work, row.size, f"{row.seconds:.1f}", f"{row.peak_mib:,.0f}"],
 )
+CHECKS = Table(
+    "checks",
+    "{:<60} {:<6} {}",
+    ("check", "result", "found"),
+    lambda row: [row.name, "FAULT" if row.fault else "ok", row.found],
+)
+STAGES = Table(
+    "stages",
+    "{:<10} {:<8} {:>8} {:>9} {:>13}",
+    ("preset", "stage", "seconds", "peak GiB", "reserved GiB"),
+    lambda row: [row.preset, row.stage, f"{row.seconds:.0f}", f"{row.peak_gib:.1f}", f"{row.reserved_gib:.1f}"],
+)

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pipeline_lib.bench.cases import Size
 from pipeline_lib.models.compiling import Compiler
 from pipeline_lib.parallel.meter import flop_limit, rise_bytes, stated_peak
 
-_WARM_UPS = 2
+_LIMIT_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Setting:
     device: torch.device
     dtype: torch.dtype
     repeats: int
+    size: Size = Size.TINY
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Timing:
     error_fp32: float | None  # root mean square difference from stock's in fp32, relative to its own; not in fp32
     first_call_s: float  # with any compiling
     peak_gib: float  # of the tensors, with the weights
-    limit_share: float  # of the FLOPs a second that large products reach here
+    limit_share: float  # of the FLOPs a second that large products or convolutions reach here
     mfu: float  # of the stated peak, for a GPU that is known
 
 
@@ -58,10 +60,12 @@ def compare(
 ) -> list[Timing]:
     """The first way is the baseline, and `exact` its result in fp32."""
     device = setting.device
-    limit, peak = flop_limit(device, setting.dtype), stated_peak(device, setting.dtype)
+    limit = flop_limit(device, setting.dtype, 0 if setting.size is Size.TINY else _LIMIT_SECONDS)
+    peak = stated_peak(device, setting.dtype)
+    warm_ups = 2 if device.type == "cuda" else 0  # after the first call, for a GPU's clock and its allocator
     firsts = [_timed(way.run) for way in ways]
     results = [result.float() for _, result in firsts]
-    seconds = [times[_WARM_UPS:] for times in in_turns(_WARM_UPS + setting.repeats, *(way.run for way in ways))[0]]
+    seconds = [times[warm_ups:] for times in in_turns(warm_ups + setting.repeats, *(way.run for way in ways))[0]]
     medians = [statistics.median(times) for times in seconds]
     return [
         Timing(

@@ -5,16 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pipeline_lib import __version__
-from pipeline_lib.cli import generate, store
+from pipeline_lib.cli import bench, generate, store
 from pipeline_lib.cli.presets import PRESETS
 from pipeline_lib.cli.values import number, text, whole
 from pipeline_lib.console import quiet_libraries
 from pipeline_lib.errors import plain_errors
-
-_BENCH_PARTS = (
-    *("vae", "vae-wan22", "vae-cogvideox", "vae-image", "step", "step-cogvideox", "memory"),
-    *("extract", "loop", "scan", "decode", "repro", "schedule", "loader"),
-)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -47,15 +42,7 @@ def _parser() -> argparse.ArgumentParser:
     forecast.add_argument("--gpus", type=whole(1), default=1, metavar="N", help="how many of those a node has (1)")
     forecast.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
 
-    bench = commands.add_parser("bench", help="time the tuned paths and the reading of footage, beside baselines")
-    bench.add_argument(
-        "--part",
-        action="append",
-        choices=(*_BENCH_PARTS, "scale"),
-        help="run only this part; may be repeated (all but scale)",
-    )
-    bench.add_argument("--repeats", type=whole(1), default=7, metavar="N", help="timed runs of each path (7)")
-    bench.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
+    bench.add_arguments(commands.add_parser("bench", help="time the tuned paths beside baselines, or prove a GPU"))
     return parser
 
 
@@ -90,7 +77,4 @@ def main(argv: Sequence[str] | None = None) -> None:
             settings = Export(weights=arguments.weights, merged=arguments.merged)
             export_checkpoint(Path.cwd(), arguments.run, arguments.step, settings, arguments.output)
         else:
-            from pipeline_lib.bench.run import run_bench
-            from pipeline_lib.cli.init import make_project
-
-            run_bench(arguments.part or _BENCH_PARTS, arguments.repeats, arguments.json, make_project)
+            bench.run(arguments)

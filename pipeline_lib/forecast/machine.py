@@ -9,21 +9,27 @@ from pipeline_lib.hardware import nvidia_cards, ram_bytes
 from pipeline_lib.memory.plan import GIB
 
 _PROCESS_BYTES = {"cpu": 0.9 * GIB, "cuda": 2.5 * GIB}
+_CUDA_BYTES = GIB / 2  # of a card, for its context and kernels
 
 
 @dataclass(frozen=True)
 class Machine:
     gpus: int
-    gpu_bytes: float = 0
+    gpu_bytes: float = 0  # that are free on each
     has_bf16: bool = True
     measured_process_bytes: float | None = None
+
+    @classmethod
+    def of_cards(cls, gpus: int, card_bytes: float, has_bf16: bool = True) -> "Machine":
+        """With what the trainer will find free on a card of that size, in whole GiB."""
+        return cls(gpus, max(1, (card_bytes - _CUDA_BYTES) // GIB) * GIB, has_bf16)
 
     @classmethod
     def without_torch(cls) -> "Machine":
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         cards, shown = nvidia_cards(), [each for each in (visible or "").split(",") if each not in ("", "-1")]
         size, capability = min(cards, default=(0, 8))
-        return cls(len(cards) if visible is None else min(len(cards), len(shown)), size, capability >= 8)
+        return cls.of_cards(len(cards) if visible is None else min(len(cards), len(shown)), size, capability >= 8)
 
     @property
     def device_type(self) -> str:

@@ -35,7 +35,7 @@ def forecast(root: Path, gpu_gib: float | None, gpus: int, json_file: Path | Non
     for warning in project.warnings():
         say(f"Warning: {warning}")
     work = Work(project, _planned(project))
-    found = figures(Needs(work, Machine(gpus, gpu_gib * GIB))) if gpu_gib else _on_this_machine(work)
+    found = figures(Needs(work, Machine.of_cards(gpus, gpu_gib * GIB))) if gpu_gib else _on_this_machine(work)
     say(f"\n{details(found)}\n\nForecast: {summary(found)}")
     if json_file:
         write_json(json_file, found)

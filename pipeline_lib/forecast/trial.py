@@ -178,7 +178,7 @@ class Trial:
         """As a worker of that stage would be."""
         allow_tf32(tf32)
         torch.set_num_threads(max(1, min(self._threads, usable_cores() // neighbours)))
-        self._limit, self._warming_s = flop_limit(self._device, dtype), 0.0
+        self._limit, self._warming_s = flop_limit(self._device, dtype, seconds=0.1), 0.0
         return dtype
 
     def _affordable(self, frames: int, flops: Callable[[int], float]) -> int:

@@ -7,25 +7,54 @@ from itertools import accumulate
 
 import psutil
 import torch
+from torch import Tensor
+from torch.nn import functional
 
 # Dense bf16 products with fp32 sums, as their makers state them. The first name that fits counts.
 _TFLOPS = {
     "B200": 2250, "H200 NVL": 835, "H200": 989, "H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "A100": 312,
     "L40S": 362, "RTX 4090": 165, "RTX 3090": 71,
 }  # fmt: skip
+_SMALLEST_SIDE = 128
+_LARGEST_SIDE = 8192
+_LARGE_PRODUCT_S = 0.003
+_CHANNELS = 128
 
 
-def flop_limit(device: torch.device, dtype: torch.dtype) -> float:
-    """FLOPs a second, on large products."""
-    side = 8192 if device.type == "cuda" else 768 if dtype == torch.float32 else 256  # Some CPUs emulate halves.
-    matrix, seconds = torch.ones(side, side, device=device).cumsum(0).sin_().to(dtype), list[float]()
-    while len(seconds) < 2 or sum(seconds) < (
-        0.02 if torch.get_num_threads() == 1 else 0.3
-    ):  # Threads take a while to spread over the cores.
+def flop_limit(device: torch.device, dtype: torch.dtype, seconds: float) -> float:
+    """FLOPs a second: the best of large products and, on a CPU, of a convolution, which another library computes.
+
+    Each is repeated for about that many seconds. A CPU's clock and threads take a while to reach their best.
+    """
+    side = _SMALLEST_SIDE
+    while side < _LARGEST_SIDE and _least_seconds(_product(side, device, dtype), 0) < _LARGE_PRODUCT_S:
+        side *= 2
+    rates = [2 * side**3 / _least_seconds(_product(side, device, dtype), seconds)]
+    if device.type == "cpu" and dtype == torch.float32:
+        image = _varied((1, _CHANNELS, side // 8, side // 8), device, dtype).to(memory_format=torch.channels_last)
+        kernel = _varied((_CHANNELS, _CHANNELS, 3, 3), device, dtype).to(memory_format=torch.channels_last)
+        flops = 2 * kernel.numel() * image[0, 0].numel()
+        rates.append(flops / _least_seconds(lambda: functional.conv2d(image, kernel, padding=1), seconds))
+    return max(rates)
+
+
+def _product(side: int, device: torch.device, dtype: torch.dtype) -> Callable[[], Tensor]:
+    matrix = _varied((side, side), device, dtype)
+    return lambda: matrix @ matrix
+
+
+def _varied(shape: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
+    """A GPU multiplies equal numbers with less power, and so faster, than real ones."""
+    return torch.randn(shape, device=device, dtype=dtype, generator=torch.Generator(device).manual_seed(0))
+
+
+def _least_seconds(compute: Callable[[], Tensor], total_s: float) -> float:
+    seconds: list[float] = []
+    while len(seconds) < 2 or sum(seconds) < total_s:
         started = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
+        torch.get_device_module(compute().device).synchronize()
         seconds.append(time.perf_counter() - started)
-    return 2 * side**3 / min(seconds)
+    return min(seconds)
 
 
 def stated_peak(device: torch.device, dtype: torch.dtype) -> float | None:

@@ -36,7 +36,9 @@ class Pace:
             worker.device,
         )
         dtype = training_dtype(project.params.train.precision, worker.device)
-        self._peak_flops = worker.world_size * (stated_peak(worker.device, dtype) or flop_limit(worker.device, dtype))
+        seconds = 0.3 if torch.get_num_threads() > 1 else 0.01
+        peak = stated_peak(worker.device, dtype) or flop_limit(worker.device, dtype, seconds)
+        self._peak_flops = worker.world_size * peak
         self._started = self._waited_s = 0.0
         self._total, self.latest = _Work(), ""
         self._is_warm = False

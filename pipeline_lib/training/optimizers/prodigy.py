@@ -1,6 +1,6 @@
 """Prodigy (arxiv.org/abs/2306.06101, algorithm 4), which finds its own step size.
 
-It gives what the authors' `prodigyopt` gives. That reads two numbers back for every tensor; here all stay on the device.
+It gives what the authors' `prodigyopt` gives, which makes the host wait for the device twice for every tensor.
 """
 
 import math
