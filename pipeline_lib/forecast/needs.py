@@ -1,15 +1,17 @@
 """The disk and memory that a run needs, from shapes and configs alone."""
 
 import math
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from pipeline_lib.forecast.machine import Machine
-from pipeline_lib.forecast.work import Work
+from pipeline_lib.forecast.work import Shape, Work
 from pipeline_lib.memory.activations import Pass
 from pipeline_lib.memory.encoding import text_encoder_weights, vae_bytes
+from pipeline_lib.memory.plan import GIB, TENSORS_SHARE
 from pipeline_lib.memory.run import largest_passes, plan_memory, run_flops
 
 _ITEM_BYTES = 140  # of its header, and its entry in the index
@@ -17,6 +19,15 @@ _DECODER_BYTES = 2**27
 _HEAP_GAPS = 1.0  # What malloc holds beside tensors that come and go, as a share of those.
 _TILE = 256  # about as diffusers decodes
 _ROW_BYTES = 1000  # of the tables
+_USUAL_CARD = Machine.of_cards(1, 24 * GIB)
+_TILES = (1024, 768, 512, 384, 256)
+
+
+@dataclass(frozen=True)
+class TooLargeToEncode:
+    shape: Shape
+    needed_bytes: float
+    tile: int  # the largest with which it fits, or else the smallest worth trying
 
 
 class Needs:
@@ -68,6 +79,20 @@ class Needs:
         """On a device."""
         how = self._itemsize("vae"), self.machine.device_type, self._params.extract.tile
         return max(self._text_encoder_bytes, *(vae_bytes(self._model.spec, each, *how) for each in self.work.videos))
+
+    @cached_property
+    def too_large_to_encode(self) -> TooLargeToEncode | None:
+        """The largest bucket, if it is too large for the GPU. Where there is none, for a card of 24 GB."""
+        card = self.machine if self.machine.gpus else _USUAL_CARD
+        room, itemsize = TENSORS_SHARE * card.gpu_bytes, card.encoding_itemsize(self._params)
+
+        def most(tile: int | None) -> tuple[float, Shape]:
+            return max((vae_bytes(self._model.spec, each, itemsize, "cuda", tile), each) for each in self.work.videos)
+
+        needed_bytes, shape = most(self._params.extract.tile)
+        if needed_bytes <= room:
+            return None
+        return TooLargeToEncode(shape, needed_bytes, next((each for each in _TILES if most(each)[0] <= room), _TILES[-1]))
 
     @cached_property
     def ram(self) -> dict[str, float]:

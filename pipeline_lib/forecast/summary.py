@@ -1,5 +1,6 @@
 """A forecast as figures, and as text."""
 
+from dataclasses import asdict
 from typing import Any
 
 import pandas as pd
@@ -39,6 +40,8 @@ def figures(needs: Needs) -> dict[str, Any]:
     cut = sorted(
         ((int(n), text) for n, text in zip(captions.tokens, captions.read, strict=True) if n > limit), reverse=True
     )
+    too_large = needs.too_large_to_encode
+    fits = not needs.machine.gpus or (not too_large and needs.extraction_bytes <= needs.machine.gpu_bytes)
     return {
         "device": "GPU" if needs.machine.gpus else "CPU",
         "processes": needs.processes,
@@ -46,7 +49,8 @@ def figures(needs: Needs) -> dict[str, Any]:
         "swapped_blocks": needs.swapped,
         "store_bytes": {name: round(each) for name, each in needs.store.items()},
         "extract_peak_bytes": round(needs.extraction_bytes),
-        "extract_fits": not needs.machine.gpus or needs.extraction_bytes <= needs.machine.gpu_bytes,
+        "extract_fits": fits,
+        "too_large_to_encode": asdict(too_large) if too_large else None,
         "ram_bytes": {name: round(each) for name, each in needs.ram.items()},
         "machine_ram_bytes": ram_bytes(),
         "captions": {
@@ -77,8 +81,15 @@ def summary(found: dict[str, Any]) -> str:
         if not each["fits"]:
             remedies = ", ".join([*each["remedies"], "a smaller row in buckets.table"])
             lines.append(f"Warning: {each['shape']} may not fit, at {gib(each['peak_bytes'])}. Try {remedies}")
-    if not found["extract_fits"]:
-        lines.append("Warning: extraction may not fit. Try extract.tile, or runtime.tuned: false")
+    if too_large := found["too_large_to_encode"]:
+        frames, height, width = too_large["shape"]
+        card = "this GPU" if found["device"] == "GPU" else "a GPU of 24 GB"
+        lines.append(
+            f"Warning: encoding {height}×{width}×{frames} takes about {gib(too_large['needed_bytes'])}, which may "
+            f"not fit {card}. Set extract.tile: {too_large['tile']}"
+        )
+    elif not found["extract_fits"]:
+        lines.append("Warning: the text encoder may not fit. Try extract.precision: bf16, or a larger GPU")
     if max(ram.values()) > found["machine_ram_bytes"]:
         fix = "Try train.fp8 or fewer runtime.workers, and leave export.merged off"
         lines.append(f"Warning: this machine has only {gib(found['machine_ram_bytes'])} of RAM. {fix}")

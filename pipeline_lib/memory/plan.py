@@ -11,7 +11,7 @@ from pipeline_lib.memory.footprint import Footprint
 from pipeline_lib.models.frugality import BLOCKS_AT_ONCE, Kept, Residence
 
 GIB = 2**30
-_TENSORS_SHARE = 0.88  # The rest is for CUDA itself, the allocator's gaps and the error of the estimate.
+TENSORS_SHARE = 0.88  # The rest is for CUDA itself, the allocator's gaps and the error of the estimate.
 _TIGHTENING = 0.9
 
 
@@ -23,14 +23,14 @@ class MemoryPlan:
     @property
     def room(self) -> float:
         given = self.footprint.params.runtime.memory_gib
-        return _TENSORS_SHARE * min(self.usable_bytes, math.inf if given == "auto" else given * GIB)
+        return TENSORS_SHARE * min(self.usable_bytes, math.inf if given == "auto" else given * GIB)
 
     def uncompiled(self) -> "MemoryPlan":
         return replace(self, footprint=replace(self.footprint, compiled=False))
 
     def tightened(self, failed_bytes: float) -> "MemoryPlan":
         """With less room than a pass that was planned at this size, and did not fit."""
-        return replace(self, usable_bytes=_TIGHTENING * min(self.room, failed_bytes) / _TENSORS_SHARE)
+        return replace(self, usable_bytes=_TIGHTENING * min(self.room, failed_bytes) / TENSORS_SHARE)
 
     def residence(self, shapes: Iterable[Pass], training: bool = True) -> Residence:
         """Blocks are swapped only if the least that a pass can keep is too much."""
@@ -78,7 +78,7 @@ class MemoryPlan:
             self.residence([shape]).swapped < self.footprint.spec.layers and self._has_a_host and self.footprint.frozen
         )
         if need <= self.room and (kept != self._ladder()[-1] or tighter):
-            first = f" First try runtime.memory_gib: {0.85 * need / _TENSORS_SHARE / GIB:.3g}, which changes no result."
+            first = f" First try runtime.memory_gib: {0.85 * need / TENSORS_SHARE / GIB:.3g}, which changes no result."
         remedies = ", ".join([*self.remedies(shape), "a smaller row in buckets.table"])
         return f"It was estimated to need {gib(need)}.{first} These lower the least that it needs: {remedies}."
 
