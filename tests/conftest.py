@@ -26,10 +26,31 @@ settings.load_profile("seeded")
 _LONGEST = ("dvc_experiments", "demo", "dvc_wan", "plugins", "checkpoints", "dvc_store", "cluster", "families", "tuned")
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
     """The longest files first, so that both test processes end together."""
     places = {f"test_{name}": place for place, name in enumerate(_LONGEST)}
     items.sort(key=lambda item: places.get(item.path.stem, len(places)))
+    for item in items:
+        if item.path.parent.name == "gpu":
+            item.add_marker("gpu")
+
+
+def pytest_runtest_setup(item):
+    import torch
+
+    gpus, is_simulated = torch.cuda.device_count(), simulated_gpu.is_wanted()
+    markers = {marker.name for marker in item.iter_markers()}
+    if "gpu" not in markers and gpus:
+        pytest.skip("it expects the CPU: set CUDA_VISIBLE_DEVICES to nothing, as `make test` does")
+    if "real_gpu" in markers and (is_simulated or not gpus):
+        pytest.skip("it needs a real GPU: `make test-gpu`")
+    if "simulated" in markers and not is_simulated:
+        pytest.skip("it needs the simulated GPU: `make test-simulated`")
+    if "gpu" in markers and not gpus:
+        pytest.skip("it needs a GPU: `make test-gpu` or `make test-simulated`")
+    if "two_gpus" in markers and gpus < 2:
+        pytest.skip("it needs two GPUs")
 
 
 @pytest.fixture

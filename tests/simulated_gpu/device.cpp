@@ -365,9 +365,12 @@ class Call {
     TORCH_CHECK(
         name_ == "aten::copy_" || devices_.size() < 2,
         "Expected all tensors to be on the same device, but ", name_, " has two GPUs");
-    {
+    try {
       impl::ExcludeDispatchKeyGuard done(autocast_dispatch_keyset | autograd_dispatch_keyset_with_ADInplaceOrView);
       op_.callBoxed(&stack_);
+    } catch (const Error& error) {  // The host's memory stands for the device's.
+      TORCH_CHECK_WITH(OutOfMemoryError, !strstr(error.what(), "DefaultCPUAllocator"), "CUDA out of memory.");
+      throw;
     }
     if (host_waits_) {
       notify(HOST_WAITS_FOR_STREAM, nullptr, 0, name_.c_str());

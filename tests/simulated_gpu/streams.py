@@ -138,7 +138,7 @@ def _place():
     while frame:
         _, found, path = frame.f_code.co_filename.rpartition("/pipeline_lib/")
         if found:
-            return f"{path}:{frame.f_code.co_name}"
+            return f"{path}:{frame.f_code.co_qualname}"
         frame = frame.f_back
     return "outside the project"
 

@@ -1,0 +1,94 @@
+"""Every plugin and optimizer on GPUs: the same result as one GPU, and one wait of the host in a step."""
+
+import functools
+
+import numpy as np
+import pytest
+
+from pipeline_lib.fileio import read_json
+from tests.support.training import LORA, assert_same_run, log_of, on
+from tests.test_optimizers import SETTINGS as OPTIMIZERS
+
+pytestmark = pytest.mark.usefixtures("quick_launches")
+
+ALONE = ("single", 1, 1)
+LAYOUTS = [
+    *((plugin, 2, 1) for plugin in ("ddp", "fsdp2", "zero1", "zero2")),
+    ("zero1-seq", 2, 2),
+    ("zero2-seq", 2, 2),
+]
+FP32 = {"train.precision": "fp32", "runtime.zero.reduce_bucket_size": 500}
+FRUGAL = LORA | {"train.fp8": True, "runtime.offload_activations": True, "runtime.swap_blocks": 2}
+STEP_WAIT = "parallel/readback.py:Readback.wait"
+CHECKPOINT_WAIT = "parallel/readback.py:HostCopies.wait"  # in the thread that writes it
+
+
+@pytest.fixture(scope="module")
+def alone(bench):
+    cached = functools.cache(lambda items: bench.train(dict(items) | on(*ALONE)))
+    return lambda settings: cached(tuple(settings.items()))
+
+
+def assert_one_wait_a_step(findings, ranks, steps):
+    """From the end of the first step, which sets things up, to the end of the last."""
+    if findings is None:
+        return
+    by_rank = [[place for place, _ in waits] for waits in findings.waits]
+    by_rank = [places for places in by_rank if STEP_WAIT in places]
+    assert len(by_rank) == ranks
+    for places in by_rank:
+        ends = [number for number, place in enumerate(places) if place == STEP_WAIT]
+        in_loop = places[ends[0] : ends[-1] + 1]
+        assert [place for place in in_loop if place != CHECKPOINT_WAIT] == [STEP_WAIT] * steps
+
+
+@pytest.mark.two_gpus
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+@pytest.mark.parametrize("method", [{}, LORA], ids=["full", "lora"])
+def test_each_plugin_trains_the_model_that_one_gpu_does(bench, alone, method, layout, findings, tolerance):
+    expected = alone(method | FP32)
+    if findings:
+        findings.clear()
+    found = bench.train(method | FP32 | on(*layout) | {"runtime.checkpoint_every": 2})
+    assert_same_run(expected, found, max(2e-4, tolerance))
+    assert_one_wait_a_step(findings, ranks=2, steps=6)
+
+
+@pytest.mark.two_gpus
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+def test_each_plugin_resumes_and_evaluates_in_bf16(bench, alone, layout, tolerance):
+    settings = on(*layout) | {"runtime.checkpoint_every": 3, "runtime.evaluate_every": 3}
+    unbroken = bench.train(settings)
+    bench.lose_last_checkpoint()
+    assert_same_run(unbroken, bench.train(settings, fresh=False), tolerance)
+    assert log_of(unbroken).loss.tolist() == pytest.approx(log_of(alone(FP32)).loss.tolist(), rel=2e-2)
+    one, two = (read_json(bench.evaluate(each, unbroken) / "summary.json") for each in (on(*ALONE), settings))
+    assert two["val_loss"] == pytest.approx(one["val_loss"], rel=2e-2)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("layout", [ALONE, pytest.param(("zero2", 2, 1), marks=pytest.mark.two_gpus)], ids=str)
+def test_no_optimizer_adds_a_wait_and_each_resumes(bench, name, layout, findings, tolerance):
+    settings = OPTIMIZERS[name] | on(*layout) | {"runtime.checkpoint_every": 3}
+    unbroken = bench.train(settings)
+    assert_one_wait_a_step(findings, ranks=layout[1], steps=6)
+    bench.lose_last_checkpoint()
+    assert_same_run(unbroken, bench.train(settings, fresh=False), tolerance)
+
+
+@pytest.mark.parametrize("layout", [ALONE, pytest.param(("zero2", 2, 1), marks=pytest.mark.two_gpus)], ids=str)
+def test_swapping_and_offloading_add_no_wait_and_change_nothing(bench, alone, layout, findings, tolerance):
+    expected = alone(FP32 | LORA | {"train.fp8": True})
+    if findings:
+        findings.clear()
+    assert_same_run(expected, bench.train(FP32 | FRUGAL | on(*layout)), max(2e-4, tolerance))
+    assert_one_wait_a_step(findings, ranks=layout[1], steps=6)
+
+
+def test_in_fp16_a_step_that_overflows_is_skipped_without_a_wait(bench, findings):
+    log = log_of(bench.train(on(*ALONE) | {"train.precision": "fp16", "train.loss_scale": 2**23, "train.steps": 8}))
+    skipped = (~np.isfinite(log.grad_norm)).sum()
+    assert 0 < skipped < 8
+    assert np.isfinite(log.loss).all()
+    assert bench.meta()["optimizer"]["loss_scale"]["value"] == 2**23 / 2**skipped
+    assert_one_wait_a_step(findings, ranks=1, steps=8)
