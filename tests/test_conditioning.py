@@ -67,7 +67,7 @@ def test_training_gives_what_generate_makes_of_the_users_pictures(benches, name,
     head = frames[: run if mask == "v2v_head" else int("head" in mask or bool(spec.image))]
     footage = Footage(frames.shape[:3], frames[:0], head, frames[-1:] if "tail" in mask else frames[:0])
     theirs = condition(footage, open_family(project.model), spec, CPU, Draws(0, 0, 0))
-    inputs = batch.noise, torch.tensor([500.0]), batch.text
+    inputs = batch.noise, torch.tensor([500.0]), batch.text.padded()
     assert_close(batch.given.inputs(*inputs), theirs.inputs(*inputs), atol=1e-5, rtol=0)
     assert not torch.equal(batch.given.inputs(*inputs)[0], batch.noise)
 
@@ -261,7 +261,7 @@ def test_one_of_a_clips_captions_is_drawn_each_epoch(benches, tmp_path):
 
     lengths = [len(read_tensor(project.store.text, key)) for key in bench.latents.text_keys[0]]
     steps = bench.steps(settings, 100)
-    seen = Counter(torch.cat([batch.text.any(-1).sum(1) for step in steps for batch in step.batches]).tolist())
+    seen = Counter(torch.cat([batch.text.padded().any(-1).sum(1) for step in steps for batch in step.batches]).tolist())
     assert {length: number / seen.total() for length, number in seen.items()} == pytest.approx(
         dict.fromkeys([1, *lengths], 0.25), abs=0.07
     )

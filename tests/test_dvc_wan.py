@@ -88,6 +88,7 @@ def test_every_file_is_used_or_listed_and_users_text_stays_text(trained):
     assert not any(text in page for text in ("<script", "<b>", "http://", "https://"))
 
 
+@pytest.mark.slow
 def test_the_report_works_in_a_browser_with_no_other_file(trained, tmp_path):
     with opened(Path(shutil.copy(trained.root / "outputs/report.html", tmp_path))) as (page, surprises):
         assert page.locator("h1 ~ .verdict strong").inner_text().startswith("Held-out loss fell")

@@ -158,5 +158,5 @@ def test_a_text_length_is_the_stock_pipelines_max_sequence_length(benches):
         project = bench.project({})
         reader, stock = BatchReader(bench.latents, project.store, project.model.spec), Stock(project, False).pipeline
         for number, row in enumerate(bench.latents.itertuples()):
-            text = reader.read([Pick(number, draws_for("", 0), 0.5, reader.text_key(number))]).text
+            text = reader.read([Pick(number, draws_for("", 0), 0.5, reader.text_key(number))]).text.padded()
             assert_close(text, stock.encode_prompt(row.captions[0], max_sequence_length=12)[0], atol=1e-5, rtol=0)

@@ -1,13 +1,15 @@
 """Projects in temporary folders, driven through the library or through real DVC."""
 
+import io
 import json
 import os
+import runpy
 import shutil
 import subprocess
 import sys
 import time
 from collections import Counter
-from contextlib import suppress
+from contextlib import chdir, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 
 import pandas as pd
@@ -130,10 +132,19 @@ class Workspace:
         store = Store(self.root / "data/store")
         return Counter(store.latents.keys()), Counter(store.text.keys())
 
+    def run_stages(self, *names):
+        """Their scripts, in this process: without DVC, and without each importing torch again."""
+        with chdir(self.root), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            for name in names:
+                runpy.run_module(f"stages.{name}", run_name="__main__")
+
     def newly_encoded(self, *arguments):
-        """The numbers of latents and texts that a DVC command adds to the store."""
+        """The numbers of latents and texts that a DVC command adds to the store, or else the stages up to `extract`."""
         before = self.held()
-        self.dvc(*(arguments or ("repro", "extract")))
+        if arguments:
+            self.dvc(*arguments)
+        else:
+            self.run_stages("prepare", "scan", "curate", "plan", "extract")
         return tuple((now - then).total() for now, then in zip(self.held(), before, strict=True))
 
     def logged_steps(self):

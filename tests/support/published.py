@@ -3,10 +3,16 @@
 import json
 
 import diffusers
+import pandas as pd
 import transformers
 from accelerate import init_empty_weights
 
 from pipeline_lib.bench.cases import PUBLISHED
+from pipeline_lib.cli.template import project_files
+from pipeline_lib.config import load_params
+from pipeline_lib.config.inheritance import flattened
+from pipeline_lib.project import Project
+from tests.support.projects import set_params
 
 
 def _wan(part, vae="vae", experts=False, image=False, **changes):
@@ -65,3 +71,24 @@ def save_configs(hub_id, root):
         (getattr(part, "save_config", None) or part.save_pretrained)(root / hub_id / role)
     if index:
         (root / hub_id / "model_index.json").write_text(json.dumps(index))
+
+
+def preset_project(root, name, settings):
+    """With the configs of its published model, and no weights."""
+    path = root / "params.yaml"
+    path.write_bytes(project_files(name, None)["params.yaml"])
+    values = flattened(load_params(set_params(path, settings)).model_dump())
+    for hub_id in {each for key, each in values.items() if key.startswith("model.") and "/" in str(each)}:
+        save_configs(hub_id, root)
+    return Project.load(path, root)
+
+
+def one_sample_a_row(project):
+    """For each row of `buckets.table`, at the aspect that has the most pixels."""
+    buckets, grid = project.params.buckets, project.model.spec.grid
+    rows = []
+    for number, row in enumerate(buckets.table):
+        height, width = max(grid.sizes(row.resolution, buckets.aspect_ratios), key=lambda size: size[0] * size[1])
+        ids = {"sample_id": number, "clip_id": number, "split": "train"}
+        rows.append(row.model_dump() | {"height": height, "width": width, "aspect": ""} | ids)
+    return pd.DataFrame(rows)

@@ -1,4 +1,4 @@
-"""Never stale, never twice: real `dvc repro`, judged by what the store holds."""
+"""Never stale, never twice: the stages, judged by what the store holds. Two tests show that DVC runs them so."""
 
 import os
 import shutil
@@ -12,17 +12,20 @@ from tests.support.tiny_wan import tiny_vae
 ONE_BUCKET = {"buckets.table": [{"resolution": 32, "frames": 5}]}
 
 
-def filled(root, settings):
+UNDER_DVC = "repro", "extract"
+
+
+def filled(root, settings, *command):
     workspace = Workspace(root, SMALL | ONE_BUCKET | settings)
     for seed in range(4):
         add_clip(workspace.raw, f"{seed}.mp4", seed, size=(48, 48))
-    assert workspace.newly_encoded() == (4, 5)  # The fifth text is the empty caption.
+    assert workspace.newly_encoded(*command) == (4, 5)  # The fifth text is the empty caption.
     return workspace
 
 
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
-    return filled(tmp_path_factory.mktemp("store") / "project", {})
+    return filled(tmp_path_factory.mktemp("store") / "project", {}, *UNDER_DVC)
 
 
 @pytest.fixture
@@ -33,7 +36,7 @@ def workspace(original, tmp_path):
 
 def test_a_second_run_encodes_nothing_changes_no_byte_and_imports_no_torch(workspace):
     before, lock = workspace.held(), (workspace.root / "dvc.lock").read_bytes()
-    assert workspace.newly_encoded() == (0, 0)
+    assert workspace.newly_encoded(*UNDER_DVC) == (0, 0)
     output = workspace.run("env", "PYTHONPROFILEIMPORTTIME=1", "dvc", "repro", "extract")
     assert stages_run(output) == {"prepare", "scan", "extract"}
     assert (workspace.held(), (workspace.root / "dvc.lock").read_bytes()) == (before, lock)
@@ -45,6 +48,14 @@ def test_a_second_run_encodes_nothing_changes_no_byte_and_imports_no_torch(works
     # That shortcut ends when the store loses a pack.
     next(workspace.root.glob("data/store/text/*.pack")).unlink()
     assert workspace.newly_encoded() == (0, 5)
+
+
+def test_dvc_sees_a_change_to_the_footage_the_params_or_the_store(workspace):
+    add_clip(workspace.raw, "new.mp4", 10, size=(48, 48))
+    assert workspace.newly_encoded(*UNDER_DVC) == (1, 1)
+    workspace.set({"buckets.table": [{"resolution": 48, "frames": 5}]})
+    shutil.rmtree(workspace.root / "data/store/text")
+    assert workspace.newly_encoded(*UNDER_DVC) == (5, 6)
 
 
 def test_ten_new_clips_encode_ten_and_move_no_clip_out_of_training(workspace):
@@ -85,7 +96,7 @@ def test_another_resolution_reuses_no_latent_and_going_back_is_free(workspace):
 def test_a_deleted_store_is_rebuilt(workspace):
     before, table = workspace.held(), (workspace.root / "data/latents.parquet").read_bytes()
     shutil.rmtree(workspace.root / "data/store")
-    workspace.dvc("repro", "extract")
+    assert workspace.newly_encoded() == (4, 5)
     assert (workspace.held(), (workspace.root / "data/latents.parquet").read_bytes()) == (before, table)
 
 
