@@ -5,9 +5,11 @@ import pytest
 from pipeline_lib.cli.main import main
 from pipeline_lib.fileio import read_json
 from pipeline_lib.media.read import read_all
+from pipeline_lib.models.stowing import BlockSwapper
+from pipeline_lib.preview import psnr_db
 from pipeline_lib.store.pack import read_index
 from tests.releases import FOLDER, PINS, run_case, unpack
-from tests.support.training import LORA, assert_same_run
+from tests.support.training import LORA, assert_same_run, on
 from tests.support.variants import PRETRAINED, SCRATCH
 
 ONE_GPU = {"runtime.processes": 1}
@@ -48,3 +50,27 @@ def test_in_fp32_it_has_the_losses_that_release_1_had_on_a_cpu(case, tolerance, 
     exact = ONE_GPU | {"extract.precision": "fp32", "train.precision": "fp32"}
     found = run_case(unpack("1", tmp_path) / "case", CASES[case]["settings"] | exact)
     assert found.losses == pytest.approx(CASES[case]["losses"], rel=max(1e-4, tolerance))
+
+
+@pytest.mark.two_gpus
+def test_under_fsdp2_the_other_expert_can_be_swapped_and_the_samples_stay_the_same(benches, quick_launches):
+    bench = benches("wan2.2-high", ONE_GPU | {"train.masks": {"image_head": 0.3, "v2v_tail": 0.2}})
+    settings = LORA | {"train.precision": "fp32"}
+    trained = bench.train(settings)
+    small = settings | on("fsdp2", 2) | {"runtime.memory_gib": 1e-6}
+    one, two = bench.evaluate(settings, trained), bench.evaluate(small, trained)
+    for sample in read_json(one / "summary.json")["samples"]:
+        assert psnr_db(read_all(one / sample["mp4"]), read_all(two / sample["mp4"])) > 30
+
+
+def test_generate_swaps_the_blocks_of_a_full_export_that_does_not_fit(bench, monkeypatch, tmp_path):
+    export = bench.export(ONE_GPU, bench.train(ONE_GPU))
+    options = ["generate", "a cat", "--model", str(export), "--steps", "2", "--frames", "5", "--output"]
+    main([*options, str(tmp_path / "whole.mp4")])
+
+    swapped, stow = set(), BlockSwapper.stow
+    monkeypatch.setattr(BlockSwapper, "stow", lambda self, *given: swapped.add(given[0]) or stow(self, *given))
+    monkeypatch.setattr("pipeline_lib.generate.run.usable_bytes", lambda device: 1)
+    main([*options, str(tmp_path / "swapped.mp4")])
+    assert swapped == {0, 1}
+    assert psnr_db(read_all(tmp_path / "whole.mp4"), read_all(tmp_path / "swapped.mp4")) > 30

@@ -1,15 +1,29 @@
 """The presets at their published sizes, with nothing computed: the bytes that the simulated GPU is asked for."""
 
+import gc
 from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
+import torch
 
+from pipeline_lib.bench.cases import PUBLISHED
 from pipeline_lib.cli.presets import PRESETS
-from pipeline_lib.memory.plan import GIB
+from pipeline_lib.memory.activations import Pass
+from pipeline_lib.memory.encoding import batch_size, vae_bytes
+from pipeline_lib.memory.plan import GIB, TENSORS_SHARE
+from pipeline_lib.memory.run import frozen_residence
+from pipeline_lib.models.cogvideox.spec import cogvideox_latents
+from pipeline_lib.models.registry import open_family
+from pipeline_lib.models.wan.spec import wan_latents
+from pipeline_lib.parallel.meter import rise_bytes
+from pipeline_lib.training.batches import made_up
 from tests.simulated_gpu.allocator import CachingAllocator, OutOfMemory, in_any_order
-from tests.simulated_gpu.dry_run import real_inductor
-from tests.support.real_sizes import dry_training, preset_project
+from tests.simulated_gpu.dry_run import card_of, dry_run, real_inductor
+from tests.support.published import preset_project
+from tests.support.real_sizes import GPU, dry_training, without_values
 
 pytestmark = pytest.mark.simulated
 
@@ -53,3 +67,69 @@ def test_each_bucket_peaks_within_its_plan_and_mixed_steps_fit(name, compiled, t
 def test_with_fixed_segments_they_would_not_fit(tmp_path):
     with pytest.raises(OutOfMemory):
         replay_mixed_steps(run_case("wan-1.3b", tmp_path, compiled=False), 24, expandable=False)
+
+
+def test_the_other_expert_of_a14b_is_swapped_under_fsdp2_too(tmp_path):
+    settings = {"runtime.plugin": "fsdp2", "runtime.processes": 2}
+    project, shape = preset_project(tmp_path, "wan-2.2-a14b", settings), Pass(1, 33, 480, 832)
+    residence = frozen_residence(project.params, project.model.spec, 2, "cuda", 23 * GIB, [shape])
+    with card_of(24), dry_run(), torch.no_grad():
+        torch.cuda.reset_peak_memory_stats()
+        with without_values():
+            family = open_family(project.model).blank(layers=1000)
+            denoiser = family.denoiser(GPU, torch.bfloat16, project.params.train.adapter, 0, residence)
+            denoiser.module(*made_up(project.model.spec, shape).inputs(family.objective, GPU))
+        del denoiser
+        gc.collect()
+    assert residence.swapped > 0
+    assert torch.cuda.max_memory_allocated() <= TENSORS_SHARE * 23 * GIB
+
+
+def encoding_peak(part, shape, tuned):
+    """The most bytes that a batch takes beside the weights, and the forecast of that."""
+    case = PUBLISHED[part]
+    with card_of(80), dry_run():
+        codec = case.codec(vae := case.model(GPU, torch.bfloat16))
+        codec.tune(tuned, flops=0)
+        spec = (wan_latents if part == "vae" else cogvideox_latents)(vae.config)
+        pixels = torch.empty(batch_size(shape, "cuda"), *shape, 3, dtype=torch.uint8, device=GPU)
+        codec.encode(pixels)
+        peak = rise_bytes(partial(codec.encode, pixels), GPU)
+        del codec, vae, pixels
+        gc.collect()
+    return peak, vae_bytes(replace(spec, vae_weights=0), shape, 2, "cuda", None)
+
+
+@pytest.mark.parametrize(
+    ("part", "shape"),
+    [
+        ("vae", (81, 480, 832)),
+        ("vae", (33, 1088, 1920)),
+        ("vae-cogvideox", (49, 480, 720)),
+        ("vae-cogvideox", (33, 768, 1360)),
+    ],
+)
+def test_encoding_takes_about_what_the_forecast_says(part, shape):
+    peak, forecast = encoding_peak(part, shape, tuned="auto")
+    print(peak / GIB, forecast / GIB)
+    assert forecast == pytest.approx(peak, rel=0.15)
+
+
+def test_the_compiled_vae_writes_no_temporary_of_full_size(monkeypatch):
+    def peak():
+        with real_inductor():
+            return encoding_peak("vae", (17, 480, 832), tuned=True)[0]
+
+    ours = peak()
+    monkeypatch.setattr("pipeline_lib.models.channels_last._INDUCTOR_OPTIONS", {})
+    print(ours / GIB, peak() / GIB)
+    assert ours < 0.9 * peak()
+
+
+def test_full_training_of_cogvideox_compiles_for_a_batch(tmp_path):
+    settings = {"train.method": "full", "runtime.tuned": True}
+    settings["buckets.table"] = [{"resolution": 588, "frames": 9, "batch_size": 2}]
+    with real_inductor():
+        run = dry_training(preset_project(tmp_path, "cogvideox-2b", settings), gib=80)
+    assert run.is_compiled
+    assert all(bucket.peak_bytes <= bucket.planned_bytes for bucket in run.buckets)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.simulated_gpu.allocator import MIB, CachingAllocator, OutOfMemory
+from tests.simulated_gpu.dry_run import card_of
 
 pytestmark = pytest.mark.simulated
 
@@ -64,8 +65,8 @@ def test_it_counts_the_waits_of_the_host(findings, action, waits):
 
 
 def test_it_runs_out_of_memory():
-    with pytest.raises(torch.OutOfMemoryError):
-        torch.empty(24 * 2**30, dtype=torch.uint8, device="cuda")
+    with card_of(1), pytest.raises(torch.OutOfMemoryError):
+        torch.empty(2**30, dtype=torch.uint8, device="cuda")
 
 
 def test_fixed_segments_fragment_where_expandable_ones_do_not():

@@ -14,6 +14,8 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <torch/library.h>
 
+#include <sys/mman.h>
+
 #include <atomic>
 #include <cstring>
 #include <map>
@@ -152,12 +154,13 @@ void free_pinned(void* address) {
     size = pinned_sizes.extract(address).mapped();
   }
   notify(FREE_PINNED, address, size);
-  free(address);
+  munmap(address, size + 1);
 }
 
 struct PinnedAllocator : Allocator {
   DataPtr allocate(size_t size) override {
-    void* address = aligned_alloc(64, (size + 64) / 64 * 64);
+    // Its pages take no RAM until they are written to, and a dry run copies nothing.
+    void* address = mmap(nullptr, size + 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     std::lock_guard lock(pinned_mutex);
     pinned_sizes[address] = size;
     return {address, address, free_pinned, Device(kCPU)};

@@ -6,13 +6,9 @@ from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from unittest.mock import patch
 
-import pandas as pd
 import torch
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from pipeline_lib.cli.template import project_files
-from pipeline_lib.config import load_params
-from pipeline_lib.config.inheritance import flattened
 from pipeline_lib.forecast.machine import Machine
 from pipeline_lib.forecast.needs import Needs
 from pipeline_lib.forecast.work import Work
@@ -21,38 +17,15 @@ from pipeline_lib.memory.plan import GIB
 from pipeline_lib.memory.run import largest_passes
 from pipeline_lib.models.registry import open_family
 from pipeline_lib.parallel.worker import Worker
-from pipeline_lib.project import Project
 from pipeline_lib.sampling.steps import Position
 from pipeline_lib.training import loop
 from pipeline_lib.training.batches import made_up
 from pipeline_lib.training.feed import LoadedStep
 from pipeline_lib.training.state import training_state
 from tests.simulated_gpu.dry_run import card_of, dry_run
-from tests.support.projects import set_params
-from tests.support.published import save_configs
+from tests.support.published import one_sample_a_row
 
 GPU = torch.device("cuda", 0)
-
-
-def preset_project(root, name, settings):
-    """With the configs of its published model, and no weights."""
-    path = root / "params.yaml"
-    path.write_bytes(project_files(name, None)["params.yaml"])
-    values = flattened(load_params(set_params(path, settings)).model_dump())
-    for hub_id in {each for key, each in values.items() if key.startswith("model.") and "/" in str(each)}:
-        save_configs(hub_id, root)
-    return Project.load(path, root)
-
-
-def one_sample_a_row(project):
-    """For each row of `buckets.table`, at the aspect that has the most pixels."""
-    buckets, grid = project.params.buckets, project.model.spec.grid
-    rows = []
-    for number, row in enumerate(buckets.table):
-        height, width = max(grid.sizes(row.resolution, buckets.aspect_ratios), key=lambda size: size[0] * size[1])
-        ids = {"sample_id": number, "clip_id": number, "split": "train"}
-        rows.append(row.model_dump() | {"height": height, "width": width, "aspect": ""} | ids)
-    return pd.DataFrame(rows)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,40 @@
+"""`reelmill bench --proof` at toy sizes. Its figures are not judged here."""
+
+import subprocess
+import sys
+
+import pytest
+
+from pipeline_lib.cli.bench import PROOF_PARTS
+from pipeline_lib.fileio import read_json
+
+# As on a machine that has only what the proof needs.
+WITHOUT_DVC = "import sys; sys.modules['dvc'] = None; from pipeline_lib.cli.main import main; main()"
+
+
+def prove(folder, *options):
+    command = [sys.executable, "-c", WITHOUT_DVC, "bench", "--proof", folder, *options]
+    done = subprocess.run(command, capture_output=True, text=True)
+    logs = "\n".join(log.read_text() for log in folder.glob("*.log"))
+    assert done.returncode == 0, done.stdout + done.stderr + logs
+    return read_json(folder / "proof.json")["parts"]
+
+
+def test_every_part_is_rehearsed_and_no_figure_is_passed_off_as_measured(tmp_path):
+    parts = prove(tmp_path, "--small")
+    assert {name: part["outcome"] for name, part in parts.items()} == dict.fromkeys(PROOF_PARTS, "done")
+    assert len(parts["checks"]["checks"]) == 10
+    for preset in ("wan-1.3b", "wan-14b"):
+        extract, train = parts[preset]["stages"]
+        assert min(extract["peak_gib"], train["peak_gib"]) > 0
+        assert not train["compiling_failed"]
+    assert [each["path"] for each in parts["vae"]["timings"]] == ["stock", "tuned", "tuned, compiled"]
+    assert all(each["error"] < 0.1 for part in parts.values() for each in part.get("timings", ()))
+    assert (tmp_path / "results.md").read_text().count("| not yet |") == 11
+
+
+@pytest.mark.real_gpu
+def test_the_checks_pass_with_attention_at_its_real_length(tmp_path):
+    checks = prove(tmp_path, "--part", "checks")["checks"]
+    assert not checks["is_rehearsal"]
+    assert [each["name"] for each in checks["checks"] if each["fault"]] == []
