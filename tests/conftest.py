@@ -23,7 +23,7 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
-_LONGEST = ("dvc_experiments", "demo", "dvc_wan", "plugins", "checkpoints", "dvc_store", "cluster", "families", "tuned")
+_LONGEST = ("dvc_experiments", "demo", "dvc_wan", "plugins", "checkpoints", "cluster", "families", "tuned")
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects

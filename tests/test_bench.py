@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from pipeline_lib.bench import reading, schedule, stages
-from pipeline_lib.bench.cases import PUBLISHED, case_for
+from pipeline_lib.bench.cases import PUBLISHED, Size, case_for
 from pipeline_lib.bench.memory import bench_frugal_step, bench_tiles
 from pipeline_lib.bench.scale import bench_scale
 from pipeline_lib.bench.timing import Setting
@@ -36,24 +36,20 @@ def test_each_stage_is_measured_in_a_process_of_its_own(tmp_path):
 
 ONCE = Setting(CPU, torch.float32, 1)
 BARE = """
-import sys, torch
+import sys
 sys.modules.update(dict.fromkeys("av cv2 dvc colossalai matplotlib pandas pyarrow pydantic ruamel".split()))
-from pipeline_lib.bench import cases
-for part in ("vae-image", "step-cogvideox"):
-    cases._SMALL[part] = cases._SMALL[part][0], ((1, 32, 32),)
 from pipeline_lib.cli.main import main
-with torch.compiler.set_stance(force_backend="eager"):
-    main()
+main()
 """
 
 
 @pytest.mark.slow
 def test_the_model_parts_need_none_of_the_data_libraries(tmp_path):
-    options = ["--part", "vae-image", "--part", "step-cogvideox", "--repeats", "1", "--json", tmp_path / "bench.json"]
+    options = ["--part", "vae-image", "--part", "step-cogvideox", "--small", "--json", tmp_path / "bench.json"]
     done = subprocess.run([sys.executable, "-c", BARE, "bench", *options], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, ""), done.stderr
     timings = read_json(tmp_path / "bench.json")["timings"]
-    paths = ["stock", "tuned", "tuned, compiled", "stock", "compiled", "compiled, 4 keep all"]
+    paths = ["stock", "tuned", "stock", "eager", "eager, 4 keep all"]
     assert [each["path"] for each in timings] == paths
     assert all(each["error"] < 1e-4 and each["peak_gib"] > 0 and each["limit_share"] > 0 for each in timings)
     assert done.stdout.count("1.00×") >= 2
@@ -75,21 +71,26 @@ def test_the_cases_for_a_gpu_have_the_published_sizes(part, millions):
     assert round(sum(each.numel() for each in model.parameters()) / 1e6) == millions
 
 
-@pytest.mark.slow
+@pytest.mark.parametrize("part", [part for part in PUBLISHED if part != "memory"])
+def test_the_cases_for_a_cpu_have_the_real_widths(part):
+    assert case_for(part, Size.REDUCED).config | {"num_layers": 0} == PUBLISHED[part].config | {"num_layers": 0}
+
+
 def test_the_lossy_ways_show_their_error_and_the_others_add_none():
-    case = replace(case_for("memory", CPU), shapes=((1, 32, 32),))
-    whole, fp8, swapped = bench_frugal_step(replace(case, config=case.config | {"num_layers": 6}), ONCE, compiled=False)
+    case = case_for("memory", Size.TINY)
+    wider = replace(case, config=case.config | {"attention_head_dim": 128, "ffn_dim": 1024})
+    whole, fp8, swapped = bench_frugal_step(wider, ONCE, compiled=False)
     assert 0 == whole.error < fp8.error == swapped.error < 0.2
     assert whole.peak_gib > fp8.peak_gib > swapped.peak_gib
-    frames, tiles = bench_tiles(replace(case_for("vae", CPU), config={"base_dim": 4}, shapes=((1, 32, 96),)), ONCE)
+    frames, tiles = bench_tiles(
+        replace(case_for("vae", Size.TINY), config={"base_dim": 4}, shapes=((1, 32, 96),)), ONCE
+    )
     assert 0 == frames.error < tiles.error
     assert frames.peak_gib > tiles.peak_gib
 
 
-def test_extraction_and_the_loop_are_timed_beside_the_model_alone(tmp_path, monkeypatch):
-    monkeypatch.setattr(stages, "case_for", lambda *_: replace(case_for("vae", CPU), shapes=((5, 32, 32),)))
-    monkeypatch.setattr(stages, "_ROUNDS", 2)
-    rows = stages.bench_extract(tmp_path, ONCE, clips=3), stages.bench_loop(tmp_path, ONCE, steps=1)
+def test_extraction_and_the_loop_are_timed_beside_the_model_alone(tmp_path):
+    rows = stages.bench_extract(tmp_path, ONCE), stages.bench_loop(tmp_path, ONCE)
     assert [row.work for row in rows] == ["extract, 3 clips of 5×32×32", "training loop, 2 steps of 5×32×32"]
 
 

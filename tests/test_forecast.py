@@ -1,5 +1,6 @@
 """The forecast, against what the stages then do. Its hours are not judged here."""
 
+import re
 import shutil
 
 import pytest
@@ -8,10 +9,12 @@ import torch
 from pipeline_lib.cli.main import main
 from pipeline_lib.extraction.extract import extract
 from pipeline_lib.fileio import read_json
+from pipeline_lib.forecast.summary import announce_forecast
 from pipeline_lib.forecast.tokens import token_counts
 from pipeline_lib.models.protocols import CPU
 from pipeline_lib.models.registry import open_family
 from tests.support.projects import load_project, planned_samples
+from tests.support.published import one_sample_a_row, preset_project
 from tests.support.training import CAPTIONS, EVERY_MASK, LORA
 
 
@@ -65,3 +68,17 @@ def test_for_another_card_it_warns_of_what_will_not_fit(bench, tmp_path, monkeyp
     assert (found["device"], found["processes"], "hours" in found) == ("GPU", 2, False)
     assert "may not fit" in (said := capsys.readouterr().out)
     assert "Try runtime.max_batch: 1" in said
+
+
+@pytest.mark.parametrize(("resolution", "warns"), [(632, False), (1440, True)], ids=["480p", "1080p"])
+def test_plan_warns_of_frames_too_large_for_a_24_gb_card_and_names_a_tile(resolution, warns, tmp_path, capsys):
+    def said_with(settings):
+        table = [{"resolution": resolution, "frames": 81}]
+        project = preset_project(tmp_path, "wan-1.3b", {"buckets.table": table} | settings)
+        announce_forecast(project, one_sample_a_row(project))
+        return capsys.readouterr().out
+
+    tile = re.search(r"may not fit a GPU of 24 GB\. Set extract\.tile: (\d+)", said_with({}))
+    assert bool(tile) == warns
+    if warns:
+        assert "extract.tile" not in said_with({"extract.tile": int(tile[1])})

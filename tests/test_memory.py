@@ -10,7 +10,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from pipeline_lib.bench.cases import case_for
 from pipeline_lib.bench.step import made_up_inputs, tuned_denoiser
 from pipeline_lib.bench.timing import Setting, held_bytes
 from pipeline_lib.config import Params
@@ -26,6 +25,7 @@ from pipeline_lib.parallel.meter import rise_bytes
 from pipeline_lib.parallel.worker import Worker
 from pipeline_lib.training.batches import Batch
 from pipeline_lib.training.model import placed_model
+from tests.support.cases import narrow_case
 from tests.support.tiny_wan import real_spec
 from tests.support.training import LORA, assert_same_run, log_of, on
 
@@ -35,7 +35,7 @@ FP8 = LORA | {"train.fp8": True}
 
 def one_pass(part, shape, kept, residence=None, compiled=False, layers=6):
     """The gradients, and the bytes that are held before it and that it takes on top."""
-    case = case_for(part, CPU)
+    case = narrow_case(part)
     case = replace(case, config=case.config | {"num_layers": layers})
     denoiser = tuned_denoiser(case, Setting(CPU, torch.float32, 1), compiled, residence or Residence())
     denoiser.kept, inputs, found = kept, made_up_inputs(case.spec, shape, CPU)[:3], []

@@ -1,8 +1,12 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from diffusers import WanTransformer3DModel
+from hypothesis import given
+from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
@@ -13,6 +17,7 @@ from pipeline_lib.extraction.items import read_tensor, to_bytes
 from pipeline_lib.fileio import read_json
 from pipeline_lib.hashing import digest
 from pipeline_lib.models.registry import open_family
+from pipeline_lib.models.tensors import PackedText, pad_text
 from pipeline_lib.parallel.pieces import Piece
 from pipeline_lib.randomness import Draws
 from pipeline_lib.tables import usable_rows
@@ -42,7 +47,8 @@ def test_training_is_plain_adamw_on_the_mean_loss_of_each_steps_samples(bench):
     for number, step in enumerate(bench.steps(settings, 6), 1):
         losses = []
         for batch in step.batches:
-            for clean, noise, sigma, text in zip(batch.clean, batch.noise, batch.sigma, batch.text, strict=True):
+            texts = batch.text.padded()
+            for clean, noise, sigma, text in zip(batch.clean, batch.noise, batch.sigma, texts, strict=True):
                 prediction = model(((1 - sigma) * clean + sigma * noise)[None], 1000 * sigma[None], text[None]).sample
                 losses.append(torch.nn.functional.mse_loss(prediction[0], noise - clean))
         adamw.zero_grad()
@@ -96,7 +102,7 @@ def test_a_run_that_ends_diverged_is_no_success(bench):
 @pytest.mark.parametrize("probability", [0, 0.3, 1])
 def test_captions_are_dropped_as_often_as_asked(bench, probability):
     steps = bench.steps({"train.caption_dropout": probability}, 60)
-    tokens = torch.cat([batch.text.any(-1).sum(1) for step in steps for batch in step.batches])
+    tokens = torch.cat([batch.text.padded().any(-1).sum(1) for step in steps for batch in step.batches])
     assert (tokens == 1).float().mean() == pytest.approx(probability, abs=0.08 * (0 < probability < 1))
 
 
@@ -172,3 +178,12 @@ def test_the_export_check_passes_a_true_export_and_fails_a_wrong_one(bench, meth
     inputs = probe_inputs(project.model.spec, family)
     with pytest.raises(ReelmillError, match="predicts otherwise"):
         verify(family, folder, bool(method), inputs, denoiser.module(*inputs).detach())
+
+
+@given(st.lists(st.integers(0, 7), min_size=1, max_size=5))
+def test_text_travels_as_it_is_stored_and_is_padded_on_the_device(lengths):
+    spec = SimpleNamespace(text_length=7)
+    embeddings = [torch.randn(length, 3, generator=torch.Generator().manual_seed(0)).bfloat16() for length in lengths]
+    packed = PackedText.of(embeddings, spec)
+    assert packed.tokens.nbytes == sum(each.nbytes for each in embeddings)
+    assert torch.equal(packed.padded().float(), pad_text(embeddings, spec))

@@ -2,9 +2,9 @@
 
 import copy
 import os
+import socket
 import subprocess
 import sys
-from dataclasses import replace
 
 import pytest
 import torch
@@ -14,7 +14,6 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pipeline_lib.bench.cases import case_for
 from pipeline_lib.bench.step import bench_step
 from pipeline_lib.bench.timing import Setting
 from pipeline_lib.config.schema import Lora
@@ -26,6 +25,7 @@ from pipeline_lib.models.wan.denoiser import WanDenoiser
 from pipeline_lib.training import loop
 from pipeline_lib.training.batches import BatchReader
 from pipeline_lib.training.optimizer import Optimizer
+from tests.support.cases import narrow_case
 from tests.support.tiny_wan import real_spec, tiny_transformer
 from tests.support.training import EVERY_MASK, LORA
 
@@ -91,7 +91,9 @@ def test_without_a_compiler_it_says_so_once_and_runs_eagerly(graphs, capsys):
         function = Compiler("a test")(lambda x: x.sin() + 17)
         results = [function(torch.zeros(size)) for size in (3, 4)]
     assert [each.tolist() for each in results] == [[17] * 3, [17] * 4]
-    assert capsys.readouterr().out.count("Compiling a test failed") == 1
+    said = capsys.readouterr().out
+    assert said.count("Compiling a test failed") == 1
+    assert "no-such-compiler" in said
 
 
 def test_a_backward_graph_that_fails_to_compile_runs_eagerly_too(graphs, capsys):
@@ -104,17 +106,43 @@ def test_a_backward_graph_that_fails_to_compile_runs_eagerly_too(graphs, capsys)
     assert (x.grad.tolist(), capsys.readouterr().out.count("Compiling a test failed")) == ([1, 1, 1], 1)
 
 
-def test_a_run_whose_compiling_fails_plans_its_memory_for_eager_blocks(bench, graphs, monkeypatch):
-    def fail(*arguments):
-        raise RuntimeError("no kernel")
+@pytest.mark.parametrize("failing", ["every function", "the blocks"])
+def test_a_run_whose_compiling_fails_plans_its_memory_for_eager_blocks(bench, graphs, failing, monkeypatch, capsys):
+    def backend(graph, inputs):
+        if failing == "every function" or len(inputs) > 1:
+            raise RuntimeError("no kernel")
+        return graph
 
     plans, kept = [], MemoryPlan.kept
     monkeypatch.setattr(
         MemoryPlan, "kept", lambda self, *rest: plans.append(self.footprint.compiled) or kept(self, *rest)
     )
-    with torch.compiler.set_stance(force_backend=fail):
+    with torch.compiler.set_stance(force_backend=backend):
         bench.train(LORA | {"runtime.tuned": True})
-    assert (plans[0], plans[-1]) == (True, False)
+    # A machine that can compile nothing is found before any pass is planned.
+    assert (plans[0], plans[-1]) == (failing == "the blocks", False)
+    assert capsys.readouterr().out.count("slower: no kernel") == 1
+
+
+def test_each_host_has_a_triton_cache_of_its_own_unless_the_user_names_one(monkeypatch, tmp_path):
+    monkeypatch.setattr(os, "environ", {name: value for name, value in os.environ.items() if "TRITON" not in name})
+    caches = []
+    for host in ("head", "node"):  # The second has the first one's environment, as a node that it started does.
+        monkeypatch.setattr(socket, "gethostname", lambda host=host: host)
+        Compiler("a test")(torch.sin)
+        caches.append(os.environ["TRITON_CACHE_DIR"])
+    assert len(set(caches)) == 2
+    os.environ["TRITON_CACHE_DIR"] = str(tmp_path)
+    Compiler("a test")(torch.sin)
+    assert os.environ["TRITON_CACHE_DIR"] == str(tmp_path)
+
+
+def test_colossalai_leaves_torch_the_meta_kernels_that_compiling_traces_with():
+    script = (
+        "import torch, torch._dynamo; dump = lambda: torch._C._dispatch_dump('aten::convolution'); before = dump();"
+        "import pipeline_lib.parallel.plugins.colossal; assert dump() == before"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_compiled_code_is_found_again_by_the_next_run(tmp_path):
@@ -140,8 +168,7 @@ def test_compiling_switches_on_for_a_real_job_and_not_for_a_small_one():
 
 @pytest.mark.parametrize("part", ["step", "step-cogvideox"])
 def test_in_bf16_gradients_are_as_close_to_fp32_as_those_of_stock(part):
-    case = replace(case_for(part, CPU), shapes=((5, 32, 32),))
-    stock, *ours = bench_step(case, Setting(CPU, torch.bfloat16, 1), compiled=False)
+    stock, *ours = bench_step(narrow_case(part), Setting(CPU, torch.bfloat16, 1), compiled=False)
     assert all(0 < each.error_fp32 <= 1.02 * stock.error_fp32 for each in ours)
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from pipeline_lib.bench.cases import PUBLISHED, case_for
+from pipeline_lib.bench.cases import PUBLISHED
 from pipeline_lib.extraction.batcher import Batcher
 from pipeline_lib.memory.encoding import batch_size, vae_bytes
 from pipeline_lib.models.cogvideox.spec import cogvideox_latents
@@ -14,12 +14,13 @@ from pipeline_lib.models.protocols import CPU
 from pipeline_lib.models.tiles import tiled
 from pipeline_lib.models.wan.spec import wan_latents
 from pipeline_lib.parallel.meter import rise_bytes
+from tests.support.cases import narrow_case
 
 PARTS = ["vae", "vae-wan22", "vae-cogvideox", "vae-image"]
 
 
 def codec_of(part, setting, dtype=torch.float32):
-    case = case_for(part, CPU)
+    case = narrow_case(part)
     case = replace(case, config=case.config | ({"base_dim": 8} if "base_dim" in case.config else {}))
     codec = case.codec(case.model(CPU, dtype))
     return codec, codec.tune(setting, flops=1e12)
@@ -96,7 +97,7 @@ def test_large_frames_in_smaller_chunks_give_the_same(monkeypatch):
 @pytest.mark.parametrize("part", ["vae", "vae-cogvideox"])
 @pytest.mark.parametrize("frames", [1, 25])
 def test_a_batch_takes_about_what_was_reckoned_and_a_still_keeps_no_history(part, frames):
-    case, shape = case_for(part, CPU), (frames, 96, 96)
+    case, shape = narrow_case(part), (frames, 96, 96)
     codec, pixels = case.codec(vae := case.model(CPU, torch.float32)), pixels_of(batch_size(shape, "cpu"), *shape)
     codec.tune("auto", flops=0)
     codec.encode(pixels)

@@ -92,7 +92,9 @@ class Needs:
         needed_bytes, shape = most(self._params.extract.tile)
         if needed_bytes <= room:
             return None
-        return TooLargeToEncode(shape, needed_bytes, next((each for each in _TILES if most(each)[0] <= room), _TILES[-1]))
+        return TooLargeToEncode(
+            shape, needed_bytes, next((each for each in _TILES if most(each)[0] <= room), _TILES[-1])
+        )
 
     @cached_property
     def ram(self) -> dict[str, float]:

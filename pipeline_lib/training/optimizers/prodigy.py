@@ -26,6 +26,7 @@ class Prodigy(Rule):
         self._options = settings.prodigy
         self._among_ranks = among_ranks
         self._state: dict[str, dict[str, Tensor]] = {}
+        self._scalars: Tensor
         self._set({"d": self._options.d0, "d_max": self._options.d0, "d_numerator": 0, "k": 0})
 
     def step(self, lr: float, skip: Tensor) -> None:

@@ -1,0 +1,20 @@
+"""The benchmark's cases at a size for tests: narrow, but wide enough that activations outweigh what is fixed."""
+
+from dataclasses import replace
+
+from pipeline_lib.bench.cases import PUBLISHED, Adapter, StepCase
+
+_BLOCKS = {"num_layers": 4, "num_attention_heads": 2, "attention_head_dim": 64}
+_CONFIGS = {
+    "vae": {"base_dim": 16},
+    "vae-wan22": {"base_dim": 32},
+    "vae-cogvideox": {"block_out_channels": [16, 32, 32, 64], "norm_num_groups": 4},
+    "vae-image": {"block_out_channels": [32, 64, 128, 128]},
+    "step": _BLOCKS | {"ffn_dim": 512, "text_dim": 128},
+    "step-cogvideox": _BLOCKS | {"text_embed_dim": 128, "time_embed_dim": 32},
+}
+
+
+def narrow_case(part):
+    case = replace(PUBLISHED[part], config=PUBLISHED[part].config | _CONFIGS[part], shapes=((5, 32, 32),))
+    return replace(case, lora=Adapter(8, 8)) if isinstance(case, StepCase) else case
