@@ -2,7 +2,7 @@ PYTHON ?= python3
 # DVC looks `python` up on PATH when it runs a stage.
 IN_VENV = PATH="$(CURDIR)/.venv/bin:$$PATH"
 
-.PHONY: run test test-all lint setup soak browser constraints
+.PHONY: run test test-quick test-slow test-simulated test-gpu test-all lint setup soak browser constraints
 
 run: setup
 	$(IN_VENV) dvc repro
@@ -11,10 +11,27 @@ run: setup
 	@echo "Samples: outputs/eval/samples/"
 	@echo "Report:  outputs/report.html"
 
-test: SELECTION = -m "not slow"
-test test-all:
-	@$(MAKE) --no-print-directory -j 2 browser lint
-	$(IN_VENV) pytest -n 2 --dist loadfile --no-loadscope-reorder $(SELECTION)
+# docs/testing.md describes the tiers.
+PYTEST = $(IN_VENV) pytest -n 2 --no-loadscope-reorder
+ON_CPU = CUDA_VISIBLE_DEVICES= $(PYTEST) --dist loadfile --ignore tests/gpu
+
+test-quick: setup
+	$(ON_CPU) -m "quick and not slow"
+
+test: lint
+	$(ON_CPU) -m "not slow"
+
+test-slow: setup browser
+	$(ON_CPU) -m slow
+
+test-simulated: setup .venv/triton
+	SIMULATED_GPUS=2 PYTHONPATH="$(CURDIR)/.venv/triton" $(PYTEST) --dist worksteal tests/gpu
+
+test-gpu: setup
+	$(IN_VENV) python -c "import torch; torch.cuda.is_available() or exit('No GPU. Run reelmill doctor, or make test-simulated.')"
+	$(IN_VENV) pytest tests/gpu -m "not simulated"
+
+test-all: test test-slow test-simulated
 
 soak: setup
 	$(IN_VENV) python -m tests.soak
@@ -43,6 +60,10 @@ endif
 # On every core, where pip would take one. Some packages ship files that are not meant to compile.
 	@.venv/bin/python -W ignore -m compileall -qq -j 0 -x /tests/ .venv/lib || true
 	touch $@
+
+# For Inductor to plan as for a GPU. It is kept apart, so that the other tests have none, as a user with a CPU has none.
+.venv/triton: | .venv/.installed
+	.venv/bin/python -m pip install --quiet --no-deps --target $@ triton==3.7.1
 
 # After an upgrade in .venv that passes the tests.
 constraints:
