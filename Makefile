@@ -1,8 +1,11 @@
 PYTHON ?= python3
 # DVC looks `python` up on PATH when it runs a stage.
 IN_VENV = PATH="$(CURDIR)/.venv/bin:$$PATH"
+# Installed with --no-deps: it pins old versions of torch and diffusers, but the part that is used here runs on ours.
+COLOSSALAI = colossalai==0.5.0 galore-torch==1.0 'bitsandbytes>=0.50,<0.51'
 
-.PHONY: run test test-quick test-slow test-simulated test-gpu test-all lint setup soak browser constraints
+.PHONY: run lint setup soak browser constraints
+.PHONY: test test-quick test-slow test-simulated test-gpu test-all test-versions test-oldest test-newest
 
 run: setup
 	$(IN_VENV) dvc repro
@@ -12,8 +15,9 @@ run: setup
 	@echo "Report:  outputs/report.html"
 
 # docs/testing.md describes the tiers.
-PYTEST = $(IN_VENV) pytest -n 2 --no-loadscope-reorder
-ON_CPU = CUDA_VISIBLE_DEVICES= $(PYTEST) --dist loadfile --ignore tests/gpu
+TWO_AT_ONCE = -n 2 --no-loadscope-reorder
+CPU_TESTS = --dist loadfile --ignore tests/gpu
+ON_CPU = CUDA_VISIBLE_DEVICES= $(IN_VENV) pytest $(TWO_AT_ONCE) $(CPU_TESTS)
 
 test-quick: setup
 	$(ON_CPU) -m "quick and not slow"
@@ -25,13 +29,26 @@ test-slow: setup browser
 	$(ON_CPU) -m slow
 
 test-simulated: setup .venv/triton
-	SIMULATED_GPUS=2 PYTHONPATH="$(CURDIR)/.venv/triton" $(PYTEST) --dist worksteal tests/gpu
+	SIMULATED_GPUS=2 PYTHONPATH="$(CURDIR)/.venv/triton" $(IN_VENV) pytest $(TWO_AT_ONCE) --dist worksteal tests/gpu
 
 test-gpu: setup
 	$(IN_VENV) python -c "import torch; torch.cuda.is_available() or exit('No GPU. Run reelmill doctor, or make test-simulated.')"
 	$(IN_VENV) pytest tests/gpu -m "not simulated"
 
 test-all: test test-slow test-simulated
+
+# Both ends of the ranges in pyproject.toml.
+test-versions: test-oldest test-newest
+test-oldest: VERSION = 3.11
+test-oldest: RESOLUTION = lowest-direct
+test-newest: VERSION = 3.13
+test-newest: RESOLUTION = highest
+test-oldest test-newest:
+	uv venv --quiet --clear --python $(VERSION) .venv/$@
+	uv pip install --quiet --python .venv/$@ --resolution $(RESOLUTION) --editable '.[tensorboard,wandb]'
+	uv pip install --quiet --python .venv/$@ --editable '.[dev]' pip
+	uv pip install --quiet --python .venv/$@ --no-deps $(COLOSSALAI)
+	PATH="$(CURDIR)/.venv/$@/bin:$$PATH" CUDA_VISIBLE_DEVICES= pytest $(TWO_AT_ONCE) $(CPU_TESTS) -m "not slow"
 
 soak: setup
 	$(IN_VENV) python -m tests.soak
@@ -53,9 +70,8 @@ browser:
 .venv/.installed: pyproject.toml constraints.txt Makefile
 	$(PYTHON) -m venv .venv
 	.venv/bin/python -m pip install --quiet --no-compile -c constraints.txt --editable '.[dev,tensorboard,wandb]'
-# ColossalAI pins old versions of torch and diffusers, but the part that is used here runs on ours.
 ifeq ($(shell uname),Linux)
-	.venv/bin/python -m pip install --quiet --no-compile -c constraints.txt --no-deps colossalai==0.5.0 galore-torch==1.0 'bitsandbytes>=0.50,<0.51'
+	.venv/bin/python -m pip install --quiet --no-compile -c constraints.txt --no-deps $(COLOSSALAI)
 endif
 # On every core, where pip would take one. Some packages ship files that are not meant to compile.
 	@.venv/bin/python -W ignore -m compileall -qq -j 0 -x /tests/ .venv/lib || true

@@ -92,13 +92,10 @@ def test_a_source_named_demo_is_not_the_demo_and_a_failed_commit_is_left_to_the_
     assert "git commit -m" in capsys.readouterr().out
 
 
-def test_each_dependency_is_bounded_and_begins_at_the_release_that_is_tested():
+def test_each_dependency_is_bounded_and_its_pin_is_within_the_bounds():
     project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
     pins = (line.split("==") for line in (REPOSITORY / "constraints.txt").read_text().split())
     pinned, extras = {canonicalize_name(name): version for name, version in pins}, project["optional-dependencies"]
     for needed in map(Requirement, project["dependencies"] + extras["tensorboard"] + extras["wandb"]):
-        bounds, version = (
-            {each.operator: each.version for each in needed.specifier},
-            pinned[canonicalize_name(needed.name)],
-        )
-        assert (set(bounds), f"{version}.".startswith(f"{bounds['>=']}.")) == ({">=", "<"}, True), needed
+        assert {each.operator for each in needed.specifier} == {">=", "<"}, needed
+        assert pinned[canonicalize_name(needed.name)] in needed.specifier, needed

@@ -18,7 +18,8 @@ class Ddp(Single):
         # Left to itself it would also send the frozen weights, which every rank has, and may have moved to its host.
         for each in self.masters.values():
             torch.distributed.broadcast(each.values, 0)
-        self._wrapped = DistributedDataParallel(self.denoiser.module, forward_sync_buffers=False, init_sync=False)
+        self._wrapped = DistributedDataParallel(self.denoiser.module, init_sync=False)
+        self._wrapped.broadcast_buffers = False  # As an argument, its name depends on torch's version.
         # DDP regroups its buckets after one pass, which changes the order of the sums. Spent here, that pass
         # cannot make the first step after a resume differ from the same step of an unbroken run.
         self.denoiser.kept = Kept()  # Or each block would keep its fp8 weights at their full size.
