@@ -52,6 +52,7 @@ _WITH_JOINED_TEXT = {
     (True, False): _Counts(_Count(13, 0, 2), _Count(24, 0, 2)),
 }
 _FFN_ADAPTERS = _Count(1, 0, 1)  # the inputs that a LoRA of the feed-forward layers keeps too
+_IMAGE_ATTENTION = _Counts(_Count(1, 0, 0), _Count(2, 0, 0))  # a third attention's output, and its gradient
 _WITHOUT_GRADIENTS = _Count(3, 2, 2, 12, 6)
 _JOINED_WITHOUT_GRADIENTS = _Count(5, 3, 2)
 _LATENT_COPIES = 8  # in fp32
@@ -74,10 +75,15 @@ class Activations:
         counts = (_WITH_JOINED_TEXT if spec.text_is_joined else _WITH_CROSS_ATTENTION)[self.compiled, self.frozen]
         states = spec.layers - kept.everything - max(0, kept.on_host - 2)  # the blocks' inputs
         if self.compiled:
-            states += kept.attention * (1 if spec.text_is_joined else 2)
-        adapters = self._bytes(_FFN_ADAPTERS, shape) if self.adapts_ffn else 0
-        whole_blocks = max(0, kept.everything - 1) * (self._bytes(counts.kept, shape) + adapters)
-        at_work = self._bytes(counts.at_work, shape) + adapters
+            states += kept.attention * (1 if spec.text_is_joined else 3 if self._image_tokens else 2)
+        whole_block, at_work = self._bytes(counts.kept, shape), self._bytes(counts.at_work, shape)
+        if self.adapts_ffn:
+            whole_block += self._bytes(_FFN_ADAPTERS, shape)
+            at_work += self._bytes(_FFN_ADAPTERS, shape)
+        if self._image_tokens:
+            whole_block += self._bytes(_IMAGE_ATTENTION.kept, shape)
+            at_work += self._bytes(_IMAGE_ATTENTION.at_work, shape)
+        whole_blocks = max(0, kept.everything - 1) * whole_block
         return _MARGIN * (states * self.hidden_state(shape) + whole_blocks + at_work + self._inputs(shape))
 
     def in_inference(self, shape: Pass) -> float:
@@ -91,6 +97,11 @@ class Activations:
             tokens += spec.text_length
         return shape.samples * tokens / self.sp_size * spec.width * self.itemsize
 
+    @property
+    def _image_tokens(self) -> int:
+        image = self.spec.image
+        return image.features[0] if image and image.features else 0
+
     def _bytes(self, count: _Count, shape: Pass) -> float:
         spec = self.spec
         # Wan makes its own fp32 copies. CogVideoX's come from autocast, which on a CPU leaves norms alone.
@@ -98,9 +109,7 @@ class Activations:
         states = count.plain + fp32 * count.in_fp32 + count.of_ffn_width * spec.ffn_dim / spec.width
         if self.timed and shape.frames > 1:  # A still is never given.
             states += fp32 * count.timed
-        attended_tokens = spec.text_length
-        if spec.image and spec.image.features:
-            attended_tokens += spec.image.features[0]
+        attended_tokens = spec.text_length + self._image_tokens
         attended = count.attended * shape.samples * attended_tokens * spec.width * self.itemsize
         return states * self.hidden_state(shape) + attended
 
