@@ -86,7 +86,7 @@ def run_compiled_steps(worker, job):
     with redirect_stdout(io.StringIO()) as said, without_kernels():
         run_steps(worker, job)
     assert "uncompiled" not in said.getvalue(), said.getvalue()
-    assert counters["stats"]["unique_graphs"] == 1
+    assert counters["stats"]["unique_graphs"] == 2  # the trial of the compiler, and the block
 
 
 @pytest.mark.parametrize(
@@ -185,8 +185,8 @@ def test_auto_takes_zero2_where_it_can(bench, monkeypatch):
 
 def held_by_a_rank(worker, job):
     project, identity = job
-    opened, load = [], family.open_folder
-    family.open_folder = lambda *given: opened.append(1) or load(*given)
+    opened, load = [], family.open_part
+    family.open_part = lambda *given: opened.append(1) or load(*given)
     with placed_model(project, identity, worker, project.params.runtime.plugin, Residence) as plugin:
         weights = list(plugin.denoiser.module.parameters())
         local = sum((each.to_local() if isinstance(each, DTensor) else each).numel() for each in weights)
