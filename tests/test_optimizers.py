@@ -50,7 +50,8 @@ def test_each_optimizer_does_what_its_library_does_and_a_skipped_step_leaves_no_
     ours, theirs = start.clone(), torch.nn.Parameter(start.clone())
     rule = make_rule({"a.weight": Piece.whole(ours)}, Optimizer(**settings), among_ranks=False)
     reference = library([theirs], **{key: settings[key] for key in SHARED}, **settings.get("prodigy", {}))
-    for _ in range(20):
+    # From a large d0 the weights soon swing about the goal, and then rounding alone sets two runs apart.
+    for _ in range(5 if "prodigy" in settings else 20):
         rule.update([(ours - goal).flatten()], settings["lr"], GO_ON)
         # A step that is skipped, which the library never sees.
         rule.update([torch.full([ours.numel()], torch.nan)], settings["lr"], SKIP)

@@ -44,13 +44,14 @@ class Prodigy(Rule):
         progress, denominator = self._accumulate(d, s_weight, (beta1, beta2, beta3), skip)
         numerator = beta3 * numerator + progress * step_size / options.d0
         estimate = options.d_coef * numerator / denominator
-        d = torch.where(d == options.d0, torch.maximum(d, estimate), d)
+        new_d = torch.where(d == options.d0, torch.maximum(d, estimate), d)
         d_max = torch.maximum(d_max, estimate)
-        d = torch.minimum(d_max, d * (options.growth_rate or math.inf))
+        new_d = torch.minimum(d_max, new_d * (options.growth_rate or math.inf))
 
         moves = ~skip & (denominator > 0)  # Until a gradient is not zero, there is no estimate.
-        self._scalars = torch.where(moves, torch.stack([d, d_max, numerator, k + 1]), self._scalars)
-        self._move(torch.where(moves, step_size, 0).float(), (self._scalars[0] * self.settings.eps).float())
+        self._scalars = torch.where(moves, torch.stack([new_d, d_max, numerator, k + 1]), self._scalars)
+        new_d = self._scalars[0]
+        self._move(torch.where(moves, step_size, 0).float(), (new_d * self.settings.eps).float(), (new_d / d).float())
 
     def _accumulate(self, d: Tensor, s_weight: Tensor, betas: tuple[float, float, float], skip: Tensor) -> Tensor:
         """Add d × the gradient to the moments. Returns its product with p0 − the weights, and the 1-norm of s."""
@@ -78,13 +79,14 @@ class Prodigy(Rule):
             torch.distributed.all_reduce(sums)
         return sums
 
-    def _move(self, step_size: Tensor, eps: Tensor) -> None:
+    def _move(self, step_size: Tensor, eps: Tensor, growth_of_d: Tensor) -> None:
         for name, piece in self.held.items():
             weight, state = piece.values, self._state[name]
             if self.decay_of(name) and self._options.decouple:
                 weight.addcmul_(weight, step_size, value=-self.decay_of(name))
-            direction = state.get("exp_avg", weight.grad)
-            assert direction is not None
+            assert weight.grad is not None
+            # With no first moment it follows the gradient times the new d, where `_accumulate` used the old one.
+            direction = state["exp_avg"] if "exp_avg" in state else weight.grad * growth_of_d
             weight.addcmul_(direction / state["exp_avg_sq"].sqrt().add_(eps), step_size, value=-1)
 
     def scalars(self) -> dict[str, float]:
