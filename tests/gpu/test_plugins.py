@@ -20,7 +20,10 @@ LAYOUTS = [
 FP32 = {"train.precision": "fp32", "runtime.zero.reduce_bucket_size": 500}
 FRUGAL = LORA | {"train.fp8": True, "runtime.offload_activations": True, "runtime.swap_blocks": 2}
 STEP_WAIT = "parallel/readback.py:Readback.wait"
-CHECKPOINT_WAIT = "parallel/readback.py:HostCopies.wait"  # in the thread that writes it
+CHECKPOINT_WAITS = {
+    "parallel/readback.py:HostCopies.wait",  # in the thread that writes it
+    "training/optimizers/prodigy.py:Prodigy.scalars",
+}
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +42,7 @@ def assert_one_wait_a_step(findings, ranks, steps):
     for places in by_rank:
         ends = [number for number, place in enumerate(places) if place == STEP_WAIT]
         in_loop = places[ends[0] : ends[-1] + 1]
-        assert [place for place in in_loop if place != CHECKPOINT_WAIT] == [STEP_WAIT] * steps
+        assert [place for place in in_loop if place not in CHECKPOINT_WAITS] == [STEP_WAIT] * steps
 
 
 @pytest.mark.two_gpus

@@ -463,7 +463,8 @@ void run_copy(const OperatorHandle& op, torch::jit::Stack* stack) {
   } else if (!is_queued && non_blocking && source.is_cpu()) {
     notify(HOST_STAGES_COPY, nullptr, 0, "copy from unpinned memory");
   } else if (!is_queued) {
-    notify(HOST_WAITS_FOR_STREAM, nullptr, 0, target.is_cpu() ? "copy to the host" : "copy to the device");
+    const char* what = target.is_cpu() ? "copy to the host" : "copy to the device";
+    notify(HOST_WAITS_FOR_STREAM, on_host.storage().data(), 0, what);
   }
 }
 

@@ -64,6 +64,8 @@ class Streams:
                     self._events[key] = dict(self._clocks[stream])
                 case Notice.WAIT_EVENT:
                     _merge(self._clocks[stream], self._events.get(key, {}))
+                case Notice.HOST_WAITS_FOR_STREAM if key in self._blocks:
+                    pass  # A copy within the device: gloo hands DDP its result as a CPU tensor on the device's memory.
                 case Notice.HOST_WAITS_FOR_STREAM:
                     self._host_waits(name.decode(), [self._clocks[stream]])
                 case Notice.HOST_WAITS_FOR_EVENT:
