@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -39,6 +40,8 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     import torch
 
+    gc.collect()
+    gc.freeze()  # Or each collection would go through all that has been imported, for a third of a second.
     gpus, is_simulated = torch.cuda.device_count(), simulated_gpu.is_wanted()
     markers = {marker.name for marker in item.iter_markers()}
     if "gpu" not in markers and gpus:

@@ -151,7 +151,7 @@ def test_a_missing_package_gives_the_line_that_installs_it(tmp_path, monkeypatch
     monkeypatch.setattr("pipeline_lib.config.packages.find_spec", lambda name: None)
     found = problems(tmp_path, {"runtime.plugin": "zero2", "train.optimizer.name": "adam8bit"})
     assert "pip install" in found["train.optimizer.name"]
-    arguments = found["runtime.plugin"].partition("python -m pip install ")[2].replace('"', "'")
+    arguments = found["runtime.plugin"].partition("python -m pip install --no-deps ")[2].replace('"', "'")
     assert "colossalai" in arguments
     assert arguments in (REPOSITORY / "Makefile").read_text()
 

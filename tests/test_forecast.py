@@ -71,12 +71,17 @@ def test_for_another_card_it_warns_of_what_will_not_fit(bench, tmp_path, monkeyp
 
 
 @pytest.mark.parametrize(("resolution", "warns"), [(632, False), (1440, True)], ids=["480p", "1080p"])
-def test_plan_warns_of_frames_too_large_for_a_24_gb_card_and_names_a_tile(resolution, warns, tmp_path, capsys):
+def test_plan_warns_of_frames_too_large_for_a_24_gb_card_and_names_a_tile(
+    resolution, warns, tiny_wan, tmp_path, capsys
+):
     def said_with(settings):
         table = [{"resolution": resolution, "frames": 81}]
         project = preset_project(tmp_path, "wan-1.3b", {"buckets.table": table} | settings)
-        announce_forecast(project, one_sample_a_row(project))
-        return capsys.readouterr().out
+        shutil.copytree(tiny_wan / "tokenizer", tmp_path / project.params.model.name / "tokenizer", dirs_exist_ok=True)
+        announce_forecast(project, one_sample_a_row(project).assign(captions=[["a cat"]], sha256="0" * 64, start=0.0))
+        said = capsys.readouterr().out
+        assert said.startswith("Forecast:")
+        return said
 
     tile = re.search(r"may not fit a GPU of 24 GB\. Set extract\.tile: (\d+)", said_with({}))
     assert bool(tile) == warns

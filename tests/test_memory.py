@@ -50,9 +50,9 @@ def one_pass(part, shape, kept, residence=None, compiled=False, layers=6):
 
 @pytest.mark.parametrize("part", ["step", "step-cogvideox"])
 @pytest.mark.parametrize("kept", [Kept(), Kept(everything=3), Kept(everything=6), Kept(on_host=6)], ids=str)
-def test_a_pass_takes_what_was_reckoned(part, kept):
+def test_a_pass_takes_at_most_what_was_reckoned(part, kept):
     *_, rise, reckoned = one_pass(part, (13, 256, 256), kept)
-    assert reckoned == pytest.approx(rise, rel=0.2)
+    assert rise <= reckoned <= 1.3 * rise  # The counts are a GPU's, whose attention takes more room.
 
 
 @pytest.mark.parametrize("part", ["step", "step-cogvideox"])

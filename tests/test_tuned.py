@@ -205,10 +205,10 @@ class Waits(TorchDispatchMode):
 @pytest.mark.parametrize("name", ["wan2.1-i2v", "cog-1.5-i2v"])
 def test_no_pass_and_no_update_reads_a_value_back(benches, name, monkeypatch):
     def watched(function):
-        def run(*arguments):
+        def run(*arguments, **options):
             with waits:
                 calls.append(function.__name__)
-                return function(*arguments)
+                return function(*arguments, **options)
 
         return run
 

@@ -18,6 +18,9 @@ _OVERVIEW_WIDTH, _GAP = 800, 2
 @contextmanager
 def _cheap_collections() -> Iterator[None]:
     """imageio collects garbage twice per video, which takes half a second once torch is loaded."""
+    if gc.get_freeze_count():  # Someone else has seen to it, and that is not ours to undo.
+        yield
+        return
     gc.freeze()
     try:
         yield

@@ -20,7 +20,7 @@ CASES = read_json(FOLDER / "1" / PINS)["cases"]
 def test_it_extracts_trains_resumes_evaluates_exports_and_generates(benches, name, tolerance, tmp_path, capsys):
     bench = benches(name, ONE_GPU | {"train.masks": {"image_head": 0.3, "v2v_tail": 0.2}})
     paths = {read_index(pack)[1]["path"] for pack in bench.root.glob("data/store/latents/*.pack")}
-    assert paths == {"stock" if name == "scratch" else "tuned"}
+    assert paths == {"built-in" if name == "scratch" else "tuned"}
 
     is_lora = name in PRETRAINED and name not in ("wan2.2-high", "cog-5b")
     settings = (LORA if is_lora else {}) | {"train.steps": 4, "runtime.checkpoint_every": 2}

@@ -48,8 +48,7 @@ def replay_mixed_steps(run, gib, expandable):
     start, *steps, _ = in_any_order([run.start, *(each.trace for each in run.buckets), run.end])
     allocator = CachingAllocator((gib - 1) * GIB, expandable)
     allocator.replay(start)
-    for number in np.random.default_rng(0).integers(len(steps), size=100):
-        allocator.replay(steps[number])
+    allocator.replay_in_turn(steps, np.random.default_rng(0).integers(len(steps), size=100))
 
 
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
@@ -111,7 +110,6 @@ def encoding_peak(part, shape, tuned):
 )
 def test_encoding_takes_about_what_the_forecast_says(part, shape):
     peak, forecast = encoding_peak(part, shape, tuned="auto")
-    print(peak / GIB, forecast / GIB)
     assert forecast == pytest.approx(peak, rel=0.15)
 
 
@@ -122,7 +120,6 @@ def test_the_compiled_vae_writes_no_temporary_of_full_size(monkeypatch):
 
     ours = peak()
     monkeypatch.setattr("pipeline_lib.models.channels_last._INDUCTOR_OPTIONS", {})
-    print(ours / GIB, peak() / GIB)
     assert ours < 0.9 * peak()
 
 

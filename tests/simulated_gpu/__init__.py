@@ -58,6 +58,7 @@ class _Loader(importlib.machinery.SourceFileLoader):
 
             cuda_api.install(int(os.environ[GPUS_VARIABLE]))
         else:
+            importlib.import_module("torch")  # which imports cuda_api, and so must come before it
             from tests.simulated_gpu import cuda_api
 
             with cuda_api.cpu_kernels_for(self.name):

@@ -141,6 +141,19 @@ class CachingAllocator:
                 pool, start, stop = self._live[name].pop()
                 pool.cached.add(start, stop)
 
+    def replay_in_turn(self, traces, order):
+        """A trace that is known to leave all as it now stands is passed over, since it would do so again."""
+        idle = set()
+        for number in order:
+            if number not in idle:
+                before = self._layout()
+                self.replay(traces[number])
+                idle = idle | {number} if self._layout() == before else set()
+
+    def _layout(self):
+        live = {name: list(blocks) for name, blocks in self._live.items() if blocks}
+        return live, [dict(pool.cached.stop_of) for pool in self._pools]
+
     def _allocate(self, size):
         pool = self._pools[size <= _SMALL]
         if pool.cached.best_fit(size) is None and not pool.grow(size, self._room):

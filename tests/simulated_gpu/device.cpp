@@ -21,6 +21,8 @@
 #include <map>
 #include <mutex>
 #include <set>
+#include <sstream>
+#include <unordered_map>
 
 extern "C" {  // Python's own, declared here so that its headers are not needed.
 int PyGILState_Ensure();
@@ -351,6 +353,21 @@ IValue with_tensors_changed(const IValue& value, Change&& change) {
   return changed;
 }
 
+// All that the shape of an operator's result can depend on.
+void describe(const IValue& value, std::ostream& out) {
+  if (value.isTensor() && value.toTensor().defined()) {
+    const Tensor& tensor = value.toTensor();
+    out << tensor.device() << tensor.scalar_type() << tensor.sizes() << tensor.strides();
+  } else if (value.isList()) {
+    for (const IValue& each : value.toListRef()) {
+      describe(each, out);
+    }
+  } else if (!value.isTensor()) {
+    out << value;
+  }
+  out << ';';
+}
+
 // One call of an operator: its arguments are swapped for stand-ins, and its results are swapped back.
 class Call {
  public:
@@ -370,7 +387,11 @@ class Call {
         "Expected all tensors to be on the same device, but ", name_, " has two GPUs");
     try {
       impl::ExcludeDispatchKeyGuard done(autocast_dispatch_keyset | autograd_dispatch_keyset_with_ADInplaceOrView);
-      op_.callBoxed(&stack_);
+      if (is_dry && name_.starts_with("aten::")) {
+        call_once_for_each_layout(first);
+      } else {
+        op_.callBoxed(&stack_);
+      }
     } catch (const Error& error) {  // The host's memory stands for the device's.
       TORCH_CHECK_WITH(OutOfMemoryError, !strstr(error.what(), "DefaultCPUAllocator"), "CUDA out of memory.");
       throw;
@@ -387,6 +408,35 @@ class Call {
   }
 
  private:
+  // The kernels that find a result's shape are slow, and each block of a model asks them the same.
+  void call_once_for_each_layout(size_t first) {
+    struct Outcome {
+      std::vector<Tensor> stand_ins;
+      std::vector<IValue> results;
+    };
+    thread_local auto* outcomes = new std::unordered_map<std::string, Outcome>;
+    std::ostringstream layout;
+    layout << op_.operator_name();
+    for (size_t place = first; place < stack_.size(); place++) {
+      describe(stack_[place], layout);
+    }
+    auto found = outcomes->find(layout.str());
+    if (found == outcomes->end()) {
+      op_.callBoxed(&stack_);
+      Outcome& outcome = (*outcomes)[layout.str()];
+      outcome.results.assign(stack_.begin() + first, stack_.end());
+      for (auto& [tensor, stand_in] : swapped_) {
+        outcome.stand_ins.push_back(stand_in);
+      }
+      return;
+    }
+    stack_.resize(first);
+    stack_.insert(stack_.end(), found->second.results.begin(), found->second.results.end());
+    for (size_t place = 0; place < swapped_.size(); place++) {
+      swapped_[place].second = found->second.stand_ins[place];
+    }
+  }
+
   void swap_argument(IValue& value, const std::string& argument, bool writes) {
     if (value.isDevice() && value.toDevice().is_cuda()) {
       devices_.insert(index_of(value.toDevice()));
