@@ -9,6 +9,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["DVC_NO_ANALYTICS"] = "1"
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["WANDB_MODE"] = "offline"
+os.environ["SYMPY_CACHE_SIZE"] = "100000"  # Compiling for many shapes is mostly sympy's work.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each stage would compile the library again.
 os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(prefix="reelmill-tests-")
 # Shared by both test processes and their children, and kept for the next run.

@@ -71,9 +71,7 @@ def test_for_another_card_it_warns_of_what_will_not_fit(bench, tmp_path, monkeyp
 
 
 @pytest.mark.parametrize(("resolution", "warns"), [(632, False), (1440, True)], ids=["480p", "1080p"])
-def test_plan_warns_of_frames_too_large_for_a_24_gb_card_and_names_a_tile(
-    resolution, warns, tiny_wan, tmp_path, capsys
-):
+def test_plan_warns_of_frames_too_large_for_24_gb_and_names_a_tile(resolution, warns, tiny_wan, tmp_path, capsys):
     def said_with(settings):
         table = [{"resolution": resolution, "frames": 81}]
         project = preset_project(tmp_path, "wan-1.3b", {"buckets.table": table} | settings)

@@ -52,7 +52,7 @@ def one_pass(part, shape, kept, residence=None, compiled=False, layers=6):
 @pytest.mark.parametrize("kept", [Kept(), Kept(everything=3), Kept(everything=6), Kept(on_host=6)], ids=str)
 def test_a_pass_takes_at_most_what_was_reckoned(part, kept):
     *_, rise, reckoned = one_pass(part, (13, 256, 256), kept)
-    assert rise <= reckoned <= 1.3 * rise  # The counts are a GPU's, whose attention takes more room.
+    assert rise <= reckoned <= 1.35 * rise  # The counts are a GPU's, whose attention takes more room.
 
 
 @pytest.mark.parametrize("part", ["step", "step-cogvideox"])

@@ -56,7 +56,7 @@ _IMAGE_ATTENTION = _Counts(_Count(1, 0, 0), _Count(2, 0, 0))  # a third attentio
 _WITHOUT_GRADIENTS = _Count(3, 2, 2, 12, 6)
 _JOINED_WITHOUT_GRADIENTS = _Count(5, 3, 2)
 _LATENT_COPIES = 8  # in fp32
-_MARGIN = 1.02  # for small tensors, so that the count is an upper bound
+_MARGIN = 1.04  # for small tensors, so that the count is an upper bound
 
 
 @dataclass(frozen=True)

@@ -91,4 +91,7 @@ class Footprint:
         """The copies that products are made with, where the weights are held in another dtype."""
         autocast = not self.frozen and self.itemsize < 4 and self.plugin in ("single", "ddp")
         blocks = max(1, kept.everything) if autocast or self.params.train.fp8 else 0
-        return blocks * self.spec.block_weights / self.spec.layers * self.itemsize
+        copies = blocks * self.spec.block_weights / self.spec.layers * self.itemsize
+        if self.params.train.fp8 and not self.compiled:  # The largest layer passes through fp16 and fp32.
+            copies += (2 + 4) * self.spec.width * self.spec.ffn_dim
+        return copies

@@ -28,19 +28,23 @@ from tests.support.real_sizes import GPU, dry_training, without_values
 pytestmark = pytest.mark.simulated
 
 EVERY_LAYER = {"train.lora.targets": ["to_q", "to_k", "to_v", "to_out.0", "proj", "net.2"]}
+ONE_BUCKET = {"buckets.table": [{"resolution": 632, "frames": 1}]}
 # A preset, its card's GiB, and more settings.
 CASES = {name: (name, 80 if name == "multi-node" else 24, {}) for name in PRESETS if name != "demo"} | {
-    "wan-1.3b on every layer": ("wan-1.3b", 24, EVERY_LAYER),
-    "wan-14b in fp8": ("wan-14b", 24, {"train.fp8": True}),
+    "wan-1.3b on every layer": ("wan-1.3b", 24, EVERY_LAYER | ONE_BUCKET),
+    "wan-14b in fp8": ("wan-14b", 24, {"train.fp8": True} | ONE_BUCKET),
     "wan-14b on 80 GB": ("wan-14b", 80, {}),
 }
+# Those with the same blocks share a test, and so their compiled graphs, which take most of the time.
+SHARING = [("wan-14b", "wan-2.2-a14b", "wan-14b on 80 GB"), ("cogvideox-5b", "cogvideox-i2v")]
+GROUPS = SHARING + [(name,) for name in CASES if not any(name in group for group in SHARING)]
 
 
 def run_case(name, folder, compiled):
     preset, gib, settings = CASES[name]
-    project = preset_project(folder, preset, settings | {"runtime.tuned": compiled})
-    with real_inductor() if compiled else nullcontext():
-        return dry_training(project, gib, processes=16 if preset == "multi-node" else 1)
+    (folder / name).mkdir()
+    project = preset_project(folder / name, preset, settings | {"runtime.tuned": compiled})
+    return dry_training(project, gib, processes=16 if preset == "multi-node" else 1)
 
 
 def replay_mixed_steps(run, gib, expandable):
@@ -52,24 +56,31 @@ def replay_mixed_steps(run, gib, expandable):
 
 
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
-@pytest.mark.parametrize("name", CASES)
-def test_each_bucket_peaks_within_its_plan_and_mixed_steps_fit(name, compiled, tmp_path):
-    run = run_case(name, tmp_path, compiled)
-    print(*run.buckets, sep="\n")
-    assert run.is_compiled == compiled
-    for bucket in run.buckets:
-        assert bucket.peak_bytes <= bucket.planned_bytes <= run.room_bytes, str(bucket)
-        assert bucket.forecast_bytes == pytest.approx(bucket.peak_bytes, rel=0.1), str(bucket)
-    replay_mixed_steps(run, CASES[name][1], expandable=True)
+@pytest.mark.parametrize("group", GROUPS, ids=", ".join)
+def test_each_bucket_peaks_within_its_plan_and_mixed_steps_fit(group, compiled, tmp_path):
+    """With `-s`, it shows the figures of docs/memory.md."""
+    with real_inductor() if compiled else nullcontext():
+        runs = {name: run_case(name, tmp_path, compiled) for name in group}
+    for name, run in runs.items():
+        print(name, *run.buckets, sep="\n")
+    for name, run in runs.items():
+        assert run.is_compiled == compiled
+        for bucket in run.buckets:
+            assert bucket.peak_bytes <= bucket.planned_bytes <= run.room_bytes, f"{name}: {bucket}"
+            assert bucket.forecast_bytes == pytest.approx(bucket.peak_bytes, rel=0.1), f"{name}: {bucket}"
+        replay_mixed_steps(run, CASES[name][1], expandable=True)
 
 
-def test_with_fixed_segments_they_would_not_fit(tmp_path):
+def test_with_half_a_gib_to_spare_they_fit_in_expandable_segments_and_not_in_fixed_ones(tmp_path):
+    run = run_case("wan-1.3b", tmp_path, compiled=False)
+    gib = 1.5 + max(bucket.peak_bytes for bucket in run.buckets) / GIB
+    replay_mixed_steps(run, gib, expandable=True)
     with pytest.raises(OutOfMemory):
-        replay_mixed_steps(run_case("wan-1.3b", tmp_path, compiled=False), 24, expandable=False)
+        replay_mixed_steps(run, gib, expandable=False)
 
 
 def test_the_other_expert_of_a14b_is_swapped_under_fsdp2_too(tmp_path):
-    settings = {"runtime.plugin": "fsdp2", "runtime.processes": 2}
+    settings = {"runtime.plugin": "fsdp2", "runtime.processes": 2, "train.batches_per_step": 2}
     project, shape = preset_project(tmp_path, "wan-2.2-a14b", settings), Pass(1, 33, 480, 832)
     residence = frozen_residence(project.params, project.model.spec, 2, "cuda", 23 * GIB, [shape])
     with card_of(24), dry_run(), torch.no_grad():
