@@ -7,13 +7,22 @@ import pytest
 
 from pipeline_lib.cli.bench import PROOF_PARTS
 from pipeline_lib.fileio import read_json
+from tests import simulated_gpu
 
 # As on a machine that has only what the proof needs.
 WITHOUT_DVC = "import sys; sys.modules['dvc'] = None; from pipeline_lib.cli.main import main; main()"
+# A process with a simulated GPU can be forked, which saves each part its imports.
+FORKING = """
+import multiprocessing
+context = multiprocessing.get_context("forkserver")
+context.set_forkserver_preload(["pipeline_lib.bench.proof.parts", "pipeline_lib.parallel.preload"])
+multiprocessing.get_context = lambda method: context
+"""
 
 
 def prove(folder, *options):
-    command = [sys.executable, "-c", WITHOUT_DVC, "bench", "--proof", folder, *options]
+    script = FORKING + WITHOUT_DVC if simulated_gpu.is_wanted() else WITHOUT_DVC
+    command = [sys.executable, "-c", script, "bench", "--proof", folder, *options]
     done = subprocess.run(command, capture_output=True, text=True)
     logs = "\n".join(log.read_text() for log in folder.glob("*.log"))
     assert done.returncode == 0, done.stdout + done.stderr + logs

@@ -237,11 +237,18 @@ def cudnn_attention_backward(gradient, query, key, value, output, log_sum_exp, *
 def efficient_attention(query, key, value, *rest, scale=None, **options):
     output, log_sum_exp = _attend(query, key, value, scale)
     seed = query.new_zeros((), dtype=torch.int64)
-    return output, torch.nn.functional.pad(log_sum_exp, (0, -query.shape[2] % 32)), seed, seed.clone()
+    padded = torch.nn.functional.pad(log_sum_exp, (0, -query.shape[2] % 32))
+    return _heads_within_tokens(output), padded, seed, seed.clone()
 
 
 def efficient_attention_backward(gradient, query, key, value, bias, output, log_sum_exp, *rest, scale=None):
-    return *_attend_backward(gradient, query, key, value, output, log_sum_exp[..., : query.shape[2]], scale), None
+    gradients = _attend_backward(gradient, query, key, value, output, log_sum_exp[..., : query.shape[2]], scale)
+    return *map(_heads_within_tokens, gradients), None
+
+
+def _heads_within_tokens(tensor):
+    """As the memory-efficient kernels lay out all their results, which compiled code relies on."""
+    return tensor.transpose(1, 2).contiguous().transpose(1, 2)
 
 
 def _install_attention():
