@@ -25,6 +25,7 @@ BACKENDS = {
 }
 # A class is timed at its most tokens. Like those of real buckets, they are no multiple of a kernel's tile.
 _CLASSES = (60, 250, 1000, 4100, 16_400)
+_BATCHES = {1000: 16, 4100: 4}  # or the time would be the host's. Only toy models have fewer tokens.
 _HEADS = 12
 _CHECKED_QUERIES = 48
 _TOLERANCE = 0.03  # of the root mean square, several times what bf16 rounds away
@@ -53,6 +54,8 @@ def preferring(backend: str | None) -> AbstractContextManager[object]:
 @functools.cache
 def _chosen(device: torch.device, dtype: torch.dtype, head_dim: int, tokens: int) -> str | None:
     """Kept in the user's cache, so that later stages and resumed runs take the same."""
+    # On Hopper and later, a process's first attention puts cuDNN's first, whatever is preferred just then.
+    functional.scaled_dot_product_attention(*torch.zeros(3, 1, 1, 8, head_dim, device=device, dtype=dtype))
     setup = torch.cuda.get_device_name(device), torch.__version__, torch.backends.cudnn.version()
     path = user_cache() / "attention" / f"{digest(*setup, str(dtype), head_dim, tokens)}.json"
     with suppress(OSError, ReelmillError):
@@ -72,7 +75,8 @@ def best_of(seconds: dict[str, float]) -> str | None:
 def time_backends(device: torch.device, dtype: torch.dtype, head_dim: int, tokens: int) -> dict[str, float]:
     """The seconds of a forward and backward pass, for each back end that runs here and gives the right numbers."""
     generator = torch.Generator(device).manual_seed(0)
-    tensors = torch.randn(4, 1, tokens, _HEADS, head_dim, generator=generator, device=device, dtype=dtype)
+    shape = _BATCHES.get(tokens, 1), tokens, _HEADS, head_dim
+    tensors = torch.randn(4, *shape, generator=generator, device=device, dtype=dtype)
     query, key, value, gradient = tensors.transpose(2, 3)  # laid out as the models' are
     seconds = {}
     with torch.enable_grad(), torch.autocast(device.type, enabled=False):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch.nn.attention import SDPBackend
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pipeline_lib.bench.cases import Size, case_for
 from pipeline_lib.bench.step import made_up_inputs, tuned_denoiser
@@ -10,6 +10,7 @@ from pipeline_lib.bench.timing import Setting
 from pipeline_lib.models import attention_backends
 from pipeline_lib.models.attention_backends import BACKENDS, fastest_backend, time_backends
 from pipeline_lib.models.frugality import Kept
+from tests.simulated_gpu import native
 
 GPU = torch.device("cuda", 0)
 
@@ -87,3 +88,16 @@ def test_the_choice_holds_in_the_backward_pass_and_when_a_block_is_computed_agai
         f"aten::_scaled_dot_product_{name}_attention_backward",
     }
     assert graphs() == compiled
+
+
+@pytest.mark.simulated
+def test_a_choice_from_the_cache_holds_in_a_process_whose_first_attention_puts_cudnn_first(monkeypatch):
+    monkeypatch.setattr(attention_backends, "time_backends", lambda *arguments: {"flash": 1.0})
+    case = case_for("step", Size.TINY)
+    denoiser = tuned_denoiser(case, Setting(GPU, torch.bfloat16, 1), compiled=False)
+    denoiser.kept = Kept()
+    inputs = made_up_inputs(case.spec, case.shapes[0], GPU)[:3]
+    native.library().put_cudnn_first_at_next_attention()
+    with sdpa_kernel([*BACKENDS.values(), SDPBackend.MATH], set_priority=True):  # which puts the order back
+        denoiser.module(*inputs).sum().backward()  # Its checkpoints refuse a second pass with other kernels.
+    assert all(each.grad.isfinite().all() for each in denoiser.trainable().values())

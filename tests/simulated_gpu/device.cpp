@@ -63,6 +63,7 @@ constexpr int MOST_DEVICES = 16;
 Listener listener = nullptr;
 int device_count = 1;
 bool is_dry = false;  // Tensors then have shapes and sizes, but no memory and no numbers.
+bool puts_cudnn_first = false;  // at the next attention, as a process's first does on Hopper
 std::atomic<int64_t> held_bytes{0};
 std::atomic<int64_t> peak_bytes{0};
 std::atomic<int64_t> limit_bytes{0};
@@ -533,6 +534,11 @@ int64_t choose_attention(
     std::optional<double>, bool) {
   using Backend = at::SDPBackend;
   auto& context = at::globalContext();
+  if (std::exchange(puts_cudnn_first, false)) {
+    context.setSDPPriorityOrder({int64_t(Backend::cudnn_attention), int64_t(Backend::flash_attention),
+                                 int64_t(Backend::efficient_attention), int64_t(Backend::math),
+                                 int64_t(Backend::overrideable)});
+  }
   int64_t head_dim = query.sym_size(-1).guard_int(__FILE__, __LINE__);
   bool can_fuse = !mask && head_dim % 8 == 0;
   bool is_half = query.scalar_type() != kFloat && head_dim <= 256;
@@ -632,6 +638,10 @@ void add_operators(const char* space) {
 
 void set_listener(Listener next) {
   listener = next;
+}
+
+void put_cudnn_first_at_next_attention() {
+  puts_cudnn_first = true;
 }
 
 void set_dry(bool dry) {
