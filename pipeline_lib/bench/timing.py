@@ -39,7 +39,7 @@ class Timing:
     median_ms: float
     spread_ms: float  # slowest less fastest
     speedup: float  # over the first path, stock
-    error: float  # largest difference from stock's result, relative to its largest value
+    error: float | None  # largest difference from stock's result, relative to its largest value; None if not finite
     error_fp32: float | None  # root mean square difference from stock's in fp32, relative to its own; not in fp32
     first_call_s: float  # with any compiling
     peak_gib: float  # of the tensors, with the weights
@@ -74,8 +74,8 @@ def compare(
             1000 * median,
             1000 * (max(times) - min(times)),
             medians[0] / median,
-            float((result - results[0]).abs().max() / results[0].abs().max()),
-            None if exact is None else float((result - exact).norm() / exact.norm()),
+            if_finite((result - results[0]).abs().max() / results[0].abs().max()),
+            None if exact is None else if_finite((result - exact).norm() / exact.norm()),
             first_s,
             _peak_bytes(way, device) / 2**30,
             flops / median / limit,
@@ -83,6 +83,11 @@ def compare(
         )
         for way, times, median, result, (first_s, _) in zip(ways, seconds, medians, results, firsts, strict=True)
     ]
+
+
+def if_finite(error: Tensor) -> float | None:
+    """JSON has no NaN."""
+    return float(error) if error.isfinite() else None
 
 
 def in_turns(repeats: int, *paths: Callable[[], Any]) -> tuple[list[list[float]], list[Any]]:

@@ -10,6 +10,7 @@ from pipeline_lib.bench import stages, tables
 from pipeline_lib.bench.cases import PUBLISHED, Size
 from pipeline_lib.bench.proof.checks import run_checks
 from pipeline_lib.bench.proof.presets import PRESET_CASES, run_preset
+from pipeline_lib.bench.proof.rows import wrong_paths
 from pipeline_lib.bench.run import describe_setup, setting_for, timings
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.parallel.devices import claim_devices
@@ -35,6 +36,9 @@ def run_part(
             for timing in timings(part, setting):
                 tables.TIMINGS.show([timing], figures)
                 yield
+            if wrong := wrong_paths(figures["timings"]):
+                paths = "; ".join(f"{each['work']}, {each['path']}" for each in wrong)
+                raise ReelmillError(f"wrong or non-finite numbers from {paths}")
     # The rest run stages, which claim the device themselves.
     if part == "checks":
         for check in run_checks(work, setting):

@@ -29,6 +29,22 @@ _RATES = (
     Target("extract", "`extract`, against the VAE alone", 0.85),
 )
 _PRESETS = ("wan-1.3b", "wan-14b")
+_MOST_ERROR = 3  # times stock's own distance from fp32
+_MOST_DIFFERENCE = 0.25  # from stock, relative to its largest value, where there is no result in fp32 to go by
+
+
+def wrong_paths(timings: Sequence[Figures]) -> list[Figures]:
+    """Those whose numbers are not stock's, beyond what half precision rounds away. None stands for not finite."""
+    stock = {each["work"]: each for each in timings if each["path"] == "stock"}
+
+    def is_wrong(timing: Figures) -> bool:
+        if timing["error"] is None:
+            return True
+        if usual := stock[timing["work"]]["error_fp32"]:
+            return bool(timing["error_fp32"] > _MOST_ERROR * usual)
+        return bool(timing["error"] > _MOST_DIFFERENCE)
+
+    return [each for each in timings if is_wrong(each)]
 
 
 def results_page(results: dict[str, Figures], details: bool) -> str:
@@ -61,6 +77,7 @@ def _speedup(target: Target, figures: Figures) -> str:
     timings = figures.get("timings", [])
     works = list(dict.fromkeys(each["work"] for each in timings))[target.shape :][:1]
     ours = [each for each in timings if each["work"] in works and each["path"] != "stock"]
+    ours = [each for each in ours if each not in wrong_paths(timings)]
     if not ours:
         return _lacking(figures)
     best = max(ours, key=lambda each: each["speedup"])
@@ -107,7 +124,7 @@ def _timing_row(timing: Figures) -> list[str]:
         f"{timing['spread_ms']:,.0f}",
         f"{timing['speedup']:.2f}×",
         f"{1024 * timing['peak_gib']:,.0f}",
-        f"{timing['error']:.1e}",
+        "not finite" if timing["error"] is None else f"{timing['error']:.1e}",
         f"{timing['limit_share']:.0%}",
     ]
 

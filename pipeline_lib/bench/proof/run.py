@@ -22,6 +22,7 @@ FORMAT_VERSION = 1
 PART_SECONDS = 8 * 60
 ALL_SECONDS = 20 * 60
 _LEAST_SECONDS = 20  # in which a part could get anywhere
+_STOPPED = "stopped at its time limit"
 
 ProjectFiles = Callable[[str, str | None], dict[str, bytes]]
 """A preset and a source -> the files of a new project."""
@@ -40,18 +41,28 @@ def run_proof(
         say("There is no GPU here, so this is a rehearsal on the CPU at toy sizes. Its figures prove nothing.")
         small = True
     results = read_json(folder / "proof.json").get("parts", {}) if (folder / "proof.json").is_file() else {}
+    if any(each.get("is_rehearsal", small) != small for each in results.values()):
+        kind = "measurements, and this is a rehearsal" if small else "a rehearsal"
+        raise ReelmillError(f"{folder} (--proof) holds {kind}. Give a new folder.")
     _write(folder, results)
+    left_over = []
     for part in parts:
         seconds = min(PART_SECONDS, deadline - time.monotonic())
-        if seconds < _LEAST_SECONDS:
+        found = None
+        if seconds >= _LEAST_SECONDS:
+            found = _run_in_process(part, folder, seconds, repeats, small, project_files)
+        if found is None or (found["outcome"] == _STOPPED and seconds < PART_SECONDS):  # That is no fault of its own.
             results.setdefault(part, {"outcome": "not run"})
-            say(f"{part}: not run, since the {ALL_SECONDS // 60} minutes are over. Add it with --part {part}.")
+            left_over.append(part)
         else:
-            results[part] = _run_in_process(part, folder, seconds, repeats, small, project_files)
-            say(f"{part}: {results[part]['outcome']}, in {results[part]['seconds']:.0f} s")
+            results[part] = found
+            say(f"{part}: {found['outcome']}, in {found['seconds']:.0f} s")
         _write(folder, results)
     say(f"\n{results_page(results, details=False)}\nThe figures are in {folder}, as proof.json and results.md.")
-    if failed := [part for part in parts if results[part]["outcome"] not in ("done", "not run")]:
+    if left_over:
+        options = " ".join(f"--part {part}" for part in left_over)
+        say(f"The {ALL_SECONDS // 60} minutes are over. To add the rest, run this again with {options}")
+    if failed := [part for part in parts if part not in left_over and results[part]["outcome"] != "done"]:
         logs = ", ".join(str(folder / f"{part}.log") for part in failed)
         raise ReelmillError(f"{count(len(failed), 'part')} of the proof did not end well. See {logs}.")
 
@@ -81,7 +92,7 @@ def _run_in_process(
             process.join()
         figures = read_json(work / "figures.json")
     if code is None:
-        outcome = "stopped at its time limit"
+        outcome = _STOPPED
     elif code:
         outcome = f"failed: {figures.pop('error', f'it ended with status {code}')}"
     else:
