@@ -48,7 +48,7 @@ _WITH_CROSS_ATTENTION = {
 _WITH_JOINED_TEXT = {
     (False, True): _Counts(_Count(5.5, 5.6, 1), _Count(9.4, 7.7, 1.65)),
     (False, False): _Counts(_Count(7.4, 8, 2), _Count(11.6, 12, 2)),
-    (True, True): _Counts(_Count(10.3, 0, 1), _Count(16.4, 0, 2)),
+    (True, True): _Counts(_Count(10.5, 0, 1), _Count(16.4, 0, 2)),
     (True, False): _Counts(_Count(13, 0, 2), _Count(24, 0, 2)),
 }
 _FFN_ADAPTERS = _Count(1, 0, 1)  # the inputs that a LoRA of the feed-forward layers keeps too

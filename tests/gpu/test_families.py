@@ -8,6 +8,7 @@ from pipeline_lib.media.read import read_all
 from pipeline_lib.models.stowing import BlockSwapper
 from pipeline_lib.preview import psnr_db
 from pipeline_lib.store.pack import read_index
+from tests.gpu.test_plugins import assert_one_wait_a_step
 from tests.releases import FOLDER, PINS, run_case, unpack
 from tests.support.training import LORA, assert_same_run, on
 from tests.support.variants import PRETRAINED, SCRATCH
@@ -17,14 +18,19 @@ CASES = read_json(FOLDER / "1" / PINS)["cases"]
 
 
 @pytest.mark.parametrize("name", [*PRETRAINED, *SCRATCH, "scratch"])
-def test_it_extracts_trains_resumes_evaluates_exports_and_generates(benches, name, tolerance, tmp_path, capsys):
+def test_it_extracts_trains_resumes_evaluates_exports_and_generates(
+    benches, name, findings, tolerance, tmp_path, capsys
+):
     bench = benches(name, ONE_GPU | {"train.masks": {"image_head": 0.3, "v2v_tail": 0.2}})
     paths = {read_index(pack)[1]["path"] for pack in bench.root.glob("data/store/latents/*.pack")}
     assert paths == {"built-in" if name == "scratch" else "tuned"}
 
     is_lora = name in PRETRAINED and name not in ("wan2.2-high", "cog-5b")
     settings = (LORA if is_lora else {}) | {"train.steps": 4, "runtime.checkpoint_every": 2}
+    if findings:
+        findings.clear()
     unbroken = bench.train(settings)
+    assert_one_wait_a_step(findings, ranks=1, steps=4)
     bench.lose_last_checkpoint()
     resumed = bench.train(settings, fresh=False)
     assert_same_run(unbroken, resumed, tolerance)

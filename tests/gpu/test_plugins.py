@@ -4,6 +4,8 @@ import functools
 
 import numpy as np
 import pytest
+import torch
+from diffusers.models.transformers.transformer_wan import WanAttention
 
 from pipeline_lib.fileio import read_json
 from tests.support.training import LORA, assert_same_run, log_of, on
@@ -20,6 +22,7 @@ LAYOUTS = [
 FP32 = {"train.precision": "fp32", "runtime.zero.reduce_bucket_size": 500}
 FRUGAL = LORA | {"train.fp8": True, "runtime.offload_activations": True, "runtime.swap_blocks": 2}
 STEP_WAIT = "parallel/readback.py:Readback.wait"
+WARM_UP_WAIT = "parallel/worker.py:Worker._warm_up"
 CHECKPOINT_WAITS = {
     "parallel/readback.py:HostCopies.wait",  # in the thread that writes it
     "training/optimizers/prodigy.py:Prodigy.scalars",
@@ -55,6 +58,9 @@ def test_each_plugin_trains_the_model_that_one_gpu_does(bench, alone, method, la
     found = bench.train(method | FP32 | on(*layout) | {"runtime.checkpoint_every": 2})
     assert_same_run(expected, found, max(2e-4, tolerance))
     assert_one_wait_a_step(findings, ranks=2, steps=6)
+    if findings:  # NCCL has taken its memory before the first step.
+        places = [[place for place, _ in waits] for waits in findings.waits]
+        assert sum(WARM_UP_WAIT in each[: each.index(STEP_WAIT)] for each in places if STEP_WAIT in each) == 2
 
 
 @pytest.mark.two_gpus
@@ -86,6 +92,18 @@ def test_swapping_and_offloading_add_no_wait_and_change_nothing(bench, alone, la
         findings.clear()
     assert_same_run(expected, bench.train(FP32 | FRUGAL | on(*layout)), max(2e-4, tolerance))
     assert_one_wait_a_step(findings, ranks=layout[1], steps=6)
+
+
+def test_fsdp2_gathers_a_blocks_weights_in_the_dtype_of_its_products(bench):
+    dtypes = set()
+
+    def note(module, inputs):
+        if isinstance(module, WanAttention):
+            dtypes.add(module.to_q.weight.dtype)
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(note):
+        bench.train(on("fsdp2", 1) | {"train.steps": 1, "runtime.evaluate_every": None})
+    assert dtypes == {torch.bfloat16}
 
 
 def test_in_fp16_a_step_that_overflows_is_skipped_without_a_wait(bench, findings):

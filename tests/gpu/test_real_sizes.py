@@ -15,7 +15,9 @@ from pipeline_lib.memory.activations import Pass
 from pipeline_lib.memory.encoding import batch_size, vae_bytes
 from pipeline_lib.memory.plan import GIB, TENSORS_SHARE
 from pipeline_lib.memory.run import frozen_residence
+from pipeline_lib.models import channels_last
 from pipeline_lib.models.cogvideox.spec import cogvideox_latents
+from pipeline_lib.models.compiling import Compiler, vary
 from pipeline_lib.models.registry import open_family
 from pipeline_lib.models.wan.spec import wan_latents
 from pipeline_lib.parallel.meter import rise_bytes
@@ -95,12 +97,12 @@ def test_the_other_expert_of_a14b_is_swapped_under_fsdp2_too(tmp_path):
     assert torch.cuda.max_memory_allocated() <= TENSORS_SHARE * 23 * GIB
 
 
-def encoding_peak(part, shape, tuned):
+def encoding_peak(part, shape):
     """The most bytes that a batch takes beside the weights, and the forecast of that."""
     case = PUBLISHED[part]
     with card_of(80), dry_run():
         codec = case.codec(vae := case.model(GPU, torch.bfloat16))
-        codec.tune(tuned, flops=0)
+        codec.tune("auto", flops=0)
         spec = (wan_latents if part == "vae" else cogvideox_latents)(vae.config)
         pixels = torch.empty(batch_size(shape, "cuda"), *shape, 3, dtype=torch.uint8, device=GPU)
         codec.encode(pixels)
@@ -120,18 +122,25 @@ def encoding_peak(part, shape, tuned):
     ],
 )
 def test_encoding_takes_about_what_the_forecast_says(part, shape):
-    peak, forecast = encoding_peak(part, shape, tuned="auto")
+    peak, forecast = encoding_peak(part, shape)
     assert forecast == pytest.approx(peak, rel=0.15)
 
 
-def test_the_compiled_vae_writes_no_temporary_of_full_size(monkeypatch):
-    def peak():
-        with real_inductor():
-            return encoding_peak("vae", (17, 480, 832), tuned=True)[0]
-
-    ours = peak()
-    monkeypatch.setattr("pipeline_lib.models.channels_last._INDUCTOR_OPTIONS", {})
-    assert ours < 0.9 * peak()
+@pytest.mark.parametrize("norm", ["rms", "group"])
+def test_the_compiled_vae_writes_no_temporary_of_full_size(norm):
+    """Of 8 frames of 480p after 2 earlier ones, it must write the 10 activated frames and the sum of the 8."""
+    with card_of(80), dry_run(), real_inductor(), torch.no_grad():
+        product, residual, before = (
+            torch.empty(1, frames * 480 * 832, 96, dtype=torch.bfloat16, device=GPU) for frames in (8, 8, 2)
+        )
+        for each in (product, residual, before):
+            vary(each, 1)
+        vector = product.new_empty(96)
+        settings = {"rms": (vector,), "group": (vector, vector, 32, 1e-6)}[norm]
+        activate = Compiler("the VAE", channels_last._INDUCTOR_OPTIONS)(channels_last._activate)
+        arguments = getattr(channels_last, f"_{norm}_norm"), settings, (product, vector, residual), before, True
+        rise = rise_bytes(partial(activate, *arguments), GPU)
+    assert rise / product.nbytes == pytest.approx((10 + 8) / 8, rel=0.05)
 
 
 def test_full_training_of_cogvideox_compiles_for_a_batch(tmp_path):
