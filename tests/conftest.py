@@ -25,17 +25,41 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
-_LONGEST = ("dvc_experiments", "demo", "dvc_wan", "plugins", "checkpoints", "cluster", "families", "tuned")
+# Whole files, by what follows `test_`. docs/testing.md describes the tiers.
+_QUICK = {"config", "dataset", "gpus", "loading", "manifests", "masks", "media", "parallel", "plan", "sampler", "store"}
+# These launch DVC or several ranks in most tests. The longest come first, so that both test processes end together.
+_SLOW = (
+    "dvc_experiments",
+    "dvc_wan",
+    "demo",
+    "plugins",
+    "checkpoints",
+    "tuned",
+    "families",
+    "stopping",
+    "cluster",
+    "family_plugins",
+    "generate",
+    "conditioning",
+    "users_files",
+    "progress",
+    "bench",
+)
+_LONGEST = ("real_sizes", "proof", *_SLOW, "releases", "reuse", "optimizers", "upkeep", "memory", "training")
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
-    """The longest files first, so that both test processes end together."""
     places = {f"test_{name}": place for place, name in enumerate(_LONGEST)}
     items.sort(key=lambda item: places.get(item.path.stem, len(places)))
     for item in items:
+        name = item.path.stem.removeprefix("test_")
         if item.path.parent.name == "gpu":
             item.add_marker("gpu")
+        elif name in _QUICK:
+            item.add_marker("quick")
+        elif name in _SLOW:
+            item.add_marker("slow")
 
 
 def pytest_runtest_setup(item):

@@ -43,7 +43,6 @@ main()
 """
 
 
-@pytest.mark.slow
 def test_the_model_parts_need_none_of_the_data_libraries(tmp_path):
     options = ["--part", "vae-image", "--part", "step-cogvideox", "--small", "--json", tmp_path / "bench.json"]
     done = subprocess.run([sys.executable, "-c", BARE, "bench", *options], capture_output=True, text=True)

@@ -66,13 +66,13 @@ def kill_in_mid_checkpoint(bench, settings):
 @pytest.mark.parametrize(
     ("layout", "method"),
     [
-        pytest.param(("ddp", 3), {}, marks=pytest.mark.slow),
-        pytest.param(("fsdp2", 2), LORA, marks=pytest.mark.slow),
-        pytest.param(("fsdp2", 3), {}, marks=pytest.mark.slow),
+        (("ddp", 3), {}),
+        (("fsdp2", 2), LORA),
+        (("fsdp2", 3), {}),
         (("fsdp2", 3), LORA),
-        pytest.param(("zero1", 2), LORA, marks=pytest.mark.slow),
+        (("zero1", 2), LORA),
         (("zero2", 3), {"train.precision": "fp16", "train.loss_scale": 2**20}),
-        pytest.param(("zero2-seq", 4, 2), LORA | {"train.precision": "bf16"}, marks=pytest.mark.slow),
+        (("zero2-seq", 4, 2), LORA | {"train.precision": "bf16"}),
     ],
     ids=lambda each: str(each) if isinstance(each, tuple) else "",
 )

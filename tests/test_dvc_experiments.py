@@ -108,7 +108,6 @@ def test_a_teammate_who_pulls_as_documented_encodes_and_trains_nothing(workspace
     assert "Latents: encoded 0," in output and "Texts: encoded 0," in output
 
 
-@pytest.mark.slow
 def test_a_run_that_is_killed_and_interrupted_ends_as_an_unbroken_one(workspace):
     steps, log = 150, workspace.root / "outputs/train/log.csv"
     workspace.set({"train.steps": steps, "train.optimizer.lr": 5e-4, "runtime.evaluate_every": None})

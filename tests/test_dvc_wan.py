@@ -64,7 +64,6 @@ def test_it_ran_quietly_on_two_processes_with_the_tuned_encoder(trained):
     assert encoder_paths(trained) == {"tuned"}
 
 
-@pytest.mark.slow
 def test_with_real_kernels_it_trains_the_same(trained, tmp_path):
     workspace = trained.copy(tmp_path / "project")
     shutil.rmtree(workspace.root / "data/store")
@@ -88,7 +87,6 @@ def test_every_file_is_used_or_listed_and_users_text_stays_text(trained):
     assert not any(text in page for text in ("<script", "<b>", "http://", "https://"))
 
 
-@pytest.mark.slow
 def test_the_report_works_in_a_browser_with_no_other_file(trained, tmp_path):
     with opened(Path(shutil.copy(trained.root / "outputs/report.html", tmp_path))) as (page, surprises):
         assert page.locator("h1 ~ .verdict strong").inner_text().startswith("Held-out loss fell")
@@ -154,7 +152,6 @@ def test_the_stock_pipeline_loads_the_lora(trained, tiny_wan):
     assert (sample(pipeline) - base).abs().max() > 1e-4
 
 
-@pytest.mark.slow
 def test_full_training_with_nothing_held_out_exports_a_transformer(trained, tiny_wan, tmp_path):
     workspace = trained.copy(tmp_path / "project")
     workspace.set({"train.method": "full", "curate.holdout": 0, "evaluate.prompts": "auto"})

@@ -59,8 +59,8 @@ def named(each):
     [
         *product(LAYOUTS, [{}, LORA]),
         (("zero2-seq", 4, 2), {}),
-        pytest.param(("zero2-seq", 4, 2), LORA, marks=pytest.mark.slow),
-        pytest.param(("zero2-seq", 3, 3), {}, marks=pytest.mark.slow),
+        (("zero2-seq", 4, 2), LORA),
+        (("zero2-seq", 3, 3), {}),
         (("zero2-seq", 3, 3), LORA),
     ],
     ids=named,
@@ -89,9 +89,7 @@ def run_compiled_steps(worker, job):
     assert counters["stats"]["unique_graphs"] == 2  # the trial of the compiler, and the block
 
 
-@pytest.mark.parametrize(
-    "layout", [("fsdp2", 2, 1), pytest.param(("zero2-seq", 2, 2), marks=pytest.mark.slow)], ids=str
-)
+@pytest.mark.parametrize("layout", [("fsdp2", 2, 1), ("zero2-seq", 2, 2)], ids=str)
 def test_compiled_blocks_can_be_sharded_and_can_share_tokens(bench, alone, layout, monkeypatch):
     expected = alone(LORA | DEMANDING)
     monkeypatch.setattr("pipeline_lib.training.run.run_steps", run_compiled_steps)

@@ -50,6 +50,7 @@ def test_a_second_run_encodes_nothing_changes_no_byte_and_imports_no_torch(works
     assert workspace.newly_encoded() == (0, 5)
 
 
+@pytest.mark.slow
 def test_dvc_sees_a_change_to_the_footage_the_params_or_the_store(workspace):
     add_clip(workspace.raw, "new.mp4", 10, size=(48, 48))
     assert workspace.newly_encoded(*UNDER_DVC) == (1, 1)

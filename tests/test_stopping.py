@@ -88,7 +88,6 @@ def workspace(tmp_path_factory):
     return workspace
 
 
-@pytest.mark.slow
 def test_a_stage_that_is_still_importing_does_not_outlive_dvc(workspace):
     def importing():
         with suppress(psutil.Error):

@@ -66,6 +66,7 @@ def assert_new_shapes_compile_nothing(part, graphs, capsys):
     assert "failed" not in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_with_real_kernels_thirty_shapes_compile_no_more_than_one(graphs, capsys):
     assert_new_shapes_compile_nothing("vae", graphs, capsys)
 
