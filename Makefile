@@ -5,7 +5,7 @@ IN_VENV = PATH="$(CURDIR)/.venv/bin:$$PATH"
 COLOSSALAI = colossalai==0.5.0 galore-torch==1.0 'bitsandbytes>=0.50,<0.51'
 
 .PHONY: run lint setup soak browser constraints
-.PHONY: test test-quick test-slow test-simulated test-gpu test-all test-versions test-oldest test-newest
+.PHONY: test test-quick test-slow test-simulated test-sizes test-gpu test-all test-versions test-oldest test-newest
 
 run: setup
 	$(IN_VENV) dvc repro
@@ -18,6 +18,7 @@ run: setup
 TWO_AT_ONCE = -n 2 --no-loadscope-reorder
 CPU_TESTS = --dist loadfile --ignore tests/gpu
 ON_CPU = CUDA_VISIBLE_DEVICES= $(IN_VENV) pytest $(TWO_AT_ONCE) $(CPU_TESTS)
+ON_SIMULATED_GPUS = SIMULATED_GPUS=2 PYTHONPATH="$(CURDIR)/.venv/triton" $(IN_VENV) pytest $(TWO_AT_ONCE) --dist worksteal
 
 test-quick: setup
 	$(ON_CPU) -m "quick and not slow"
@@ -29,13 +30,16 @@ test-slow: setup browser
 	$(ON_CPU) -m slow
 
 test-simulated: setup .venv/triton
-	SIMULATED_GPUS=2 PYTHONPATH="$(CURDIR)/.venv/triton" $(IN_VENV) pytest $(TWO_AT_ONCE) --dist worksteal tests/gpu
+	$(ON_SIMULATED_GPUS) tests/gpu -m "not slow"
+
+test-sizes: setup .venv/triton
+	$(ON_SIMULATED_GPUS) tests/gpu/test_real_sizes.py -rP
 
 test-gpu: setup
 	$(IN_VENV) python -c "import torch; torch.cuda.is_available() or exit('No GPU. Run reelmill doctor, or make test-simulated.')"
 	$(IN_VENV) pytest tests/gpu -m "not simulated"
 
-test-all: test test-slow test-simulated
+test-all: test test-slow test-simulated test-sizes
 
 # Both ends of the ranges in pyproject.toml.
 test-versions: test-oldest test-newest

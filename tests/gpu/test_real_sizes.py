@@ -57,10 +57,16 @@ def replay_mixed_steps(run, gib, expandable):
     allocator.replay_in_turn(steps, np.random.default_rng(0).integers(len(steps), size=100))
 
 
-@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
-@pytest.mark.parametrize("group", GROUPS, ids=", ".join)
+def each_group_eager_and_compiled():
+    for group in GROUPS:
+        yield pytest.param(group, False, id=f"{', '.join(group)}-eager")
+        marks = () if group == ("wan-1.3b",) else pytest.mark.slow
+        yield pytest.param(group, True, id=f"{', '.join(group)}-compiled", marks=marks)
+
+
+@pytest.mark.parametrize(("group", "compiled"), list(each_group_eager_and_compiled()))
 def test_each_bucket_peaks_within_its_plan_and_mixed_steps_fit(group, compiled, tmp_path):
-    """With `-s`, it shows the figures of docs/memory.md."""
+    """What it prints is the table in docs/memory.md."""
     with real_inductor() if compiled else nullcontext():
         runs = {name: run_case(name, tmp_path, compiled) for name in group}
     for name, run in runs.items():
@@ -143,6 +149,7 @@ def test_the_compiled_vae_writes_no_temporary_of_full_size(norm):
     assert rise / product.nbytes == pytest.approx((10 + 8) / 8, rel=0.05)
 
 
+@pytest.mark.slow
 def test_full_training_of_cogvideox_compiles_for_a_batch(tmp_path):
     settings = {"train.method": "full", "runtime.tuned": True}
     settings["buckets.table"] = [{"resolution": 588, "frames": 9, "batch_size": 2}]
