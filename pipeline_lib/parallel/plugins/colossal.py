@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +18,11 @@ from torch import Tensor, nn
 from pipeline_lib.config.schema import Zero
 
 _before = os.environ.copy()
-with warnings.catch_warnings(action="ignore"):  # of packages that only its other parts use
+with (
+    warnings.catch_warnings(action="ignore"),  # of packages that only its other parts use
+    # Those parts are also decorated with TorchScript, which torch 2.16 no longer has.
+    patch.object(torch.jit, "script", lambda function: function, create=True),
+):
     from colossalai._analyzer._subclasses._meta_registration import meta_lib
     from colossalai.accelerator import CpuAccelerator, set_accelerator
     from colossalai.zero import LowLevelZeroOptimizer
