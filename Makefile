@@ -5,7 +5,7 @@ IN_VENV = PATH="$(CURDIR)/.venv/bin:$$PATH"
 COLOSSALAI = colossalai==0.5.0 galore-torch==1.0 'bitsandbytes>=0.50,<0.51'
 
 .PHONY: run lint setup soak browser constraints
-.PHONY: test test-quick test-slow test-simulated test-sizes test-gpu test-all test-versions test-oldest test-newest
+.PHONY: test test-quick test-slow test-simulated test-simulated-all test-gpu test-all test-versions test-oldest test-newest
 
 run: setup
 	$(IN_VENV) dvc repro
@@ -32,14 +32,14 @@ test-slow: setup browser
 test-simulated: setup .venv/triton
 	$(ON_SIMULATED_GPUS) tests/gpu -m "not slow"
 
-test-sizes: setup .venv/triton
-	$(ON_SIMULATED_GPUS) tests/gpu/test_real_sizes.py -rP
+test-simulated-all: setup .venv/triton
+	$(ON_SIMULATED_GPUS) tests/gpu -raP
 
 test-gpu: setup
 	$(IN_VENV) python -c "import torch; torch.cuda.is_available() or exit('No GPU. Run reelmill doctor, or make test-simulated.')"
 	$(IN_VENV) pytest tests/gpu -m "not simulated"
 
-test-all: test test-slow test-simulated test-sizes
+test-all: test test-slow test-simulated-all
 
 # Both ends of the ranges in pyproject.toml.
 test-versions: test-oldest test-newest

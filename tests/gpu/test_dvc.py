@@ -8,6 +8,7 @@ from tests.support.projects import SMALL, Workspace, stages_run
 from tests.support.training import LORA
 
 
+@pytest.mark.slow
 @pytest.mark.two_gpus
 def test_dvc_repro_runs_from_footage_to_the_report(tiny_wan, tmp_path):
     settings = {"model.name": tiny_wan, "runtime.processes": 2, "runtime.sample_every": 3, "runtime.evaluate_every": 3}

@@ -51,6 +51,7 @@ def test_it_extracts_trains_resumes_evaluates_exports_and_generates(
     assert "uncompiled" not in said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_in_fp32_it_has_the_losses_that_release_1_had_on_a_cpu(case, tolerance, tmp_path):
     exact = ONE_GPU | {"extract.precision": "fp32", "train.precision": "fp32"}

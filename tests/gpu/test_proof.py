@@ -29,6 +29,7 @@ def prove(folder, *options):
     return read_json(folder / "proof.json")["parts"]
 
 
+@pytest.mark.slow
 def test_every_part_is_rehearsed_and_no_figure_is_passed_off_as_measured(tmp_path):
     parts = prove(tmp_path, "--small")
     assert {name: part["outcome"] for name, part in parts.items()} == dict.fromkeys(PROOF_PARTS, "done")

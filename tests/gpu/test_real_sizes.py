@@ -59,9 +59,9 @@ def replay_mixed_steps(run, gib, expandable):
 
 def each_group_eager_and_compiled():
     for group in GROUPS:
-        yield pytest.param(group, False, id=f"{', '.join(group)}-eager")
         marks = () if group == ("wan-1.3b",) else pytest.mark.slow
-        yield pytest.param(group, True, id=f"{', '.join(group)}-compiled", marks=marks)
+        yield pytest.param(group, False, id=f"{', '.join(group)}-eager", marks=marks)
+        yield pytest.param(group, True, id=f"{', '.join(group)}-compiled", marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(("group", "compiled"), list(each_group_eager_and_compiled()))
