@@ -45,9 +45,9 @@ def write_footage(path: Path, seconds: int, height: int, width: int) -> Path:
     return path
 
 
-def distinct_copy(mp4: bytes, number: int) -> bytes:
-    """The same pictures under another hash, by a box that players skip."""
-    return mp4 + (16).to_bytes(4) + b"free" + number.to_bytes(8)
+def distinct_copy(content: bytes, number: int) -> bytes:
+    """The same pictures under another hash. Players skip this box in an MP4, and all that follows a PNG's end."""
+    return content + (16).to_bytes(4) + b"free" + number.to_bytes(8)
 
 
 def write_stills(folder: Path, number: int) -> None:

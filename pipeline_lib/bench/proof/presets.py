@@ -17,7 +17,7 @@ from ruamel.yaml import YAML
 
 import pipeline_lib
 from pipeline_lib.bench.cases import Size, StepCase, case_for
-from pipeline_lib.bench.footage import caption
+from pipeline_lib.bench.footage import caption, distinct_copy
 from pipeline_lib.bench.project import save_random_wan
 from pipeline_lib.bench.proof import held_stage
 from pipeline_lib.bench.timing import Setting
@@ -98,14 +98,17 @@ def _write_footage(project: Project) -> None:
     raw.mkdir(parents=True)
     for row_number, row in enumerate(buckets.table):
         height, width = bucket_size(row.resolution, "16:9", project.model.spec.size_multiple)
+        cells = rng.integers(256, size=(1, height // 16, width // 16, 3), dtype=np.uint8)
+        frames = cells.repeat(row.frames, axis=0).repeat(16, axis=1).repeat(16, axis=2)
+        first = raw / f"{row_number}-0.{'png' if row.frames == 1 else 'mp4'}"
+        if row.frames == 1:
+            Image.fromarray(frames[0]).save(first)
+        else:
+            write_mp4(first, frames, buckets.fps, crf=30)
+        content = first.read_bytes()
         for number in range(round(2 * row.batch_size / row.keep_prob)):
-            cells = rng.integers(256, size=(row.frames, height // 16, width // 16, 3), dtype=np.uint8)
-            frames = cells.repeat(16, axis=1).repeat(16, axis=2)
-            path = raw / f"{row_number}-{number}"
-            if row.frames == 1:
-                Image.fromarray(frames[0]).save(path.with_suffix(".png"))
-            else:
-                write_mp4(path.with_suffix(".mp4"), frames, buckets.fps, crf=30)
+            path = first.with_stem(f"{row_number}-{number}")
+            path.write_bytes(distinct_copy(content, number))
             path.with_suffix(".txt").write_text(caption(number))
 
 
