@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pipeline_lib.bench.cases import StepCase, VaeCase
 from pipeline_lib.bench.step import made_up_inputs, tuned_denoiser, way_of
-from pipeline_lib.bench.timing import Setting, Timing, Way, compare, held_bytes, if_finite
+from pipeline_lib.bench.timing import Setting, Timing, Way, compare, held_bytes, largest_error
 from pipeline_lib.bench.vae import exact_moments, made_up_pixels
 from pipeline_lib.models.frugality import Kept, Residence
 from pipeline_lib.models.tiles import tiled
@@ -36,7 +36,7 @@ def bench_frugal_step(case: StepCase, setting: Setting, compiled: bool = True) -
         way = way_of(name, denoiser, kept, inputs)
         [timing] = compare(case.work("step", shape), [way], setting, spec.flops(*shape))
         baseline, expected = first = first or (timing, gradients)
-        error = if_finite((gradients - expected).abs().max() / expected.abs().max())
+        error = largest_error(gradients, expected)
         yield replace(timing, speedup=baseline.median_ms / timing.median_ms, error=error)
         del denoiser, way
         free_gpu_memory()

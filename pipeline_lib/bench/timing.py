@@ -74,8 +74,8 @@ def compare(
             1000 * median,
             1000 * (max(times) - min(times)),
             medians[0] / median,
-            if_finite((result - results[0]).abs().max() / results[0].abs().max()),
-            None if exact is None else if_finite((result - exact).norm() / exact.norm()),
+            largest_error(result, results[0]),
+            None if exact is None else _if_finite((result - exact).norm() / exact.norm()),
             first_s,
             _peak_bytes(way, device) / 2**30,
             flops / median / limit,
@@ -85,7 +85,12 @@ def compare(
     ]
 
 
-def if_finite(error: Tensor) -> float | None:
+def largest_error(found: Tensor, expected: Tensor) -> float | None:
+    """Relative to the largest expected value."""
+    return _if_finite((found - expected).abs().max() / expected.abs().max())
+
+
+def _if_finite(error: Tensor) -> float | None:
     """JSON has no NaN."""
     return float(error) if error.isfinite() else None
 

@@ -24,8 +24,8 @@ BACKENDS = {
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
 }
 # A class is timed at its most tokens. Like those of real buckets, they are no multiple of a kernel's tile.
-_CLASSES = (60, 250, 1000, 4100, 16_400)
-_BATCHES = {1000: 16, 4100: 4}  # or the time would be the host's. Only toy models have fewer tokens.
+# Each has a batch size, or the time would be the host's. Only toy models are in the first two.
+_CLASSES = {60: 1, 250: 1, 1000: 16, 4100: 4, 16_400: 1}
 _HEADS = 12
 _CHECKED_QUERIES = 48
 _TOLERANCE = 0.03  # of the root mean square, several times what bf16 rounds away
@@ -40,7 +40,7 @@ def fastest_backend(device: torch.device, dtype: torch.dtype, head_dim: int, tok
     """A key of `BACKENDS`, or None where torch has no choice worth making."""
     if device.type != "cuda" or dtype == torch.float32:
         return None
-    return _chosen(device, dtype, head_dim, next((most for most in _CLASSES if tokens <= most), _CLASSES[-1]))
+    return _chosen(device, dtype, head_dim, next((most for most in _CLASSES if tokens <= most), max(_CLASSES)))
 
 
 def preferring(backend: str | None) -> AbstractContextManager[object]:
@@ -75,7 +75,7 @@ def best_of(seconds: dict[str, float]) -> str | None:
 def time_backends(device: torch.device, dtype: torch.dtype, head_dim: int, tokens: int) -> dict[str, float]:
     """The seconds of a forward and backward pass, for each back end that runs here and gives the right numbers."""
     generator = torch.Generator(device).manual_seed(0)
-    shape = _BATCHES.get(tokens, 1), tokens, _HEADS, head_dim
+    shape = _CLASSES.get(tokens, 1), tokens, _HEADS, head_dim
     tensors = torch.randn(4, *shape, generator=generator, device=device, dtype=dtype)
     query, key, value, gradient = tensors.transpose(2, 3)  # laid out as the models' are
     seconds = {}

@@ -8,10 +8,10 @@ from pipeline_lib.media.read import read_all
 from pipeline_lib.models.stowing import BlockSwapper
 from pipeline_lib.preview import psnr_db
 from pipeline_lib.store.pack import read_index
-from tests.gpu.test_plugins import assert_one_wait_a_step
 from tests.releases import FOLDER, PINS, run_case, unpack
 from tests.support.training import LORA, assert_same_run, on
 from tests.support.variants import PRETRAINED, SCRATCH
+from tests.support.waits import assert_one_wait_a_step
 
 ONE_GPU = {"runtime.processes": 1}
 CASES = read_json(FOLDER / "1" / PINS)["cases"]

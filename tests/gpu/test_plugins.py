@@ -9,6 +9,7 @@ from diffusers.models.transformers.transformer_wan import WanAttention
 
 from pipeline_lib.fileio import read_json
 from tests.support.training import LORA, assert_same_run, log_of, on
+from tests.support.waits import STEP_WAIT, WARM_UP_WAIT, assert_one_wait_a_step
 from tests.test_optimizers import SETTINGS as OPTIMIZERS
 
 pytestmark = pytest.mark.usefixtures("quick_launches")
@@ -21,31 +22,12 @@ LAYOUTS = [
 ]
 FP32 = {"train.precision": "fp32", "runtime.zero.reduce_bucket_size": 500}
 FRUGAL = LORA | {"train.fp8": True, "runtime.offload_activations": True, "runtime.swap_blocks": 2}
-STEP_WAIT = "parallel/readback.py:Readback.wait"
-WARM_UP_WAIT = "parallel/worker.py:Worker._warm_up"
-CHECKPOINT_WAITS = {
-    "parallel/readback.py:HostCopies.wait",  # in the thread that writes it
-    "training/optimizers/prodigy.py:Prodigy.scalars",
-}
 
 
 @pytest.fixture(scope="module")
 def alone(bench):
     cached = functools.cache(lambda items: bench.train(dict(items) | on(*ALONE)))
     return lambda settings: cached(tuple(settings.items()))
-
-
-def assert_one_wait_a_step(findings, ranks, steps):
-    """From the end of the first step, which sets things up, to the end of the last."""
-    if findings is None:
-        return
-    by_rank = [[place for place, _ in waits] for waits in findings.waits]
-    by_rank = [places for places in by_rank if STEP_WAIT in places]
-    assert len(by_rank) == ranks
-    for places in by_rank:
-        ends = [number for number, place in enumerate(places) if place == STEP_WAIT]
-        in_loop = places[ends[0] : ends[-1] + 1]
-        assert [place for place in in_loop if place not in CHECKPOINT_WAITS] == [STEP_WAIT] * steps
 
 
 @pytest.mark.two_gpus

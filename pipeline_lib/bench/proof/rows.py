@@ -76,8 +76,8 @@ def _target_rows(results: dict[str, Figures]) -> Iterator[list[str]]:
 def _speedup(target: Target, figures: Figures) -> str:
     timings = figures.get("timings", [])
     works = list(dict.fromkeys(each["work"] for each in timings))[target.shape :][:1]
-    ours = [each for each in timings if each["work"] in works and each["path"] != "stock"]
-    ours = [each for each in ours if each not in wrong_paths(timings)]
+    wrong = wrong_paths(timings)
+    ours = [each for each in timings if each["work"] in works and each["path"] != "stock" and each not in wrong]
     if not ours:
         return _lacking(figures)
     best = max(ours, key=lambda each: each["speedup"])
