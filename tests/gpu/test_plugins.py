@@ -1,6 +1,7 @@
 """Every plugin and optimizer on GPUs: the same result as one GPU, and one wait of the host in a step."""
 
 import functools
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -8,6 +9,9 @@ import torch
 from diffusers.models.transformers.transformer_wan import WanAttention
 
 from pipeline_lib.fileio import read_json
+from pipeline_lib.models.frugality import Residence
+from pipeline_lib.parallel.launch import launch
+from pipeline_lib.training.model import placed_model
 from tests.support.training import LORA, assert_same_run, log_of, on
 from tests.support.waits import STEP_WAIT, WARM_UP_WAIT, assert_one_wait_a_step
 from tests.test_optimizers import SETTINGS as OPTIMIZERS
@@ -43,6 +47,25 @@ def test_each_plugin_trains_the_model_that_one_gpu_does(bench, alone, method, la
     if findings:  # NCCL has taken its memory before the first step.
         places = [[place for place, _ in waits] for waits in findings.waits]
         assert sum(WARM_UP_WAIT in each[: each.index(STEP_WAIT)] for each in places if STEP_WAIT in each) == 2
+
+
+def exchanges_before_the_plan(worker, job):
+    counts = []
+    with patch("torch.distributed.all_to_all_single", wraps=torch.distributed.all_to_all_single) as exchange:
+
+        def plan():
+            counts.append(exchange.call_count)
+            return Residence()
+
+        with placed_model(*job, worker, "zero2-seq", plan):
+            return counts[0]
+
+
+@pytest.mark.two_gpus
+def test_ranks_that_share_a_sequence_use_their_group_before_memory_is_planned(bench):
+    job = bench.project(on("zero2-seq", 2, 2)), bench.identity
+    gpus = [torch.device("cuda", index) for index in range(2)]
+    assert launch(exchanges_before_the_plan, [job] * 2, gpus) == [1, 1]
 
 
 @pytest.mark.two_gpus
