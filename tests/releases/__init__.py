@@ -27,7 +27,8 @@ PINS = "pins.json"
 
 def unpack(release, folder):
     with tarfile.open(FOLDER / release / ARCHIVE) as archive:
-        archive.extractall(folder, filter="data")
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # Debian 12's Python has none.
+        archive.extractall(folder)
     return folder
 
 
