@@ -24,6 +24,7 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+gc.set_threshold(50_000)  # as in a stage
 
 # Whole files, by what follows `test_`. docs/testing.md describes the tiers.
 _QUICK = {"config", "dataset", "gpus", "loading", "manifests", "masks", "media", "parallel", "plan", "sampler", "store"}

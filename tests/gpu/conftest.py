@@ -3,6 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from pipeline_lib.models import attention_backends
 from tests import simulated_gpu
 
 
@@ -17,6 +18,13 @@ def findings():
     found = Findings()
     yield found
     assert found.races == []
+
+
+@pytest.fixture(autouse=True)
+def small_attention_trials(monkeypatch):
+    """A batch that keeps a real GPU busy takes the simulated one half a minute."""
+    if simulated_gpu.is_wanted():
+        monkeypatch.setattr(attention_backends, "_CLASSES", dict.fromkeys(attention_backends._CLASSES, 1))
 
 
 @pytest.fixture

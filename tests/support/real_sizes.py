@@ -110,6 +110,7 @@ def without_values():
 
     replacements = {
         "pipeline_lib.training.model.open_family": lambda model: open_family(model).blank(layers=1000),
+        "torch.nn.init.kaiming_uniform_": lambda weight, **options: weight,  # A scratch model is drawn on the CPU.
         "pipeline_lib.project.Project.check_identity": lambda project, identity: None,
         "pipeline_lib.parallel.worker.Worker.process_group": ranks_that_send_nothing,
         "pipeline_lib.parallel.worker.Worker.least": lambda worker, value: value,
