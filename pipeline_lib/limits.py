@@ -5,6 +5,9 @@ VIDEO_PIXELS = 140_000_000  # 16K
 CAPTION_BYTES = 2**20
 ROW_CHARACTERS = 2**24  # of a manifest
 JSON_BYTES = 2**30  # It is read whole, which JSON Lines is not.
+PARAMS_BYTES = 2**22
+YAML_NODES = 20_000  # of params.yaml, with its aliases expanded
+YAML_LEVELS = 32
 
 PROBING_SECONDS = 120.0  # for any one file, plus time for its size at this rate:
 SLOWEST_BYTES_PER_S = 1e6

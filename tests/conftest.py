@@ -27,7 +27,20 @@ settings.load_profile("seeded")
 gc.set_threshold(50_000)  # as in a stage
 
 # Whole files, by what follows `test_`. docs/testing.md describes the tiers.
-_QUICK = {"config", "dataset", "gpus", "loading", "manifests", "masks", "media", "parallel", "plan", "sampler", "store"}
+_QUICK = {
+    "bounds",
+    "config",
+    "dataset",
+    "gpus",
+    "loading",
+    "manifests",
+    "masks",
+    "media",
+    "parallel",
+    "plan",
+    "sampler",
+    "store",
+}
 # These launch DVC or several ranks in most tests. The longest come first, so that both test processes end together.
 _SLOW = (
     "dvc_experiments",

@@ -11,6 +11,8 @@ from pydantic import ValidationError
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
+from pipeline_lib import limits
+from pipeline_lib.config.bounded_yaml import load_yaml
 from pipeline_lib.config.conflicts import conflicts
 from pipeline_lib.config.explain import Location, Problem, explain
 from pipeline_lib.config.schema import Buckets, Params
@@ -54,8 +56,9 @@ def read_params(path: Path) -> tuple[Params, list[Problem]]:
 
 def _read_yaml(path: Path) -> dict[Any, Any]:
     try:
-        # ruamel.yaml, as in DVC: PyYAML would read 1e-5 as text and 16:9 as a number.
-        raw = YAML(typ="safe", pure=True).load(path.read_bytes())
+        if path.stat().st_size > limits.PARAMS_BYTES:
+            raise ReelmillError(f"{path.name} has over {limits.PARAMS_BYTES:,} bytes. Shorten it.")
+        raw = load_yaml(path.read_bytes())
     except FileNotFoundError as error:
         raise ReelmillError(f"{path} does not exist. Run this in a project; `reelmill init` makes one.") from error
     except MarkedYAMLError as error:

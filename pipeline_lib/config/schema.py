@@ -39,6 +39,14 @@ def _host(text: str) -> str:
     return text
 
 
+def _no_url(text: str) -> str:
+    if re.match(r"[\w+]{2,}://", text):
+        raise ValueError(
+            "should be a folder. To share a store through that place, use `reelmill store push` and `pull`"
+        )
+    return text
+
+
 def _low_to_high(pair: tuple[float, float]) -> tuple[float, float]:
     if pair[0] > pair[1]:
         raise ValueError("should be [lowest, highest]")
@@ -54,11 +62,16 @@ def _as_range(value: Any) -> Any:
 
 
 _NUMBER = BeforeValidator(_not_a_switch)
-Positive = Annotated[int, Field(ge=1), _NUMBER]
-Count = Annotated[int, Field(ge=0), _NUMBER]
+# Every number has an upper bound, far above real use, so that a slip is refused before it takes all memory.
+_LARGEST_REAL = 1e30
+Positive = Annotated[int, Field(ge=1, le=100_000), _NUMBER]
+Count = Annotated[int, Field(ge=0, le=100_000), _NUMBER]
+Large = Annotated[int, Field(ge=1, le=1_000_000), _NUMBER]
+Limit = Annotated[int, Field(ge=1, le=10**15), _NUMBER]  # A huge one only means "never" or "all".
+LimitOrZero = Annotated[int, Field(ge=0, le=10**15), _NUMBER]
 Seed = Annotated[int, Field(ge=0, le=2**32 - 1), _NUMBER]
-Amount = Annotated[float, Field(ge=0), _NUMBER]
-Rate = Annotated[float, Field(gt=0), _NUMBER]
+Amount = Annotated[float, Field(ge=0, le=_LARGEST_REAL), _NUMBER]
+Rate = Annotated[float, Field(gt=0, le=_LARGEST_REAL), _NUMBER]
 Probability = Annotated[float, Field(ge=0, le=1), _NUMBER]
 BelowOne = Annotated[float, Field(ge=0, lt=1), _NUMBER]
 Name = Annotated[str, Field(min_length=1)]
@@ -90,7 +103,7 @@ class Columns(Section):
 class Data(Section):
     source: Names = [DEMO]
     repeats: Annotated[
-        list[Annotated[Positive, Field(le=10_000)]], Field(min_length=1), BeforeValidator(_as_numbers)
+        list[Annotated[int, Field(ge=1, le=10_000), _NUMBER]], Field(min_length=1), BeforeValidator(_as_numbers)
     ] = [1]
     columns: Columns = Columns()
     default_caption: str | None = None
@@ -101,10 +114,10 @@ class Data(Section):
 
 
 class Scratch(Section):
-    layers: Positive = 3
-    heads: Positive = 8
-    head_dim: Annotated[int, Field(ge=6, multiple_of=2), _NUMBER] = 12
-    ffn_dim: Positive = 256
+    layers: Annotated[int, Field(ge=1, le=4096), _NUMBER] = 3
+    heads: Annotated[int, Field(ge=1, le=4096), _NUMBER] = 8
+    head_dim: Annotated[int, Field(ge=6, le=4096, multiple_of=2), _NUMBER] = 12
+    ffn_dim: Large = 256
     vae: Name = BUILTIN
     text_encoder: Name = BUILTIN
 
@@ -132,7 +145,7 @@ class Prodigy(Section):
     safeguard_warmup: bool = False
     d0: Rate = 1e-6
     d_coef: Rate = 1.0
-    growth_rate: Annotated[float, Field(ge=1), _NUMBER] | None = None
+    growth_rate: Annotated[float, Field(ge=1, le=_LARGEST_REAL), _NUMBER] | None = None
     slice_p: Positive = 1
 
 
@@ -153,7 +166,7 @@ class Lora(Section):
 
 class Schedule(Section):
     name: Literal["constant", "linear", "cosine"] = "constant"
-    warmup_steps: Count = 50
+    warmup_steps: LimitOrZero = 50
 
 
 class Timesteps(Section):
@@ -211,8 +224,8 @@ class Degradations(Section):
 
 class Train(Section):
     method: Literal["lora", "full"] = "full"
-    steps: Positive = 1500
-    batches_per_step: Positive = 2
+    steps: Limit = 1500
+    batches_per_step: Large = 2
     optimizer: Optimizer = Optimizer()
     lora: Lora = Lora()
     schedule: Schedule = Schedule()
@@ -239,7 +252,7 @@ class Train(Section):
 class Bucket(Section):
     resolution: Positive
     frames: Positive
-    batch_size: Positive = 1
+    batch_size: Large = 1
     keep_prob: Probability = 1.0
 
 
@@ -250,7 +263,7 @@ class Buckets(Section):
     ]
     fps: Annotated[float, Field(ge=0.01, le=1000), _NUMBER] = 8.0
     frame_interval: Positive | None = None
-    max_windows: Positive = 4
+    max_windows: Limit = 4
     aspect_ratios: Annotated[
         list[Annotated[str, AfterValidator(_ratio)]], Field(min_length=1), BeforeValidator(_as_list)
     ] = ["1:1", "4:3", "3:4", "16:9", "9:16"]
@@ -260,7 +273,7 @@ class Curate(Section):
     holdout: BelowOne = 0.1
     enabled: bool = True
     split_scenes: bool = True
-    cut_threshold: Annotated[float, Field(gt=1), _NUMBER] = 3.0
+    cut_threshold: Annotated[float, Field(gt=1, le=_LARGEST_REAL), _NUMBER] = 3.0
     min_seconds: Amount = 0.2
     crop_bars: bool = True
     min_bar: Annotated[float, Field(ge=0, le=0.5), _NUMBER] = 0.01
@@ -283,17 +296,17 @@ class Evaluate(Section):
     clips_per_mask: Count = 2
     base_samples: Count = 4
     steps: Positive = 20
-    guidance: Auto | Annotated[float, Field(ge=1), _NUMBER] = "auto"
+    guidance: Auto | Annotated[float, Field(ge=1, le=_LARGEST_REAL), _NUMBER] = "auto"
     negative_prompt: str = ""
     frames: Positive | None = None
     height: Positive | None = None
     width: Positive | None = None
     loss_timesteps: Positive = 8
-    loss_samples: Positive = 64
+    loss_samples: Limit = 64
 
 
 class Zero(Section):
-    reduce_bucket_size: Positive = 20_000_000
+    reduce_bucket_size: Limit = 20_000_000
     overlap_communication: bool = True
 
 
@@ -303,16 +316,16 @@ class Runtime(Section):
     sp_size: Positive = 1
     nodes: Annotated[Auto | Hosts, BeforeValidator(_auto_or_list)] = "auto"
     zero: Zero = Zero()
-    store: Name = "data/store"
-    checkpoint_every: Positive = 500
-    keep_checkpoints: Positive = 2
-    evaluate_every: Positive | None = 500
-    sample_every: Positive | None = 500
+    store: Annotated[Name, AfterValidator(_no_url)] = "data/store"
+    checkpoint_every: Limit = 500
+    keep_checkpoints: Limit = 2
+    evaluate_every: Limit | None = 500
+    sample_every: Limit | None = 500
     sample_count: Positive = 2
     tensorboard: bool = False
     wandb: bool = False
-    export_every: Positive | None = None
-    max_batch: Positive | None = None
+    export_every: Limit | None = None
+    max_batch: Limit | None = None
     tuned: Auto | bool = "auto"
     memory_gib: Auto | Rate = "auto"
     activation_checkpointing: Auto | bool = "auto"
@@ -332,7 +345,7 @@ class Runtime(Section):
 
 class Extract(Section):
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    tile: Annotated[int, Field(ge=32, multiple_of=32), _NUMBER] | None = None
+    tile: Annotated[int, Field(ge=32, le=2**20, multiple_of=32), _NUMBER] | None = None
 
 
 class Preview(Section):

@@ -22,6 +22,10 @@ page is generated from the schema by `python -m tests.support.reference`.
 """
 
 
+def _number(value):
+    return f"{value:,}" if value < 10**12 else f"{value:.0e}".replace("+", "")
+
+
 def _takes(node, definitions):
     node = definitions[node["$ref"].rpartition("/")[2]] if "$ref" in node else node
     if "anyOf" in node:
@@ -34,7 +38,9 @@ def _takes(node, definitions):
         return f"list of: {_takes(node['items'], definitions)}"
     if "properties" in node:
         return "{" + ", ".join(node["properties"]) + "}"
-    return " ".join([_TYPES[node["type"]], *(f"{sign} {node[key]:,}" for key, sign in _BOUNDS.items() if key in node)])
+    return " ".join(
+        [_TYPES[node["type"]], *(f"{sign} {_number(node[key])}" for key, sign in _BOUNDS.items() if key in node)]
+    )
 
 
 def _meanings():

@@ -1,0 +1,53 @@
+"""Parse YAML, but refuse a document whose nesting or aliases would take all the stack or memory."""
+
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.composer import Composer, ComposerError
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
+
+from pipeline_lib import limits
+
+_CHARACTERS_A_NODE = 256  # A long text counts as several, since an alias can repeat it.
+
+
+def load_yaml(content: bytes) -> Any:
+    # ruamel.yaml, as in DVC: PyYAML would read 1e-5 as text and 16:9 as a number.
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Composer = _BoundedComposer
+    return yaml.load(content)
+
+
+class _BoundedComposer(Composer):
+    def __init__(self, loader: Any = None) -> None:
+        super().__init__(loader)
+        self._open = self._parsed = 0
+        self._extents: dict[int, tuple[int, int]] = {}  # of each finished node: its nodes and levels, aliases expanded
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        mark = self.parser.peek_event().start_mark
+        self._open += 1
+        self._parsed += 1
+        _check(self._parsed, self._open, mark)
+        node = super().compose_node(parent, index)
+        self._open -= 1
+        if id(node) not in self._extents:
+            if node.end_mark is None:
+                raise ComposerError(problem="this alias is inside what it stands for", problem_mark=mark)
+            self._extents[id(node)] = self._extent(node)
+        _check(*self._extents[id(node)], mark)
+        return node
+
+    def _extent(self, node: Node) -> tuple[int, int]:
+        if isinstance(node, ScalarNode):
+            return 1 + len(node.value) // _CHARACTERS_A_NODE, 1
+        children = [each for pair in node.value for each in pair] if isinstance(node, MappingNode) else node.value
+        extents = [self._extents[id(child)] for child in children]
+        return 1 + sum(nodes for nodes, _ in extents), 1 + max((levels for _, levels in extents), default=0)
+
+
+def _check(nodes: int, levels: int, mark: Any) -> None:
+    if nodes > limits.YAML_NODES:
+        raise ComposerError(problem=f"there are over {limits.YAML_NODES:,} values, with aliases", problem_mark=mark)
+    if levels > limits.YAML_LEVELS:
+        raise ComposerError(problem=f"values are nested over {limits.YAML_LEVELS} deep", problem_mark=mark)
