@@ -28,6 +28,17 @@ def is_disk_full(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
+@contextmanager
+def naming(place: object) -> Iterator[None]:
+    """A write to an open file that fails for lack of room does not say where that was."""
+    try:
+        yield
+    except OSError as error:
+        if is_disk_full(error) and not error.filename:
+            error.filename = str(place)
+        raise
+
+
 def explain_os_error(error: BaseException) -> str | None:
     """A message for a full disk or a bad path. Any other error is a bug."""
     if not isinstance(error, OSError) or not (is_disk_full(error) or error.filename):

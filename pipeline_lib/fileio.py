@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from pipeline_lib.errors import ReelmillError
+from pipeline_lib.errors import ReelmillError, naming
 
 PARTIAL_SUFFIX = ".partial"
 _TRIES_ON_WINDOWS = 50
@@ -56,10 +56,20 @@ def atomic(target: Path) -> Iterator[Path]:
     """Yield a path at which to make a file or folder; it becomes `target` if the block succeeds."""
     partial = partial_path(target)
     try:
-        yield partial
-        publish(partial, target)
+        with naming(target):
+            yield partial
+            publish(partial, target)
     finally:
         remove(partial)
+
+
+def follow_umask(path: Path) -> None:
+    """Give a file the mode of any new one there. safetensors lets only the owner read what it writes."""
+    new = partial_path(path)
+    new.touch()
+    with suppress(PermissionError):  # Some file systems have no modes.
+        shutil.copymode(new, path)
+    new.unlink()
 
 
 def safe_name(text: str) -> str:

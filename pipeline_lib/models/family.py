@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from pipeline_lib.config.schema import Lora
 from pipeline_lib.errors import ReelmillError, first_line, not_written
-from pipeline_lib.fileio import read_json
+from pipeline_lib.fileio import follow_umask, read_json
 from pipeline_lib.models.assembly import Source, assemble, empty_model, random_source
 from pipeline_lib.models.denoiser import BlockDenoiser
 from pipeline_lib.models.frugality import ON_DEVICE, Residence
@@ -140,3 +140,5 @@ def _save(transformer: Any, folder: Path) -> None:
         transformer.save_pretrained(folder / "transformer")
     except SafetensorError as error:
         raise not_written(folder / "transformer", error) from error
+    for path in (folder / "transformer").glob("*.safetensors"):
+        follow_umask(path)

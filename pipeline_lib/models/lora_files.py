@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pipeline_lib.config.schema import Lora
 from pipeline_lib.errors import not_written
-from pipeline_lib.fileio import atomic
+from pipeline_lib.fileio import atomic, follow_umask
 from pipeline_lib.models.spec import ModelSpec
 
 LORA_FILE = "pytorch_lora_weights.safetensors"
@@ -33,3 +33,4 @@ def write_lora(
                 save_file(tensors, partial, {"format": "pt"})
             except SafetensorError as error:
                 raise not_written(path, error) from error
+            follow_umask(partial)

@@ -2,6 +2,7 @@
 
 import csv
 import math
+import re
 import shutil
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +19,8 @@ from pipeline_lib.hashing import digest, file_sha256
 FORMAT_VERSION = 2
 META, LOG = "checkpoint.json", "log.csv"
 READY_FOLDER, RECORD, SCORES = "loras", "run.json", "held_out.json"  # in a run's folder
+_PART = r"\.?\w[\w.-]*"
+_OWN_FILE = re.compile(f"({_PART}/)?{_PART}", re.ASCII)  # Format 1 has a folder for each kind of tensor.
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,8 @@ class Checkpoint:
         try:
             meta = dict(read_json(folder / META))
             version, checksum = meta["format_version"], meta.pop("checksum", None)
+            if not all(map(_OWN_FILE.fullmatch, meta.get("files", ()))):  # It may be a stranger's.
+                return None
             if version == 1 and checksum is None:
                 return cls(folder, _from_version_1(meta, folder))
         except (FileNotFoundError, ReelmillError, KeyError, TypeError, ValueError):

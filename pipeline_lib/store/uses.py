@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, suppress
@@ -17,6 +18,7 @@ from pipeline_lib.store.pack import ENTRY
 
 FORMAT_VERSION = 1
 _ID_FILE = ".dvc/tmp/reelmill-id"
+_CLAIM = re.compile(r"[0-9a-f]{32}")
 
 
 @dataclass(frozen=True)
@@ -43,11 +45,13 @@ class Uses:
         """In the place of this place's claim before."""
         held = _as_array(keys)
         with self.locked():
-            self._write(name := hashlib.sha256(held.tobytes()).hexdigest()[:32], held)
+            self._write(name := _name_of(held), held)
             self._record(root, name)
 
     def claim_again(self, root: Path, name: str) -> bool:
         """False if it has been pruned since."""
+        if not _CLAIM.fullmatch(name):
+            return False
         with self.locked():
             if exists := (self.folder / f"{name}.npy").is_file():
                 self._record(root, name)
@@ -58,7 +62,7 @@ class Uses:
         held = _as_array(keys)
         with self.locked():
             if name := self.latest(root):
-                self._write(f"{name}.{hashlib.sha256(held.tobytes()).hexdigest()[:32]}", held)
+                self._write(f"{name}.{_name_of(held)}", held)
 
     def link(self, table: Path, name: str) -> None:
         """Whatever has this latents table needs that claim."""
@@ -81,9 +85,12 @@ class Uses:
     def keys(self, claims: Iterable[str]) -> Iterator[np.ndarray]:
         for path in (path for name in claims for path in self.folder.glob(f"{name}*.npy")):
             try:
-                yield np.load(path)
-            except (ValueError, EOFError) as error:
+                held = np.load(path)
+                if held.dtype != ENTRY["key"] or _name_of(held) != path.stem.rpartition(".")[2]:
+                    raise ValueError
+            except Exception as error:  # numpy parses the header as Python, and may raise anything.
                 raise ReelmillError(f"{path} is damaged. Delete it, and run `dvc repro extract`.") from error
+            yield held
 
     def forget_all_but(self, claims: set[str]) -> None:
         for path in (*self.folder.glob("[!.]*.npy"), *self.folder.glob("[!.]*.table")):
@@ -115,6 +122,8 @@ class Uses:
     def _read(self, path: Path) -> Place:
         record = read_json(path)
         check_format(path, record.get("format_version"), FORMAT_VERSION)
+        if not _CLAIM.fullmatch(str(record.get("claim"))):
+            raise ReelmillError(f"{path} is damaged. Delete it, and run `dvc repro extract`.")
         roots = (self.folder / record["root"]).resolve(), Path(record["was"])
         seen = [each for each in roots if (each / "params.yaml").is_file() and record["id"] in ("", _id_of(each))]
         root = seen[0] if seen else roots[1]
@@ -123,6 +132,10 @@ class Uses:
 
 def _id_of(root: Path) -> str:
     return (root / _ID_FILE).read_text("utf-8") if (root / _ID_FILE).is_file() else ""
+
+
+def _name_of(keys: np.ndarray) -> str:
+    return hashlib.sha256(keys.tobytes()).hexdigest()[:32]
 
 
 def _as_array(keys: Iterable[str]) -> np.ndarray:

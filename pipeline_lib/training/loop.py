@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pipeline_lib.console import printable
-from pipeline_lib.errors import ReelmillError
+from pipeline_lib.errors import ReelmillError, naming
 from pipeline_lib.extraction.given import GivenReader
 from pipeline_lib.fileio import locked
 from pipeline_lib.lifetime import Stop, deferred_stop
@@ -39,6 +39,7 @@ def run_steps(worker: Worker, job: TrainingJob) -> BaseException | None:
         turns, pace = state.turns, Pace(project, worker)
         feed = Feed(project, job.rows, job.empty_text_key, stream, turns.group, turns.groups, given, worker.device)
         with (
+            naming(f"{job.run_folder} or {job.log_file.parent}"),
             deferred_stop(announced=worker.rendezvous is None) as stop,
             Journal(job, worker.rank, f"Training {state.description}", pace) as journal,
             Saver(job, worker, state.plugin.sharded) as saver,

@@ -10,7 +10,6 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +23,8 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 
 from pipeline_lib.hashing import file_sha256
 from pipeline_lib.parallel.pieces import Piece, Pieces
+from pipeline_lib.training.shard_index import INDEX, read_shard_index
 from pipeline_lib.training.weights import Shapes
-
-_INDEX = ".metadata"
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled")  # which is what `no_dist` asks for
 
@@ -39,8 +37,8 @@ def write_shards(pieces: Pieces, folder: Path, group: Any) -> dict[str, str]:
         dcp.save({}, storage_writer=writer, planner=_Saving(pieces), process_group=group, no_dist=group is None)
     except dcp.CheckpointException as error:
         raise _cause(error) from None
-    if files.hashes.pop(f"{_INDEX}.tmp", None):
-        files.hashes[_INDEX] = file_sha256(folder / _INDEX)
+    if files.hashes.pop(f"{INDEX}.tmp", None):
+        files.hashes[INDEX] = file_sha256(folder / INDEX)
     return files.hashes
 
 
@@ -48,7 +46,7 @@ class ShardReader:
     """Each rank reads what it needs by itself."""
 
     def __init__(self, folder: Path) -> None:
-        self._reader = _RememberingReader(folder)
+        self._reader = _Reader(folder)
 
     def part(self, prefix: str, shapes: Shapes) -> "ShardPart":
         inner = {key.removeprefix(prefix): tuple(shape) for key, shape in shapes.items() if key.startswith(prefix)}
@@ -112,15 +110,15 @@ class _Loading(dcp.DefaultLoadPlanner):
         return self._pieces[index.fqn].values
 
 
-class _RememberingReader(dcp.FileSystemReader):
-    """The index of a run on hundreds of ranks is slow to read, so that is done once."""
+class _Reader(dcp.FileSystemReader):
+    """Its own would unpickle the index with no care, and again for every load."""
 
-    @cached_property
-    def _metadata(self) -> Metadata:
-        return super().read_metadata()
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self._index = read_shard_index(folder)
 
     def read_metadata(self, *arguments: Any, **options: Any) -> Metadata:
-        return self._metadata
+        return self._index
 
 
 class _HashingFiles(FileSystem):

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 from pipeline_lib.config.schema import Export
 from pipeline_lib.errors import ReelmillError, not_written
-from pipeline_lib.fileio import check_format
+from pipeline_lib.fileio import check_format, follow_umask
 from pipeline_lib.parallel.pieces import Piece, Pieces
 
 FORMAT_VERSION = 1
@@ -77,6 +77,7 @@ def write_weights(shapes: Shapes, fill: Callable[[Pieces], None], folder: Path, 
             save_file(tensors, path, {_VERSION_KEY: str(FORMAT_VERSION)})
         except SafetensorError as error:
             raise not_written(folder, error) from error
+        follow_umask(path)
 
 
 def chosen_weights(folder: Path, export: Export) -> Path:

@@ -21,8 +21,11 @@ from pipeline_lib.store.shelf import Shelf
 from pipeline_lib.upkeep.inventory import checkpoint_folders, run_folders
 
 _CHECKPOINT = re.compile(r"[0-9a-f]{32}/step-\d{9}")
+_CHECKPOINT_FILE = re.compile(r"\.metadata|\w[\w.-]*")
 _CLAIM = re.compile(r"[0-9a-f][0-9a-f.]+\.(npy|table)")
 _RUN_FILES = (RECORD, SCORES)
+# There a file appears whole by itself, a rename is a copy, and making a folder may make a bucket.
+_OBJECT_STORES = {"s3", "gs", "gcs", "abfs", "az", "oss"}
 
 Packs = Iterable[tuple[Any, np.ndarray]]
 
@@ -35,6 +38,10 @@ class _Remote:
         except (ImportError, ValueError) as error:
             fix = "Give a folder or a URL such as s3://bucket/store, and install its driver, such as s3fs or gcsfs."
             raise ReelmillError(f"{self.name} cannot be opened: {first_line(error)}. {fix}") from error
+        protocols = self.files.protocol
+        self._has_buckets = bool(_OBJECT_STORES & set([protocols] if isinstance(protocols, str) else protocols))
+        if self._has_buckets and not self.files.exists(bucket := self.root.lstrip("/").partition("/")[0]):
+            raise ReelmillError(f"{self.name}: there is no bucket {bucket}. Check its name and your credentials.")
 
     def packs(self, shelf: Shelf) -> Packs:
         for path in self.listed(shelf.folder.name):
@@ -47,7 +54,8 @@ class _Remote:
 
     def listed(self, folder: str) -> list[str]:
         with suppress(FileNotFoundError, NotADirectoryError):
-            return sorted(self.files.ls(f"{self.root}/{folder}", detail=False))
+            found = self.files.ls(f"{self.root}/{folder}", detail=True)
+            return sorted(each["name"] for each in found if not each.get("islink"))  # A link may lead anywhere.
         return []
 
     def checkpoints(self) -> list[str]:
@@ -59,9 +67,19 @@ class _Remote:
         return [PurePosixPath(path).name for path in self.listed(folder)]
 
     def put(self, path: Path, folder: str) -> None:
-        self.files.makedirs(target := f"{self.root}/{folder}", exist_ok=True)
-        self.files.put_file(str(path), partial := f"{target}/.{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
-        self.files.mv(partial, f"{target}/{path.name}")
+        target = f"{self.root}/{folder}"
+        if self._has_buckets:
+            self.files.put_file(str(path), f"{target}/{path.name}")
+            return
+        self.files.makedirs(target, exist_ok=True)
+        partial = f"{target}/.{uuid.uuid4().hex}{PARTIAL_SUFFIX}"
+        try:
+            self.files.put_file(str(path), partial)
+            self.files.mv(partial, f"{target}/{path.name}")
+        except BaseException:
+            with suppress(Exception):
+                self.files.rm_file(partial)
+            raise
 
 
 def push(store: Store, url: str, runs: bool) -> None:
@@ -158,8 +176,16 @@ def _push_checkpoint(folder: Path, remote: _Remote) -> bool:
     run = f"runs/{folder.parent.name}"
     for path in filter(Path.is_file, (folder.parent / name for name in _RUN_FILES)):
         remote.put(path, run)
-    for name in (*checkpoint.meta["files"], META):  # Its description last, since that makes it count.
-        remote.put(folder / name, f"{run}/{folder.name}")
+    try:
+        for name in (*checkpoint.meta["files"], META):  # Its description last, since that makes it count.
+            remote.put(folder / name, f"{run}/{folder.name}")
+    except FileNotFoundError:
+        if folder.exists():
+            raise
+        say(f"{folder} was pruned by its run meanwhile, and is passed over.")
+        with suppress(FileNotFoundError):
+            remote.files.rm(f"{remote.root}/{run}/{folder.name}", recursive=True)
+        return False
     return True
 
 
@@ -171,13 +197,16 @@ def _pull_checkpoint(name: str, remote: _Remote, store: Store) -> bool:
             with atomic(target) as partial:
                 partial.mkdir()
                 for path in remote.listed(f"runs/{name}"):
-                    remote.files.get_file(path, str(partial / PurePosixPath(path).name))
+                    if _CHECKPOINT_FILE.fullmatch(file := PurePosixPath(path).name):
+                        remote.files.get_file(path, str(partial / file))
                 if not ((checkpoint := Checkpoint.read(partial)) and checkpoint.is_sound()):
                     raise DamagedPack
         except DamagedPack:
             say(f"runs/{name} in {remote.name} is damaged, and is passed over.")
             return False
-        for own in (run / each for each in _RUN_FILES if not (run / each).exists()):
+        for own in (run / each for each in remote.names(f"runs/{run.name}") if each in _RUN_FILES):
+            if own.exists():
+                continue
             with suppress(FileNotFoundError), atomic(own) as partial:
                 remote.files.get_file(f"{remote.root}/runs/{run.name}/{own.name}", str(partial))
     return True
