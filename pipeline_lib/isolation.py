@@ -15,6 +15,10 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _ITEMS_PER_WORKER = 2000  # Decoders leak, so workers are replaced.
+_TOO_SLOW = "reading it did not end in"
+_NO_MEMORY = "there was not enough memory to read it"
+_KILLED = "its decoder was killed, perhaps for want of memory"
+_SIGKILL = 9
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,11 @@ class Lost:
     reason: str
 
 
+def is_passing(reason: str) -> bool:
+    """Whether the machine may be to blame for a failure, so that the next run must try again."""
+    return reason.startswith((_TOO_SLOW, _NO_MEMORY, _KILLED))
+
+
 class _Context(SpawnContext):
     """Keeps the pool's locks, which it drops before it ends its workers: one that is still starting would complain."""
 
@@ -31,7 +40,13 @@ class _Context(SpawnContext):
         self._locks: list[Any] = []
 
     def RLock(self) -> Any:
-        self._locks.append(super().RLock())
+        try:
+            self._locks.append(super().RLock())
+        except OSError as error:
+            raise ReelmillError(
+                f"the processes that decode cannot make their locks ({error.strerror}). On Linux those are in "
+                "/dev/shm: make it writable and free some of it. In Docker, raise --shm-size."
+            ) from error
         return self._locks[-1]
 
 
@@ -59,13 +74,11 @@ def isolated(
                 item, again = running.pop(future)
                 try:
                     result = future.result()
-                except ProcessExpired:
-                    if not again:  # It may have been killed for another's sake, or for want of memory.
+                except (ProcessExpired, TimeoutError, MemoryError) as error:
+                    if not again:  # It may have been killed for another's sake, or the machine may have slept.
                         start(item, again=True)
                         continue
-                    result = Lost("it crashed the decoder; re-encode or remove it")
-                except TimeoutError:
-                    result = Lost(f"reading it did not end in {seconds(item):.0f} s; re-encode or remove it")
+                    result = Lost(_reason(error, seconds(item)))
                 yield item, result
     except BrokenExecutor as error:
         raise ReelmillError(
@@ -75,6 +88,15 @@ def isolated(
     finally:
         pool.stop()
         pool.join()
+
+
+def _reason(error: Exception, seconds: float) -> str:
+    if isinstance(error, TimeoutError):
+        return f"{_TOO_SLOW} {seconds:.0f} s, twice; each run tries again, so re-encode or remove it if that repeats"
+    if isinstance(error, MemoryError) or getattr(error, "exitcode", None) == -_SIGKILL:
+        cause = _NO_MEMORY if isinstance(error, MemoryError) else _KILLED
+        return f"{cause}; each run tries again, so lower runtime.workers, or shrink it"
+    return "it crashed the decoder; re-encode or remove it"
 
 
 def _start_worker() -> None:

@@ -3,11 +3,9 @@
 import json
 import multiprocessing
 import re
-import resource
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from itertools import pairwise
 
 import psutil
@@ -30,6 +28,7 @@ from pipeline_lib.training.run import train
 from pipeline_lib.training.saved import Saved
 from pipeline_lib.training.shards import ShardReader, write_shards
 from pipeline_lib.training.weights import write_weights
+from tests.support.damage import room_for
 from tests.support.projects import wait_for
 from tests.support.training import LORA, METHODS, assert_same_run, log_of, on, weights_of
 
@@ -158,21 +157,11 @@ def test_the_last_checkpoints_are_kept_and_so_is_the_best(bench, capsys):
     assert best in bench.saved_steps()
 
 
-@contextmanager
-def largest_file(size):
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
-
-
 def test_a_full_disk_is_a_plain_error_and_loses_no_checkpoint(bench):
     settings = {"runtime.checkpoint_every": 1, "runtime.keep_checkpoints": 1}
     unbroken = bench.train(settings)
     bench.train(settings | {"train.steps": 3})
-    with largest_file(200_000), pytest.raises(OSError) as caught:
+    with room_for(200_000), pytest.raises(OSError) as caught:
         bench.train(settings, fresh=False)
     assert re.fullmatch(r".*/data/store/runs/\w+: .*Free some space.*", explain_os_error(caught.value))
     assert bench.saved_steps() == [3]

@@ -87,7 +87,7 @@ def test_a_crashed_worker_costs_one_file(tmp_path):
         for _ in range(2):  # It gets a second try.
             with pipe.open("wb"):  # This returns once a worker has opened the other end.
                 wait_for(readers)
-                readers()[0].send_signal(signal.SIGKILL)
+                readers()[0].send_signal(signal.SIGSEGV)
                 wait_for(lambda: not readers())
 
     def readers():

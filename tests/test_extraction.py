@@ -11,7 +11,6 @@ from safetensors.torch import load_file, save_file
 
 from pipeline_lib.dataset.examine import Scanned
 from pipeline_lib.errors import ReelmillError
-from pipeline_lib.extraction import decode
 from pipeline_lib.extraction.extract import extract
 from pipeline_lib.extraction.jobs import ClipJob, Share, divide
 from pipeline_lib.models.identity import identify
@@ -19,7 +18,6 @@ from pipeline_lib.prefetch import prefetch
 from pipeline_lib.store import Store
 from pipeline_lib.store.pack import read_index
 from pipeline_lib.window import Window
-from tests.support.decoders import misbehave
 from tests.support.footage import add_clip, add_mixed_footage, damage_middle
 from tests.support.projects import load_project, planned_samples
 
@@ -58,20 +56,6 @@ def test_a_decoding_failure_costs_one_clip_and_is_retried_only_when_asked(tmp_pa
         assert f"bad.mp4: {rows.reason['bad.mp4']}" in capsys.readouterr().out
         tries.append(Store(tmp_path / "data/store").latents.keys().count(rows.latent_key["bad.mp4"]))
     assert tries == [1, 1, 2]
-
-
-def test_a_decoder_that_crashes_or_hangs_costs_one_clip(tmp_path, monkeypatch):
-    for seed, name in enumerate(("good", "crashes", "hangs", "also good")):
-        add_clip(tmp_path / "data/raw", f"{name}.mp4", seed)
-    monkeypatch.setattr(decode, "_decode", misbehave)
-    monkeypatch.setattr(decode, "_seconds", lambda wanted: 1 if wanted[1].path.stem == "hangs" else 600)
-    reasons = extracted(tmp_path, {"curate.holdout": 0}).set_index("path").reason
-    assert reasons.str[:21].to_dict() == {
-        "good.mp4": "",
-        "also good.mp4": "",
-        "crashes.mp4": "it crashed the decode",
-        "hangs.mp4": "reading it did not en",
-    }
 
 
 def test_a_file_that_changes_after_the_scan_is_not_stored_under_its_old_hash(tmp_path):

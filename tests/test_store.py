@@ -11,11 +11,13 @@ from hypothesis import strategies as st
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.fileio import atomic
 from pipeline_lib.hashing import digest
+from pipeline_lib.store import Store
 from pipeline_lib.store.keys import latent_key, text_key
-from pipeline_lib.store.pack import PackWriter
+from pipeline_lib.store.pack import DamagedPack, PackWriter, read_index, read_item
 from pipeline_lib.store.shelf import Shelf
 from pipeline_lib.tables import CLIPS, FILES, read_table, write_table
 from pipeline_lib.window import Window
+from tests.support.damage import flipped
 
 A, B = digest("a"), digest("b")
 
@@ -77,7 +79,7 @@ def test_a_damaged_pack_is_passed_over_aloud(tmp_path, capsys, damage):
 def test_stored_data_of_a_later_format_is_refused(tmp_path):
     fill(tmp_path, {A: b"first"})
     [pack] = tmp_path.glob("*.pack")
-    pack.write_bytes(pack.read_bytes()[:-12] + struct.pack("<I", 2) + b"REELPACK")
+    pack.write_bytes(pack.read_bytes()[:-16] + struct.pack("<II", 12345, 2) + b"REELPACK")  # with its own checksum
     with pytest.raises(ReelmillError, match="format version 2"):
         Shelf(tmp_path).keys()
     table = tmp_path / "files.parquet"
@@ -85,6 +87,29 @@ def test_stored_data_of_a_later_format_is_refused(tmp_path):
     pq.write_table(pq.read_table(table).replace_schema_metadata({"reelmill.format_version": "3"}), table)
     with pytest.raises(ReelmillError, match="format version 3"):
         read_table(table, FILES)
+
+
+def test_no_flipped_bit_of_a_pack_gives_a_wrong_item_or_is_taken_for_a_later_format(tmp_path):
+    fill(tmp_path, {A: b"first"})
+    [pack] = tmp_path.glob("*.pack")
+    sound = pack.read_bytes()
+    for bit in range(8 * len(sound)):
+        pack.write_bytes(flipped(sound, bit))
+        with pytest.raises(DamagedPack):
+            read_item(pack, read_index(pack)[0][0])
+
+
+@pytest.mark.parametrize(("key", "offset", "size"), [("../" * 9 + "owned", 0, 1), (A, 0, 2**60), (A, 2**63, 2**63)])
+def test_a_pack_whose_index_lies_under_a_right_checksum_is_damaged(tmp_path, key, offset, size):
+    with PackWriter(tmp_path, {}) as writer:
+        writer.add(A, b"first")
+        writer._entries[0] = key, offset, size, 0, False
+    assert [entries for _, entries in Shelf(tmp_path).packs()] == [None]
+
+
+def test_a_store_opens_from_a_string(tmp_path):
+    fill(tmp_path / "latents", {A: b"first"})
+    assert Store(str(tmp_path)).latents.keys() == [A]
 
 
 def test_a_table_of_format_1_reads_as_whole_uncropped_files(tmp_path):

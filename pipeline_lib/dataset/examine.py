@@ -8,7 +8,7 @@ from typing import Any
 from pipeline_lib import limits
 from pipeline_lib.archives import source_sha256, source_signature, split_member
 from pipeline_lib.errors import ReelmillError
-from pipeline_lib.isolation import Lost, isolated
+from pipeline_lib.isolation import Lost, is_passing, isolated
 from pipeline_lib.store.file_cache import settled
 
 Facts = dict[str, Any]
@@ -25,11 +25,10 @@ def examine_all(paths: Sequence[Path | str], workers: int) -> Generator[tuple[in
     for (index, path), result in isolated(
         _examine, enumerate(paths), lambda item: probing_seconds(item[1]), workers, _AHEAD_PER_WORKER * workers
     ):
-        yield (
-            (index, {"reason": result.reason, "lost": True}, _lasting_signature(path))
-            if isinstance(result, Lost)
-            else (index, *result)
-        )
+        if isinstance(result, Lost):
+            yield index, {"reason": result.reason}, None if is_passing(result.reason) else _lasting_signature(path)
+        else:
+            yield index, *result
 
 
 @dataclass(frozen=True)
@@ -79,6 +78,4 @@ def _examine(item: tuple[int, Path | str]) -> tuple[Facts, str | None]:
             return {"reason": "it changed while it was read; run again when it is complete"}, None
     except OSError as error:
         return {"reason": f"it cannot be read ({error.strerror}); check its permissions and disk"}, None
-    except MemoryError:
-        return {"reason": "there was not enough memory to read it; shrink it"}, None
     return facts, lasting

@@ -16,7 +16,7 @@ from pipeline_lib.dataset.measures import FRAME, RECIPE, Measures
 from pipeline_lib.dataset.probes import Probes
 from pipeline_lib.fileio import locked
 from pipeline_lib.hashing import digest
-from pipeline_lib.isolation import Lost, isolated
+from pipeline_lib.isolation import Lost, is_passing, isolated
 from pipeline_lib.store import Store
 from pipeline_lib.store.shelf import LostItem
 
@@ -55,7 +55,15 @@ class Measurer:
 
     def _missing(self, files: pd.DataFrame) -> pd.DataFrame:
         present, failed = self.store.measures.lookup([_key(each) for each in files["sha256"]])
-        return files[~present if self.retry else ~(present | failed)]
+        failed[failed] = [not self.retry and self._is_to_blame(sha256) for sha256 in files["sha256"][failed]]
+        return files[~(present | failed)]
+
+    def _is_to_blame(self, sha256: str) -> bool:
+        """For its stored failure."""
+        try:
+            return not is_passing(Measures.from_bytes(self.store.measures.read(_key(sha256))).problem)
+        except LostItem:
+            return False
 
     def _measure_all(self, files: pd.DataFrame) -> None:
         def jobs() -> Iterator[Job]:

@@ -1,10 +1,10 @@
 """What is known of a source's files, kept for as long as they stay the same. Only a cache, so it may be lost."""
 
+import hashlib
 import os
 import posixpath
 import stat
 import time
-import uuid
 from collections.abc import Iterable
 from contextlib import closing, suppress
 from pathlib import Path
@@ -19,30 +19,28 @@ from pipeline_lib.console import progress
 from pipeline_lib.dataset.entries import folder_of
 from pipeline_lib.dataset.examine import Facts, Scanned, examine_all
 from pipeline_lib.fileio import atomic
-from pipeline_lib.hashing import stat_signature
+from pipeline_lib.hashing import file_sha256, stat_signature
 from pipeline_lib.store import Store
 
-_SUFFIX = ".1.parquet"  # Raise the number when probing would give other answers.
+_SUFFIX = ".2.parquet"  # after the content's SHA-256. Raise the number when probing would give other answers.
+_UNCHECKED_SUFFIX = ".1.parquet"  # These are taken over once, which spares an upgrade the hashing of all footage.
 _SAVE_EVERY_S = 60
 UNKNOWN = {"sha256": "", "reason": "", "is_image": False, "width": 0, "height": 0, "frames": 0, "duration": 0.0}
-_SCHEMA = pa.Table.from_pylist([{"key": "", **UNKNOWN, "lost": False}]).schema
+_SCHEMA = pa.Table.from_pylist([{"key": "", **UNKNOWN}]).schema
 _NOT_A_FILE = "it is a folder, a broken link or not a regular file"
 
 
 class Probes:
     def __init__(self, store: Store, source: Path) -> None:
         self._place, self._folder = store.probes(source), folder_of(source)
-        self._files, tables = sorted(self._place.glob(f"[!.]*{_SUFFIX}")), [_SCHEMA.empty_table()]
-        for path in self._files:
-            with suppress(OSError, pa.ArrowInvalid), pq.ParquetFile(path) as file:
-                tables.append(file.read(use_threads=False).cast(_SCHEMA))
-        self._known = pa.concat_tables(tables)
+        self._files = sorted(path for end in (_SUFFIX, _UNCHECKED_SUFFIX) for path in self._place.glob(f"[!.]*{end}"))
+        self._known = pa.concat_tables([_SCHEMA.empty_table(), *map(_read, self._files)])
 
     def learn(self, names: pa.Array, workers: int, retry: bool) -> tuple[pa.Table, int]:
-        """A row of facts for each name, and how many files had to be read. With `retry`, also those that crashed."""
+        """A row of facts for each name, and how many files had to be read. With `retry`, also the rejected ones."""
         keys, held = self._keys(names), len(self._known)
         if retry:
-            self._known = self._known.filter(pc.invert(self._known["lost"]))
+            self._known = self._known.filter(pc.equal(self._known["reason"], ""))
         unknown = np.flatnonzero(
             pc.invert(pc.is_in(keys, self._known["key"].combine_chunks())).to_numpy(zero_copy_only=False)
         )
@@ -55,12 +53,13 @@ class Probes:
         places = pc.index_in(keys, every["key"].combine_chunks())
         used = places.unique().to_numpy()
         used = np.sort(used[used < len(self._known)])
-        if len(self._files) > 1 or not held == len(self._known) == len(used):
+        is_tidy = len(self._files) <= 1 and all(path.name.endswith(_SUFFIX) for path in self._files)
+        if not (is_tidy and held == len(self._known) == len(used)):
             older, self._files = self._files, []
             self._save(self._known.take(used))
-            for path in older:
+            for path in set(older) - set(self._files):
                 path.unlink(missing_ok=True)
-        return every.drop_columns(["key", "lost"]).take(places), len(todo)
+        return every.drop_columns(["key"]).take(places), len(todo)
 
     def scanned(self, names: Iterable[str], hashes: Iterable[str]) -> list[Scanned]:
         """For rows of a table, which may be older than this cache."""
@@ -123,11 +122,28 @@ class Probes:
             self._save(table)
 
     def _save(self, table: pa.Table) -> None:
-        with atomic(path := self._place / f"{uuid.uuid4().hex}{_SUFFIX}") as partial:
-            pq.write_table(table, partial)
+        written = pa.BufferOutputStream()
+        pq.write_table(table, written)
+        content = written.getvalue()
+        with atomic(path := self._place / f"{hashlib.sha256(content).hexdigest()}{_SUFFIX}") as partial:
+            partial.write_bytes(content)
         self._files.append(path)
+
+
+def _read(path: Path) -> pa.Table:
+    """Without rows if it is damaged."""
+    is_checked = path.name.endswith(_SUFFIX)
+    with suppress(OSError, ValueError, KeyError, pa.ArrowException):
+        if not is_checked or path.name == file_sha256(path) + _SUFFIX:
+            with pq.ParquetFile(path) as file:
+                table = file.read(_SCHEMA.names, use_threads=False).cast(_SCHEMA)
+            if is_checked:
+                return table
+            table.validate(full=True)
+            return table.filter(pc.equal(table["reason"], ""))  # A rejection there may have been the machine's fault.
+    return _SCHEMA.empty_table()
 
 
 def _row(key: str, facts: Facts) -> Facts:
     reason = facts["reason"].encode(errors="backslashreplace").decode()
-    return {"key": key, **UNKNOWN, "lost": False} | facts | {"reason": reason}
+    return {"key": key, **UNKNOWN} | facts | {"reason": reason}

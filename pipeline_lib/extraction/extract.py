@@ -16,6 +16,7 @@ from pipeline_lib.errors import ReelmillError
 from pipeline_lib.extraction.jobs import ClipJob, Share, caption_keys, extras_of, missing_texts
 from pipeline_lib.fileio import locked
 from pipeline_lib.hashing import digest
+from pipeline_lib.isolation import is_passing
 from pipeline_lib.models.identity import ModelIdentity, identify
 from pipeline_lib.models.spec import ModelSpec
 from pipeline_lib.project import Project
@@ -115,7 +116,11 @@ def _unencoded(project: Project, identity: ModelIdentity, rows: pd.DataFrame) ->
     """The rows that lack something, each with `has_latent` and the `extras` that it lacks."""
     shelf, extras = project.store.latents, extras_of(project, identity)
     present, failed = shelf.lookup(rows["latent_key"].tolist())
-    decodable = np.ones_like(failed) if project.params.runtime.retry_failed else ~failed
+    decodable = ~failed
+    decodable[failed] = [
+        project.params.runtime.retry_failed or is_passing(shelf.read(key).decode())
+        for key in rows["latent_key"][failed]
+    ]
     lacking: dict[str, tuple[Extra, ...]] = {}
     if extras:
         windows = zip(rows["latent_key"][decodable], rows["frames"][decodable], strict=True)

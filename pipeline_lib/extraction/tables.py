@@ -8,11 +8,13 @@ from pathlib import Path
 
 from pipeline_lib.console import say
 from pipeline_lib.errors import ReelmillError
-from pipeline_lib.fileio import atomic, read_json, write_json
-from pipeline_lib.hashing import digest, file_sha256
+from pipeline_lib.fileio import atomic
+from pipeline_lib.hashing import digest, file_sha256, stat_signature
+from pipeline_lib.isolation import is_passing
 from pipeline_lib.models.identity import identify
 from pipeline_lib.project import Project
 from pipeline_lib.store import Store
+from pipeline_lib.store.file_cache import read_cache, write_cache
 
 
 def extract_tables(project: Project, samples: Path, stamp: Path, latents: Path, model: Path) -> None:
@@ -25,7 +27,7 @@ def extract_tables(project: Project, samples: Path, stamp: Path, latents: Path, 
     inputs = file_sha256(stamp), samples.is_file() and file_sha256(samples), asdict(identity)
 
     with suppress(OSError, ReelmillError, KeyError, TypeError):  # It is only a shortcut.
-        last = read_json(folder / "last.json")
+        last = read_cache(folder / "last.json")
         is_claimed = last["inputs"] == digest(inputs) and store.uses.claim_again(project.root, last["claim"])
         if is_claimed and last["packs"] == _packs(store) and not project.params.runtime.retry_failed:
             with atomic(latents) as partial:
@@ -43,17 +45,17 @@ def extract_tables(project: Project, samples: Path, stamp: Path, latents: Path, 
     found.write(model)
     if claim := store.uses.latest(project.root):
         store.uses.link(latents, claim)
-    if found == identity:
+    if found == identity and not any(map(is_passing, rows["reason"].unique())):
         with atomic(folder / latents.name) as partial:
             shutil.copyfile(latents, partial)
         last = {"inputs": digest(inputs), "claim": claim, "packs": _packs(store), "sha256": file_sha256(latents)}
-        write_json(folder / "last.json", last | {"said": unchanged_report(rows)})
+        write_cache(folder / "last.json", last | {"said": unchanged_report(rows)})
 
 
 def _packs(store: Store) -> str:
-    """Packs never change, and damage to an item is marked by a file."""
+    """Packs are never meant to change, and damage that has been found is marked by a file."""
     names = (each for shelf in (store.latents, store.text) for each in os.scandir(shelf.folder) if each.name[0] != ".")
     try:
-        return digest(sorted((each.name, each.stat().st_size) for each in names))
+        return digest(sorted((each.name, stat_signature(each.stat())) for each in names))
     except FileNotFoundError:  # One was pruned just now.
         return _packs(store)

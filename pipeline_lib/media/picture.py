@@ -1,5 +1,6 @@
 """Stills and animated pictures, read with Pillow, which notices a cut-off file where FFmpeg does not."""
 
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -82,4 +83,6 @@ def _reading() -> Iterator[None]:
     except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:
         if isinstance(error, OSError) and error.filename:
             raise
+        if re.search("out of memory|memory allocation", str(error), re.IGNORECASE):  # as Pillow and libheif put it
+            raise MemoryError from error
         raise MediaError(f"the image cannot be decoded ({first_line(error)}); replace it") from error

@@ -84,8 +84,8 @@ def opened(path: Path) -> Iterator[Picture | Video]:
         yield _inspect(path.absolute(), source_signature(path))
     except MediaError as error:
         raise MediaError(error.reason, path) from error
-    except MemoryError:
-        raise  # This machine's trouble is not the file's.
+    except MemoryError as error:  # This machine's trouble is not the file's.
+        raise MemoryError(str(path)) from error
     except Exception as error:  # A damaged file can make a decoder raise anything.
         if isinstance(error, OSError) and error.errno:
             raise

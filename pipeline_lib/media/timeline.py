@@ -49,6 +49,8 @@ def open_video(path: Path) -> Iterator[tuple[InputContainer, VideoStream]]:
                 container_options=options,
                 metadata_errors="replace",
             )
+        except MemoryError:
+            raise
         except av.FFmpegError as error:
             raise MediaError(
                 "not a video or image in a known format, or its header is damaged; convert it or fetch it again"

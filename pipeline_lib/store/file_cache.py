@@ -2,6 +2,7 @@
 
 import json
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,7 @@ class FileCache:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        try:
-            self._entries: dict[str, list[Any]] = json.loads(path.read_bytes())
-        except (FileNotFoundError, ValueError):
-            self._entries = {}
+        self._entries: dict[str, list[Any]] = read_cache(path) or {}
 
     def get(self, name: str, signature: str) -> Any:
         entry = self._entries.get(name)
@@ -50,7 +48,20 @@ class FileCache:
         return hashes
 
     def save(self) -> None:
-        write_text(self._path, json.dumps(self._entries))
+        write_cache(self._path, self._entries)
+
+
+def write_cache(path: Path, content: Any) -> None:
+    write_text(path, json.dumps({"checksum": hashing.digest(content), "content": content}))
+
+
+def read_cache(path: Path) -> Any:
+    """None if it is missing or damaged."""
+    with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+        stored = json.loads(path.read_bytes())
+        if stored["checksum"] == hashing.digest(stored["content"]):
+            return stored["content"]
+    return None
 
 
 def settled(path: Path) -> bool:

@@ -1,5 +1,6 @@
 """What lives where in the store."""
 
+import os
 from pathlib import Path
 
 from pipeline_lib.fileio import write_text
@@ -12,8 +13,8 @@ from pipeline_lib.store.uses import Uses
 class Store:
     """`latents` and `text` map keys to safetensors bytes. Their indexes are read on first use."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.folder = folder = Path(folder)
         self.latents = Shelf(folder / "latents")
         self.text = Shelf(folder / "text")
         self.measures = Shelf(folder / "measures")

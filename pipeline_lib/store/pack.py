@@ -14,6 +14,7 @@ from typing import BinaryIO, Self
 
 import numpy as np
 
+from pipeline_lib.errors import naming
 from pipeline_lib.fileio import check_format, partial_path, publish
 
 FORMAT_VERSION = 1
@@ -40,15 +41,27 @@ def index_of(file: BinaryIO, name: object) -> tuple[np.ndarray, dict[str, object
     entries, metadata_size, crc, version, magic = _FOOTER.unpack(file.read())
     if magic != _MAGIC:
         raise DamagedPack
-    check_format(name, version, FORMAT_VERSION)
-    index_size = entries * ENTRY.itemsize
-    if index_size + metadata_size > body_size:
+    items_size = body_size - entries * ENTRY.itemsize - metadata_size
+    file.seek(max(0, items_size))
+    tail = file.read(body_size - items_size) if items_size >= 0 else None
+    is_sound = tail is not None and zlib.crc32(tail) == crc
+    if not is_sound:  # A later format has another checksum. With this one's, it is the number that is damaged.
+        check_format(name, version, FORMAT_VERSION)
+    if tail is None or not is_sound or version != FORMAT_VERSION:
         raise DamagedPack
-    file.seek(body_size - index_size - metadata_size)
-    tail = file.read(index_size + metadata_size)
-    if zlib.crc32(tail) != crc:
+    return _parsed(tail, entries, items_size)
+
+
+def _parsed(tail: bytes, entries: int, items_size: int) -> tuple[np.ndarray, dict[str, object]]:
+    """A stranger's pack may have the right checksum and still lie. Keys end up in the names of files."""
+    index = np.frombuffer(tail, ENTRY, entries)
+    is_within = (index["offset"] <= items_size) & (index["size"] <= items_size - index["offset"])
+    if index["key"].tobytes().translate(None, b"0123456789abcdef") or not is_within.all():
         raise DamagedPack
-    return np.frombuffer(tail[:index_size], ENTRY), json.loads(tail[index_size:])
+    try:
+        return index, dict(json.loads(tail[index.nbytes :]))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise DamagedPack from error
 
 
 def read_item(path: Path, entry: np.void) -> bytes:
@@ -77,7 +90,8 @@ class PackWriter:
         if self._file is None:
             self._file = partial_path(self._folder / "pack").open("wb")
         offset = self._file.tell()
-        self._file.write(payload)
+        with naming(self._folder):
+            self._file.write(payload)
         self._entries.append((key, offset, len(payload), zlib.crc32(payload), failed))
         if self._file.tell() >= self._max_bytes or time.monotonic() - self._since >= self._max_seconds:
             self.flush()
@@ -88,7 +102,7 @@ class PackWriter:
         if file is None:
             return
         try:
-            with file:
+            with naming(self._folder), file:
                 metadata = json.dumps(self._metadata).encode()
                 tail = np.array(entries, ENTRY).tobytes() + metadata
                 file.write(tail + _FOOTER.pack(len(entries), len(metadata), zlib.crc32(tail), FORMAT_VERSION, _MAGIC))

@@ -1,6 +1,7 @@
 """Sum up how a run went, from its logs in the store, for the report and for `dvc plots`."""
 
 import io
+import re
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
@@ -18,6 +19,8 @@ from pipeline_lib.training.job import TrainingJob
 _MOST_BYTES = 2**26  # of each kind of log, from its end: over a million samples
 _LEVELS, _HARDEST, _MOST_STEPS_SHOWN = 10, 12, 8
 _SHAPE = ["frames", "height", "width"]
+_WHOLE_NUMBERS = {"step": "int64", "sample_id": "uint64"} | dict.fromkeys(_SHAPE, "int64")
+_REAL = rb"-?(?:\d+(?:\.\d+)?(?:e[+-]\d+)?|nan|inf)"
 
 
 def write_progress(job: TrainingJob, folder: Path) -> None:
@@ -80,12 +83,14 @@ def _copy_samples(job: TrainingJob, folder: Path) -> list[dict[str, Any]]:
 
 
 def _last_rows(files: Iterable[Path], names: list[str], steps: int) -> pd.DataFrame:
-    paths, lines = sorted(files), []
+    """Without the lines that a kill or a full disk cut short."""
+    paths = sorted(files)
+    lines: list[bytes] = []
+    is_whole = re.compile(b",".join(rb"\d+" if name in _WHOLE_NUMBERS else _REAL for name in names)).fullmatch
     for path in paths:
         with path.open("rb") as file:
             file.seek(max(0, path.stat().st_size - _MOST_BYTES // len(paths)))
-            lines += [line for line in file.read().split(b"\n")[1:-1] if line.count(b",") == len(names) - 1]
-    kinds = dict.fromkeys(names, "float64") | dict.fromkeys({"step", *_SHAPE} & {*names}, "int64")
-    kinds |= dict.fromkeys({"sample_id"} & {*names}, "uint64")
+            lines += filter(is_whole, file.read().split(b"\n")[1:-1])
+    kinds = {name: _WHOLE_NUMBERS.get(name, "float64") for name in names}
     rows = pd.read_csv(io.BytesIO(b"\n".join([",".join(names).encode(), *lines])), dtype=kinds)
     return rows[rows["step"] <= steps]

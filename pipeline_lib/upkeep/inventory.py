@@ -86,7 +86,12 @@ def known_damage(store: Store) -> Iterator[str]:
 def verify(store: Store) -> None:
     """Reads every item and checkpoint. Damaged items are marked, so that the next run encodes them again."""
     faults, items = list(known_damage(store)), 0
-    packs = [(pack, entries) for shelf in store.shelves for pack, entries in shelf.packs() if entries is not None]
+    packs = []
+    for pack, entries in (each for shelf in store.shelves for each in shelf.packs()):
+        if entries is None:  # A disk's own fault changes nothing else that `extract` would notice.
+            pack.with_suffix(".index.damaged").touch()
+        else:
+            packs.append((pack, entries))
     saved = [each for run in run_folders(store) for each in map(Checkpoint.read, checkpoint_folders(run)) if each]
     with progress("verify", len(packs) + len(saved)) as bar:
         for pack, entries in packs:

@@ -1,0 +1,184 @@
+"""A machine that sleeps, starves or flips bits costs time, and never a file or a right result."""
+
+import errno
+import time
+
+import av
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from pipeline_lib import isolation
+from pipeline_lib.cli.main import main
+from pipeline_lib.dataset import examine, measure, measurer, probes
+from pipeline_lib.dataset.scan import scan_sources
+from pipeline_lib.errors import ReelmillError, explain_os_error
+from pipeline_lib.extraction import decode
+from pipeline_lib.fileio import write_text
+from pipeline_lib.hashing import digest, file_sha256
+from pipeline_lib.media import probe
+from pipeline_lib.store import Store
+from pipeline_lib.store.file_cache import FileCache
+from pipeline_lib.training.summary import _last_rows
+from tests.support import decoders
+from tests.support.damage import flipped, room_for
+from tests.support.footage import add_clip
+from tests.support.projects import SMALL, Workspace, load_project
+
+TROUBLED = ("crashes", "hangs", "killed", "sleeps once", "starves")
+PASSING = {"hangs": "reading it did not end", "killed": "its decoder was killed", "starves": "there was not enough"}
+
+
+def footage(root, names):
+    for seed, name in enumerate(names):
+        add_clip(root / "data/raw", f"{name}.mp4", seed)
+    time.sleep(0.03)  # A file that has only just been written is not remembered.
+
+
+def scanned(project, retry=False):
+    files = scan_sources(project.sources, project.store, project.params.data, 1, [], retry).files
+    return files[files["path"].str.endswith(".mp4")]
+
+
+@pytest.mark.parametrize("stage", ["scan", "curate", "extract"])
+def test_only_a_crash_is_remembered_and_the_rest_is_tried_again(stage, tmp_path, monkeypatch):
+    curation = {"curate.enabled": stage == "curate", "curate.holdout": 0}
+    workspace = Workspace(tmp_path / "project", SMALL | curation)
+    footage(workspace.root, ("good", *TROUBLED))
+    module, work, stand_in, limit, table = {
+        "scan": (examine, "_examine", decoders.troubled_examine, (examine, "probing_seconds"), "files"),
+        "curate": (measure, "measure_scanned", decoders.troubled_measure, (measurer, "_seconds"), "clips"),
+        "extract": (decode, "_decode", decoders.troubled_decode, (decode, "_seconds"), "latents"),
+    }[stage]
+    stages = ["prepare", "scan", "curate", "plan", "extract"]
+
+    def seconds(job):
+        is_first_sleep = "sleeps once" in str(job) and not any(workspace.raw.glob("*.slept"))
+        return 0.5 if "hangs" in str(job) else 3 if is_first_sleep else 600
+
+    def reasons():
+        workspace.run_stages(*stages[: stages.index(stage) + 1])
+        rows = workspace.table(table)
+        return {row.path[:-4]: row.reason for row in rows.itertuples() if row.reason and row.path.endswith(".mp4")}
+
+    with monkeypatch.context() as trouble:
+        trouble.setattr(module, work, stand_in)
+        trouble.setattr(*limit, seconds)
+        found = reasons()
+    assert found.keys() == {"crashes", *PASSING}
+    assert all(words in found[name] for name, words in PASSING.items())
+    [(name, reason)] = reasons().items()
+    assert (name, "it crashed the decoder" in reason) == ("crashes", True)
+
+
+def test_running_out_of_memory_while_a_video_opens_is_not_called_damage(tmp_path, monkeypatch):
+    def starve(*arguments, **options):
+        raise av.error.MemoryError(errno.ENOMEM, "Cannot allocate memory")
+
+    path = add_clip(tmp_path, "a.mp4", 0)
+    monkeypatch.setattr(av, "open", starve)
+    with pytest.raises(MemoryError):
+        probe(path)
+
+
+def test_retry_failed_reads_every_rejected_file_again(tmp_path, capsys):
+    (tmp_path / "data/raw").mkdir(parents=True)
+    (tmp_path / "data/raw/bad.mp4").write_text("no video")
+    footage(tmp_path, ["good"])
+    for retry, read in [(False, 2), (False, 0), (True, 1)]:
+        scanned(load_project(tmp_path), retry)
+        assert f"({read} read" in capsys.readouterr().out
+
+
+def test_no_flipped_bit_in_the_probes_is_believed(tmp_path):
+    footage(tmp_path, ["a", "b"])
+    expected = scanned(project := load_project(tmp_path))
+    [cache] = tmp_path.glob("data/store/files/probes-*/*.parquet")
+    sound = cache.read_bytes()
+    assert len(probes._read(cache)) == 2
+    for bit in np.random.default_rng(0).integers(8 * len(sound), size=300):
+        cache.write_bytes(flipped(sound, bit))
+        assert len(probes._read(cache)) == 0
+    assert scanned(project).equals(expected)
+    assert [len(probes._read(each)) for each in cache.parent.iterdir()] == [2]
+
+
+def test_probes_without_a_checksum_are_taken_over_but_for_their_rejections(tmp_path, capsys):
+    footage(tmp_path, ["a", "b"])
+    expected = scanned(project := load_project(tmp_path))
+    [cache] = tmp_path.glob("data/store/files/probes-*/*.parquet")
+    rows = [row | {"lost": False} for row in pq.read_table(cache).to_pylist()]
+    rows[0]["reason"] = "its video is damaged (Cannot allocate memory); re-encode or replace it"
+    pq.write_table(pa.Table.from_pylist(rows), cache.with_name(f"{'0' * 32}.1.parquet"))
+    cache.unlink()
+    assert scanned(project).equals(expected)
+    assert "(1 read" in capsys.readouterr().out
+    [checked] = cache.parent.iterdir()
+    assert checked.name.startswith(file_sha256(checked))
+
+
+def test_no_flipped_bit_in_the_hashes_of_weights_is_believed(tmp_path):
+    cache = FileCache(path := tmp_path / "cache.json")
+    cache.put("weights", "1:2", "abc")
+    cache.save()
+    sound = path.read_bytes()
+    assert FileCache(path).get("weights", "1:2") == "abc"
+    for bit in range(8 * len(sound)):
+        path.write_bytes(flipped(sound, bit))
+        assert FileCache(path).get("weights", "1:2") in (None, "abc")
+
+
+def test_a_damaged_claim_stops_pruning_and_is_not_read_as_other_keys(tmp_path):
+    uses = Store(tmp_path).uses
+    uses.claim(tmp_path, [digest("a")])
+    [path] = uses.folder.glob("*.npy")
+    path.write_bytes(flipped(path.read_bytes(), 8 * path.stat().st_size - 8))
+    with pytest.raises(ReelmillError, match=f"{path.name} is damaged"):
+        list(uses.keys(uses.claims()))
+
+
+@pytest.mark.parametrize("is_silent", [False, True], ids=["by a write", "by the disk itself"])
+def test_a_pack_whose_index_is_damaged_in_place_is_encoded_again(is_silent, tmp_path, monkeypatch):
+    workspace = Workspace(tmp_path / "project", SMALL | {"curate.holdout": 0})
+    footage(workspace.root, ["a"])
+    if is_silent:
+        monkeypatch.setattr("pipeline_lib.extraction.tables.stat_signature", lambda stat: stat.st_size)
+    latents, _ = workspace.newly_encoded()
+    [pack] = workspace.root.glob("data/store/latents/*.pack")
+    pack.write_bytes(flipped(pack.read_bytes(), 8 * (pack.stat().st_size - 40)))
+    if is_silent:
+        monkeypatch.chdir(workspace.root)
+        with pytest.raises(SystemExit, match="damaged index"):
+            main(["store", "verify"])
+    assert workspace.newly_encoded() == (latents, 0) != (0, 0)
+
+
+def test_a_line_of_a_log_that_was_cut_anywhere_is_passed_over(tmp_path):
+    names = ["step", "sample_id", "sigma", "loss"]
+    line = f"2,{2**64 - 1},0.5000,-1.5e-05"
+    cut = [line[:length] for length in range(len(line))] + ["\0" * 9 + line]
+    (path := tmp_path / "losses-0.csv").write_text("\n".join([",".join(names), *cut, line, "3,1,1.0000,nan", ""]))
+    rows = _last_rows([path], names, steps=3)
+    # A loss that is still a number cannot be told from a whole one.
+    assert rows["loss"].tolist() == pytest.approx([-1, -1.5, -1.5, -1.5e-05, np.nan], nan_ok=True)
+
+
+def test_a_full_disk_is_named(tmp_path):
+    def fill_a_pack():
+        with Store(tmp_path).latents.writer({}) as writer:
+            writer.add(digest("a"), bytes(10**5))
+
+    for write, place in [(lambda: write_text(tmp_path / "a.json", "a" * 99), "a.json"), (fill_a_pack, "latents")]:
+        with room_for(10), pytest.raises(OSError) as caught:
+            write()
+        assert explain_os_error(caught.value).startswith(f"{tmp_path / place}: ")
+
+
+def test_without_shared_memory_for_the_decoders_locks_it_says_so(monkeypatch):
+    def refuse(*arguments, **options):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    monkeypatch.setattr("_multiprocessing.SemLock", refuse)
+    with pytest.raises(ReelmillError, match=r"Read-only file system.*/dev/shm"):
+        next(isolation.isolated(abs, [1], abs, workers=1, ahead=1))
