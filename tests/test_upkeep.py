@@ -9,12 +9,15 @@ from pathlib import Path
 
 import pytest
 import torch
+from fsspec.implementations.local import LocalFileSystem
+from fsspec.implementations.memory import MemoryFileSystem
 
 from pipeline_lib.cli.main import main
 from pipeline_lib.models.wan import denoiser
 from pipeline_lib.store import Store
 from pipeline_lib.tables import LATENTS, write_table
 from pipeline_lib.training import loop
+from tests.support.damage import room_for
 from tests.support.projects import git, set_params
 from tests.support.training import EVERY_MASK, Bench, assert_same_run
 
@@ -189,6 +192,59 @@ def test_what_was_damaged_on_the_remote_is_left_out_and_the_rest_arrives(own, tm
     assert "1 more were damaged" in capsys.readouterr().out
     with pytest.raises(SystemExit, match="nowhere://bucket cannot be opened"):
         main(["store", "push", "nowhere://me:secret@bucket"])
+
+
+def test_on_a_full_disk_pruning_deletes_before_it_writes(own, capsys):
+    own.train({})
+    own.extract({"buckets.table": [{"resolution": 16, "frames": 1}]})
+    own.extract(OTHER_BUCKETS)  # It needs a part of the first pack, and none of the second.
+    packs = set(own.root.glob("data/store/latents/*.pack"))
+    with room_for(10), pytest.raises(SystemExit, match=r"store/latents: .* Free some space"):
+        main(["store", "prune", "--delete", "--runs"])
+    assert "unused" in capsys.readouterr().out
+    assert own.checkpoints() == []
+    assert len(packs - set(own.root.glob("data/store/latents/*"))) == 1
+
+
+def test_a_checkpoint_that_its_run_prunes_while_it_is_pushed_is_passed_over(own, tmp_path, monkeypatch, capsys):
+    def put_and_prune(files, path, *rest, **options):
+        put_file(files, path, *rest, **options)
+        if Path(path).parent == older:
+            shutil.rmtree(older)
+
+    own.train({"runtime.checkpoint_every": 3})
+    older, put_file = own.checkpoints()[0], LocalFileSystem.put_file
+    monkeypatch.setattr(LocalFileSystem, "put_file", put_and_prune)
+    main(["store", "push", str(tmp_path / "remote"), "--runs"])
+    assert ": 1 checkpoint" in capsys.readouterr().out
+    assert [each.name for each in tmp_path.glob("remote/runs/*/step-*")] == ["step-000000006"]
+
+
+def test_half_a_file_is_neither_left_by_a_push_nor_pulled(own, tmp_path):
+    own.train({})
+    main(["store", "push", str(remote := tmp_path / "remote")])
+    with room_for(10_000), pytest.raises(SystemExit):
+        main(["store", "push", str(remote), "--runs"])
+    assert list(remote.rglob("*.partial")) == []
+    main(["store", "push", str(remote), "--runs"])
+    (next(remote.glob("runs/*/step-*")) / ".killed.partial").touch()
+    own.forget()
+    main(["store", "pull", str(remote), "--runs"])
+    assert (own.saved_steps(), list(own.root.rglob("*.partial"))) == ([6], [])
+
+
+def test_a_mistyped_bucket_is_not_made_and_an_object_is_written_once(own, monkeypatch):
+    class Buckets(MemoryFileSystem):
+        protocol = "s3"
+        mv = None
+
+    files = Buckets()
+    files.mkdir("/bucket")
+    monkeypatch.setattr("fsspec.url_to_fs", lambda url: (files, url.removeprefix("s3:/")))
+    with pytest.raises(SystemExit, match="there is no bucket bukcet"):
+        main(["store", "push", "s3://bukcet/store"])
+    main(["store", "push", "s3://bucket/store"])
+    assert len(files.glob("/bucket/store/*/*.pack")) == 2
 
 
 def test_the_doctor_finds_no_fault_in_a_sound_project_and_gives_each_fault_its_fix(own, monkeypatch, capsys):

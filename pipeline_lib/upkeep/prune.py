@@ -24,14 +24,23 @@ def prune(store: Store, root: Path, delete: bool, runs: bool) -> None:
         say(f"Sparing {', '.join(map(str, used.roots))}, and branches, tags and experiments: {used.versions}")
         for place in used.absent:
             say(f"{place.root} cannot be seen, so all that it may use is kept. If it is gone, delete {place.record}")
-        keys, freed, in_runs = np.sort(np.concatenate([np.empty(0, ENTRY["key"]), *used.keys])), 0, 0
+        keys = np.sort(np.concatenate([np.empty(0, ENTRY["key"]), *used.keys]))
+        # The disk may be full, so all that can just be deleted goes before any pack is written.
+        in_runs = sum(
+            idle.prune(run, name, used, delete and runs) for run, name in run_names(run_folders(store)).items()
+        )
+        freed, shrinking = 0, []
         for shelf in (store.latents, store.text):
-            items, size = _prune_shelf(shelf, keys, delete)
-            say(f"  {shelf.folder.name}: {count(items, 'item')} unused, {gib(size)}")
+            packs, leftovers = list(_to_rewrite(shelf, keys)), list(abandoned(shelf.folder))
+            size = sum(map(size_of, leftovers)) + sum(size_of(pack) - _bytes_of(staying) for pack, staying, _ in packs)
+            say(f"  {shelf.folder.name}: {count(sum(unused for _, _, unused in packs), 'item')} unused, {gib(size)}")
             freed += size
-        for run, name in run_names(run_folders(store)).items():
-            in_runs += idle.prune(run, name, used, delete and runs)
+            shrinking += [(pack, staying) for pack, staying, _ in packs]
+            for path in leftovers if delete else ():
+                remove(path)
         if delete:
+            for pack, staying in sorted(shrinking, key=lambda each: _bytes_of(each[1])):
+                _shrink(pack, staying)
             store.uses.forget_all_but(used.claims)
             for place in used.ended:
                 place.record.unlink()
@@ -40,22 +49,17 @@ def prune(store: Store, root: Path, delete: bool, runs: bool) -> None:
     say(outcome + more * bool(in_runs and not runs))
 
 
-def _prune_shelf(shelf: Shelf, keys: np.ndarray, delete: bool) -> tuple[int, int]:
-    """The items and the bytes. What stays of a pack is in a new one before the old one goes."""
-    items, freed = 0, 0
-    for pack, staying, unused in list(_to_rewrite(shelf, keys)):
-        items, freed = items + unused, freed + size_of(pack) - int(staying["size"].sum()) - staying.nbytes
-        if delete:
-            if len(staying):
-                copy_items(pack, staying, shelf.folder)
-            for path in (pack, *shelf.folder.glob(f"{pack.stem}.*.damaged")):
-                with suppress(PermissionError):  # On Windows, while it is being read. The next pruning takes it.
-                    path.unlink()
-    for path in abandoned(shelf.folder):
-        freed += size_of(path)
-        if delete:
-            remove(path)
-    return items, freed
+def _bytes_of(entries: np.ndarray) -> int:
+    return int(entries["size"].sum()) + entries.nbytes
+
+
+def _shrink(pack: Path, staying: np.ndarray) -> None:
+    """What stays is in a new pack before the old one goes."""
+    if len(staying):
+        copy_items(pack, staying, pack.parent)
+    for path in (pack, *pack.parent.glob(f"{pack.stem}.*.damaged")):
+        with suppress(PermissionError):  # On Windows, while it is being read. The next pruning takes it.
+            path.unlink()
 
 
 def _to_rewrite(shelf: Shelf, keys: np.ndarray) -> Iterator[tuple[Path, np.ndarray, int]]:
