@@ -10,6 +10,7 @@ data:
     caption: null         # its caption, or a list of them
     start: null           # where in the file the clip begins: seconds, or h:mm:ss.s
     end: null             # and where it ends
+  encoding: null          # of captions and manifests that are not Unicode, such as cp932; null assumes cp1252
   default_caption: null   # text for files without a caption; null leaves them out and lists them
   require_captions: false # true makes a file without a caption an error
   trigger: ""             # a word to put before every caption that lacks it

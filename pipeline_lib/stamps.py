@@ -34,7 +34,14 @@ _LATER_FEATURES = {
 
 # The model's weights count through data/model.json, so that moving them reruns nothing.
 STAGE_KEYS = {
-    "scan": ("data.source", "data.repeats", "data.columns", "data.default_caption", "data.require_captions"),
+    "scan": (
+        "data.source",
+        "data.repeats",
+        "data.columns",
+        "data.encoding",
+        "data.default_caption",
+        "data.require_captions",
+    ),
     "curate": ("curate", "data.seed"),
     "plan": ("buckets", "spec"),
     "extract": ("model", "extract", "data.trigger", "data.caption_per_line", "spec", *_GIVEN),

@@ -15,7 +15,7 @@ from pipeline_lib.dataset.curate import curate
 from pipeline_lib.dataset.examine import examine_all
 from pipeline_lib.dataset.scan import scan
 from pipeline_lib.dataset.split import held_out
-from pipeline_lib.dataset.text import decode_caption
+from pipeline_lib.dataset.text import Decoder, clean_caption
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.store import Store
 from pipeline_lib.tables import FILES, read_table, write_table
@@ -105,11 +105,11 @@ def test_a_crashed_worker_costs_one_file(tmp_path):
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
 )
 def test_captions_survive_their_encoding(text, encoding):
-    assert decode_caption(f"{text}\r\n".encode(encoding)) == text.strip()
+    assert clean_caption(Decoder().decode(f"{text}\r\n".encode(encoding), "a.txt")) == text.strip()
 
 
 def test_a_windows_caption_is_read():
-    assert decode_caption("café €5".encode("cp1252")) == "café €5"
+    assert Decoder().decode("café €5".encode("cp1252"), "a.txt") == "café €5"
 
 
 ids = st.lists(st.integers(0, 2**64 - 1), min_size=2, max_size=40, unique=True).map(

@@ -1,6 +1,7 @@
 """Layouts and manifests, as people save them."""
 
 import csv
+import datetime
 import io
 import json
 import shutil
@@ -8,6 +9,7 @@ import socket
 import tarfile
 import tracemalloc
 
+import openpyxl
 import pandas as pd
 import pytest
 from hypothesis import given
@@ -301,13 +303,17 @@ def test_a_webdataset_tar_is_read_in_place_as_far_as_it_is_whole(tmp_path):
         ({"a.csv": "path,text,from,end\nvideos/a.mp4,x,1,2"}, {"start": "form"}, "no column form"),
         ({"a.csv": as_csv(ROWS), "b.csv": as_csv([("videos/a.mp4", "x")])}, {}, "that a.csv does too"),
         ({"a.csv": as_csv([("videos/a.mp4", "captions/a.txt")])}, {}, "the very text"),
-        ({"videos/a.txt": "кошка".encode("cp1251").decode("cp1252")}, {}, "save it as UTF-8"),
+        (
+            {"videos/a.txt": "кошка".encode("cp1251").decode("cp1252")},
+            {},
+            "read as cp1252; if that is wrong, set data.encoding",
+        ),
         ({"videos/a.json": '{"caption": "x",}'}, {}, "gives no caption"),
     ],
 )
 def test_what_may_be_misread_is_pointed_out(folder, files, columns, doubt):
     for name, text in files.items():
-        (folder / name).write_text(text, "cp1252")
+        (folder / name).write_text(text, "cp1252" if name.endswith(".txt") else "utf-8")
     [(_, remark)] = listed(folder, **columns)[1].doubts
     assert doubt in remark
 
@@ -321,9 +327,82 @@ def test_a_listing_of_files_gives_no_captions_and_a_manifest_may_lie_in_a_folder
     assert "with the caption 'A" in dict(notes.manifests)["notes/a.csv"]
 
 
-def test_one_line_in_another_encoding_garbles_no_other(folder):
-    (folder / "a.csv").write_bytes("path,text\nvideos/a.mp4,海边\n".encode("utf-8-sig") + b"videos/b.mp4,caf\xe9")
-    assert listed(folder / "a.csv")[0] == {"videos/a.mp4": ["海边"], "videos/b.mp4": ["café"]}
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("videos/a.txt", "猫が走る"),
+        ("videos/a.json", '{"caption": "猫が走る"}'),
+        ("a.csv", "path,text\nvideos/a.mp4,猫が走る"),
+        ("a.json", '{"videos/a.mp4": "猫が走る"}'),
+        ("a.jsonl", '{"path": "videos/a.mp4", "text": "猫が走る"}'),
+        ("prompts.txt", "猫が走る"),
+    ],
+)
+def test_a_file_that_is_not_unicode_is_listed_and_the_key_reads_it_beside_those_that_are(folder, name, text):
+    (folder / name).write_bytes(text.encode("cp932"))
+    (folder / "videos/b.txt").write_text("海边", "utf-8")
+    if name == "prompts.txt":
+        (folder / "videos.txt").write_text("videos/a.mp4")
+    [(doubted, remark)] = listed(folder)[1].doubts
+    assert doubted == name
+    assert "cp1252" in remark and "data.encoding" in remark
+    table, notes = list_entries(folder, Columns(), [], "cp932")
+    assert (table["captions"].to_pylist()[:2], notes.doubts) == ([["猫が走る"], ["海边"]], [])
+
+
+def test_bytes_that_the_named_encoding_lacks_are_refused_and_not_replaced(folder):
+    (folder / "videos/a.txt").write_bytes(b"caf\xe9")
+    (folder / "a.csv").write_bytes(b"path,text\nvideos/b.mp4,caf\xe9")
+    problem = list_entries(folder, Columns(), [], "cp932")[0]["problem"][0].as_py()
+    assert problem.startswith("its caption a.txt is not valid cp932")
+    with pytest.raises(ReelmillError, match=r"a\.csv is not valid cp932.*data\.encoding"):
+        list_entries(folder / "a.csv", Columns(), [], "cp932")
+
+
+def test_a_long_manifest_whose_first_accent_comes_late_is_read_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr("pipeline_lib.dataset.text._BLOCK_BYTES", 7)
+    for encoding in ("cp1252", "utf-8-sig", "utf-16"):
+        (tmp_path / "a.csv").write_text("path,text\n" + "a.mp4,x\n" * 9 + "b.mp4,café", encoding)
+        assert list(read_manifest(tmp_path / "a.csv", Columns()))[9:] == [Row("b.mp4", ["café"])]
+
+
+def test_a_manifest_in_utf_16_that_is_cut_short_is_refused(tmp_path):
+    for name, text in {"a.csv": "path,text\na.mp4,x", "a.jsonl": '{"path": "a.mp4"}', "a.json": "[]"}.items():
+        (tmp_path / name).write_bytes(text.encode("utf-16")[:-1])
+        with pytest.raises(ReelmillError, match="utf-16"):
+            list(read_manifest(tmp_path / name, Columns()))
+
+
+@pytest.mark.parametrize("name", ["shift-jos", "hex", "a\0"])
+def test_an_unknown_encoding_is_refused(name):
+    with pytest.raises(ValueError, match="such as cp932"):
+        Data(encoding=name)
+
+
+def test_every_sheet_of_a_workbook_that_names_files_is_read(folder):
+    with pd.ExcelWriter(folder / "a.xlsx") as workbook:
+        pd.DataFrame({"to do": ["shoot more"]}).to_excel(workbook, sheet_name="notes", index=False)
+        pd.DataFrame().to_excel(workbook, sheet_name="empty")
+        for sheet, rows in {"first": ROWS[:1], "rest": ROWS[1:]}.items():
+            table = pd.DataFrame(rows, columns=["Video", "Caption"])
+            table.to_excel(workbook, sheet_name=sheet, index=False, startrow=2, startcol=1)
+    assert listed(folder)[0] == listed(folder / "a.xlsx")[0] == CAPTIONS
+
+
+def test_a_workbooks_numbers_and_times_are_read_as_they_are_shown(tmp_path):
+    workbook = openpyxl.Workbook()
+    for row in [
+        ("path", "text", "start", "end"),
+        ("a.mp4", 1984, 1.5, datetime.time(0, 1, 15, 500_000)),
+        ("b.mp4", "two\nlines; here", None, None),
+        ("c.mp4", "x", "soon", None),
+    ]:
+        workbook.active.append(row)
+    workbook.save(tmp_path / "a.xlsx")
+    rows = read_manifest(tmp_path / "a.xlsx", Columns())
+    assert [next(rows), next(rows)] == [Row("a.mp4", ["1984"], 1.5, 75.5), Row("b.mp4", ["two\nlines; here"])]
+    with pytest.raises(ReelmillError, match=r"sheet 'Sheet', line \d: 'soon' is not a time"):
+        next(rows)
 
 
 def test_times_are_kept_by_name_and_may_be_missing_or_in_a_spreadsheets_notation(tmp_path):

@@ -39,6 +39,14 @@ def _host(text: str) -> str:
     return text
 
 
+def _encoding(name: str) -> str:
+    try:
+        b"    ".decode(name, errors="ignore")
+    except (LookupError, ValueError) as error:
+        raise ValueError("should be an encoding that Python knows, such as cp932, gbk or cp1251") from error
+    return name
+
+
 def _no_url(text: str) -> str:
     if re.match(r"[\w+]{2,}://", text):
         raise ValueError(
@@ -106,6 +114,7 @@ class Data(Section):
         list[Annotated[int, Field(ge=1, le=10_000), _NUMBER]], Field(min_length=1), BeforeValidator(_as_numbers)
     ] = [1]
     columns: Columns = Columns()
+    encoding: Annotated[str, AfterValidator(_encoding)] | None = None
     default_caption: str | None = None
     require_captions: bool = False
     trigger: str = ""

@@ -18,7 +18,7 @@ from pipeline_lib.dataset.discover import Found, discover
 from pipeline_lib.dataset.manifests.columns import NotAManifest, Row, caption_of
 from pipeline_lib.dataset.manifests.formats import parse_json, read_manifest
 from pipeline_lib.dataset.manifests.paths import Resolver
-from pipeline_lib.dataset.text import decode_caption, looks_garbled
+from pipeline_lib.dataset.text import Decoder, Undecodable, clean_caption
 from pipeline_lib.errors import ReelmillError, first_line
 
 _SCHEMA = pa.schema(
@@ -45,7 +45,9 @@ def folder_of(source: Path) -> Path:
     return source.parent if source.is_file() else source
 
 
-def list_entries(source: Path, columns: Columns, skip: Collection[Path]) -> tuple[pa.Table, Notes]:
+def list_entries(
+    source: Path, columns: Columns, skip: Collection[Path], encoding: str | None = None
+) -> tuple[pa.Table, Notes]:
     """A row for each file or part of one, sorted: `path`, `start`, `end`, `captions` and any `problem`."""
     folder, found = folder_of(source), Found()
     is_manifest = source.is_file() and source.suffix.lower() != ".tar"
@@ -53,7 +55,7 @@ def list_entries(source: Path, columns: Columns, skip: Collection[Path]) -> tupl
         found = discover(source, skip)
     elif not is_manifest:
         found.add_archive(folder, source.name)
-    lister = _Lister(folder, columns, found)
+    lister = _Lister(folder, columns, found, Decoder(encoding))
     for name in [source.name] if is_manifest else found.manifests:
         try:
             lister.add_manifest(name, named=is_manifest)
@@ -70,7 +72,8 @@ def list_entries(source: Path, columns: Columns, skip: Collection[Path]) -> tupl
 
 
 class _Lister:
-    def __init__(self, folder: Path, columns: Columns, found: Found) -> None:
+    def __init__(self, folder: Path, columns: Columns, found: Found, decoder: Decoder) -> None:
+        self._decoder = decoder
         self._folder, self._columns, self._found, self._resolver = folder, columns, found, Resolver(folder)
         self._prefix = posixpath.join(folder, "")
         self._rows: list[tuple[object, ...]] = []
@@ -84,7 +87,7 @@ class _Lister:
         """One that the user `named` goes before sidecars; one that was found gives way to them."""
         base, rows, captioned, example = posixpath.dirname(name), 0, 0, ""
         doubts: dict[str, None] = {}
-        for rows, row in enumerate(read_manifest(self._folder / name, self._columns), 1):
+        for rows, row in enumerate(read_manifest(self._folder / name, self._columns, self._decoder), 1):
             if row.captions and row.media.endswith(row.captions[0]) and "." in row.captions[0]:
                 row = row._replace(captions=[])  # A column of names, as in a listing of files.
             captioned += bool(row.captions)
@@ -111,6 +114,9 @@ class _Lister:
         for name in sorted(self._unlisted, key=lambda name: name not in self._found.sidecars):
             captions, problem = self._read_sidecar(self._found.sidecars.get(name))
             self._add(name, Row(name, captions or self._live.get(name.rpartition(".")[0], [])), problem)
+        for name, encoding in self._decoder.assumed.items():
+            remark = f"it is not Unicode, and was read as {encoding}; if that is wrong, set data.encoding"
+            self.notes.doubts.append((Path(name).as_posix().removeprefix(self._folder.as_posix() + "/"), remark))
         self.notes.doubts.sort()
         for name in self._resolver.ambiguous:
             self._add(name, Row(name, []), "rows with different paths end in this name; make their paths relative")
@@ -143,11 +149,7 @@ class _Lister:
         if self._live and self._live.get(stem := name.rpartition(".")[0]) == []:
             self._live[stem] = row.captions
         for caption in row.captions or [""]:
-            if looks_garbled(caption):
-                self.notes.doubts.append(
-                    (name, f"its caption reads {caption[:30]!r}; if that is wrong, save it as UTF-8")
-                )
-            elif caption.endswith(".txt") and " " not in caption:
+            if caption.endswith(".txt") and " " not in caption:
                 self.notes.doubts.append((name, f"its caption is the very text {caption[-40:]!r}, not that file's"))
             if len(caption) > limits.CAPTION_BYTES:
                 caption, problem = "", f"its caption is over {limits.CAPTION_BYTES:,} characters; shorten it"
@@ -194,7 +196,12 @@ class _Lister:
                 raw += file.read(most) if len(raw) == 4096 else b""
         except OSError as error:
             return [], f"its caption {shown} cannot be read ({error.strerror})"
-        text = decode_caption(raw)
+        if len(raw) > most and not is_json:
+            return [], f"its caption {shown} is over 1 MiB; shorten it"
+        try:
+            text = clean_caption(self._decoder.decode(raw, name))
+        except Undecodable as error:
+            return [], f"its caption {shown} {error}"
         if is_json:
             try:
                 record = parse_json(text)
@@ -204,8 +211,6 @@ class _Lister:
             except (ValueError, RecursionError) as error:
                 self.notes.doubts.append((name, f"it gives no caption: {first_line(error)}"))
                 return [], ""
-        if len(raw) > most:
-            return [], f"its caption {shown} is over 1 MiB; shorten it"
         return (
             ([], f"its caption {shown} is not plain text; save it as UTF-8")
             if "\0" in text or text.startswith("{\\rtf")

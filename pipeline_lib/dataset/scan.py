@@ -62,7 +62,7 @@ def scan_sources(
     tables, read = [], 0
     notes: dict[str, list[dict[str, str]]] = {name: [] for name in asdict(Notes())}
     for (source, place), repeats in zip(sources.items(), data.repeats * len(sources), strict=False):
-        entries, noted = list_entries(place, data.columns, skip)
+        entries, noted = list_entries(place, data.columns, skip, data.encoding)
         for name, found in vars(noted).items():
             notes[name] += [{"source": source, "path": as_text(path), "reason": as_text(why)} for path, why in found]
         sound = pc.equal(entries["problem"], "")

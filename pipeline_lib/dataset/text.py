@@ -1,43 +1,55 @@
-"""Text as people save it: UTF-16 if it has that mark, else UTF-8, else Windows' cp1252."""
+"""Captions and manifests, from bytes to text."""
 
 import codecs
-import re
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TextIO
 
-_UTF16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-_NOT_UTF8 = re.compile("[\udc80-\udcff]")
-_GARBLED = re.compile("[\xa1-\xff]{4}")
+import ftfy
+
+from pipeline_lib import limits
+
+_BLOCK_BYTES = 2**22
 
 
-def decode_caption(raw: bytes) -> str:
-    if raw.startswith(_UTF16):
-        return clean_caption(raw.decode("utf-16", errors="replace"))
-    return clean_caption(mended(raw.removeprefix(codecs.BOM_UTF8).decode(errors="surrogateescape")))
+class Undecodable(Exception):
+    """With the cause and the fix, as the end of a sentence about the file."""
+
+
+@dataclass
+class Decoder:
+    encoding: str | None = None  # data.encoding
+    assumed: dict[str, str] = field(default_factory=dict)  # each file that is not Unicode -> what it was read as
+
+    def decode(self, raw: bytes, name: str) -> str:
+        return self._read(raw, name)[0]
+
+    def open(self, path: Path) -> TextIO:
+        """With its line ends as they are. A manifest may be huge, so it is judged in blocks of whole lines."""
+        with path.open("rb") as file:
+            start = file.read(3)
+            file.seek(0)
+            encoding = "utf-16" if ftfy.guess_bytes(start[:2])[1] == "utf-16" else "utf-8"
+            while encoding.startswith("utf-8") and (block := file.read(_BLOCK_BYTES)):
+                _, encoding = self._read(block + file.readline(limits.ROW_CHARACTERS), str(path))
+        text = path.open(encoding="utf-8" if encoding.startswith("utf-8") else encoding, newline="")
+        text.seek(len(start) if start == codecs.BOM_UTF8 else 0)
+        return text
+
+    def _read(self, raw: bytes, name: str) -> tuple[str, str]:
+        raw = raw.removeprefix(codecs.BOM_UTF8)
+        try:
+            text, guessed = ftfy.guess_bytes(raw)
+            if guessed.startswith("utf"):
+                return text, guessed
+            if self.encoding:
+                return raw.decode(self.encoding), self.encoding
+        except UnicodeDecodeError as error:
+            cause = f"is not valid {error.encoding}"
+            raise Undecodable(f"{cause}; save it as UTF-8, or correct data.encoding") from error
+        self.assumed[name] = codecs.lookup(guessed.removeprefix("sloppy-")).name
+        return text, guessed
 
 
 def clean_caption(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n").strip()
-
-
-def open_text(path: Path) -> TextIO:
-    """With its line ends as they are. What is read from it must be `mended`."""
-    with path.open("rb") as file:
-        if file.read(2) in _UTF16:
-            return path.open(encoding="utf-16", errors="replace", newline="")
-    return path.open(encoding="utf-8-sig", errors="surrogateescape", newline="")
-
-
-def mended(text: str) -> str:
-    """Lines that were not UTF-8 are read again as cp1252. One by one, as a file may be pasted together from both."""
-    if text.isascii() or not _NOT_UTF8.search(text):
-        return text
-    return "\n".join(
-        line.encode(errors="surrogateescape").decode("cp1252", errors="replace") if _NOT_UTF8.search(line) else line
-        for line in text.split("\n")
-    )
-
-
-def looks_garbled(text: str) -> bool:
-    """As Russian or Chinese in an older encoding does, once it is read as cp1252."""
-    return not text.isascii() and _GARBLED.search(text) is not None

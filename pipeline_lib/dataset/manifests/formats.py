@@ -1,8 +1,11 @@
-"""The rows of a CSV, JSON, JSON Lines or Parquet file, or of videos.txt with prompts.txt."""
+"""The rows of a CSV, JSON, JSON Lines, Parquet or Excel file, or of videos.txt with prompts.txt."""
 
 import csv
+import io
 import json
 import re
+import warnings
+import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,6 +13,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -27,7 +31,7 @@ from pipeline_lib.dataset.manifests.columns import (
     printed_list,
     texts,
 )
-from pipeline_lib.dataset.text import mended, open_text
+from pipeline_lib.dataset.text import Decoder, Undecodable
 from pipeline_lib.errors import ReelmillError, first_line
 from pipeline_lib.tables import is_own_table
 
@@ -40,16 +44,25 @@ _MEDIA_NAME = re.compile(
 )
 
 
-def read_manifest(path: Path, chosen: Columns) -> Iterator[Row]:
+def read_manifest(path: Path, chosen: Columns, decoder: Decoder | None = None) -> Iterator[Row]:
     """Raises `NotAManifest` before the first row, or `ReelmillError` at a row that cannot be read for certain."""
-    suffix = path.suffix.lower()
+    suffix, decoder = path.suffix.lower(), decoder or Decoder()
     if path.name.lower() == VIDEO_LIST:
-        return _two_lists(path)
-    if suffix in (".xlsx", ".xls", ".ods", ".numbers"):
-        raise NotAManifest("spreadsheets are not read. Save it as CSV")
-    return {".parquet": _parquet, ".json": _json, ".jsonl": _json_lines, ".ndjson": _json_lines}.get(suffix, _csv)(
-        path, chosen
-    )
+        return _two_lists(path, decoder)
+    if suffix in (".xls", ".ods", ".numbers"):
+        raise NotAManifest("this kind of spreadsheet is not read. Save it as CSV or .xlsx")
+    if suffix == ".xlsx":
+        return _workbook(path, chosen)
+    if suffix == ".parquet":
+        return _parquet(path, chosen)
+    return {".json": _json, ".jsonl": _json_lines, ".ndjson": _json_lines}.get(suffix, _csv)(path, chosen, decoder)
+
+
+def _open(path: Path, decoder: Decoder) -> TextIO:
+    try:
+        return decoder.open(path)
+    except Undecodable as error:
+        raise NotAManifest(f"{path.name} {error}") from error
 
 
 @contextmanager
@@ -67,7 +80,15 @@ def _blaming(path: Path, place: list[str]) -> Iterator[None]:
 
 
 def _lines(file: TextIO, path: Path) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(limits.ROW_CHARACTERS + 1), ""), 1):
+    def next_line() -> str:
+        try:
+            return file.readline(limits.ROW_CHARACTERS + 1)
+        except UnicodeError as error:
+            raise ReelmillError(
+                f"{path} is not all {file.encoding}. Save it as UTF-8, or set data.encoding."
+            ) from error
+
+    for number, line in enumerate(iter(next_line, ""), 1):
         if len(line) > limits.ROW_CHARACTERS or "\0" in line:
             cause = (
                 "is not plain text. Save it as UTF-8"
@@ -79,13 +100,40 @@ def _lines(file: TextIO, path: Path) -> Iterator[str]:
                 if number == 1
                 else ReelmillError(f"{path}, line {number} {cause}.")
             )
-        yield mended(line)
+        yield line
 
 
-def _csv(path: Path, chosen: Columns) -> Iterator[Row]:
+def _csv(path: Path, chosen: Columns, decoder: Decoder) -> Iterator[Row]:
+    with _open(path, decoder) as file:
+        yield from _table(path, _lines(file, path), chosen, "line")
+
+
+def _workbook(path: Path, chosen: Columns) -> Iterator[Row]:
+    """Every sheet that has a column of files."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if sum(each.file_size for each in archive.infolist()) > limits.JSON_BYTES:
+                raise ValueError(f"it unpacks to over {limits.JSON_BYTES:,} bytes")
+        with warnings.catch_warnings(action="ignore"):  # of styles
+            sheets = pd.read_excel(path, None, header=None, dtype=object, na_filter=False, engine="openpyxl")
+    except MemoryError:
+        raise
+    except Exception as error:  # A damaged workbook can make its reader raise anything.
+        raise NotAManifest(f"it cannot be read as a workbook ({first_line(error)}). Save it as CSV") from error
+    refusals = []
+    for name, sheet in sheets.items():
+        lines = io.StringIO(sheet.to_csv(header=False, index=False, quoting=csv.QUOTE_ALL), newline="")
+        try:
+            yield from _table(path, lines, chosen, f"sheet {name!r}, line")
+        except NotAManifest as refusal:
+            refusals.append(refusal)
+    if len(refusals) == len(sheets):
+        raise refusals[0]
+
+
+def _table(path: Path, lines: Iterator[str], chosen: Columns, unit: str) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), limits.ROW_CHARACTERS))
-    with open_text(path) as file, _blaming(path, place := ["line 1"]):
-        lines = _lines(file, path)
+    with _blaming(path, place := [f"{unit} 1"]):
         skipped, delimiter, header, rest = _find_header(lines, chosen)
         layout, reader = (
             Layout.of(header, chosen),
@@ -93,7 +141,7 @@ def _csv(path: Path, chosen: Columns) -> Iterator[Row]:
         )
         assert layout
         width = max(number for number, name in enumerate(header, 1) if name.strip())
-        place[0] = f"line {skipped + 1}"
+        place[0] = f"{unit} {skipped + 1}"
         for cells in reader:
             if any(map(str.strip, cells[width:])):
                 raise ValueError(
@@ -101,7 +149,7 @@ def _csv(path: Path, chosen: Columns) -> Iterator[Row]:
                 )
             if any(map(str.strip, cells)) and cells != header:
                 yield from layout.rows(list(map(printed_list, cells)), decimal_comma=delimiter == ";")
-            place[0] = f"line {skipped + reader.line_num + 1}"
+            place[0] = f"{unit} {skipped + reader.line_num + 1}"
 
 
 def _find_header(lines: Iterator[str], chosen: Columns) -> tuple[int, str, list[str], list[str]]:
@@ -173,16 +221,17 @@ class _Object(dict[str, Any]):
 parse_json = json.JSONDecoder(parse_int=str, parse_float=str, object_pairs_hook=_Object.of, strict=False).decode
 
 
-def _json(path: Path, chosen: Columns) -> Iterator[Row]:
+def _json(path: Path, chosen: Columns, decoder: Decoder) -> Iterator[Row]:
     if path.stat().st_size > limits.JSON_BYTES:
         raise NotAManifest(f"it is over {limits.JSON_BYTES:,} bytes. Save it as JSON Lines or Parquet")
-    with open_text(path) as file:
-        try:
-            content = parse_json(mended(file.read()))
-        except (ValueError, RecursionError) as error:
-            if not str(error).startswith("Extra data"):
-                raise NotAManifest(f"it is not valid JSON ({first_line(error)}). Correct it there") from error
-            return _json_lines(path, chosen)
+    try:
+        content = parse_json(decoder.decode(path.read_bytes(), str(path)))
+    except Undecodable as error:
+        raise NotAManifest(f"it {error}") from error
+    except (ValueError, RecursionError) as error:
+        if not str(error).startswith("Extra data"):
+            raise NotAManifest(f"it is not valid JSON ({first_line(error)}). Correct it there") from error
+        return _json_lines(path, chosen, decoder)
     if isinstance(content, dict):
         pairs = content.pairs if isinstance(content, _Object) else list(content.items())
         lists = [value for _, value in pairs if isinstance(value, list) and value and isinstance(value[0], dict)]
@@ -220,7 +269,7 @@ def _by_name(path: Path, pairs: Iterable[tuple[str, Any]], chosen: Columns) -> I
                     yield from layout.rows([name, *part.values()])
 
 
-def _json_lines(path: Path, chosen: Columns) -> Iterator[Row]:
+def _json_lines(path: Path, chosen: Columns, decoder: Decoder) -> Iterator[Row]:
     def records(file: TextIO) -> Iterator[tuple[str, Any]]:
         started = False
         for number, line in enumerate(_lines(file, path), 1):
@@ -231,7 +280,7 @@ def _json_lines(path: Path, chosen: Columns) -> Iterator[Row]:
                 raise (ReelmillError(f"{path}, {cause}.") if started else NotAManifest(cause)) from error
             started |= bool(line.strip())
 
-    with open_text(path) as file:
+    with _open(path, decoder) as file:
         yield from _records(path, records(file), chosen)
 
 
@@ -252,12 +301,12 @@ def _records(path: Path, records: Iterable[tuple[str, Any]], chosen: Columns) ->
                 yield Row("", caption_of(record, chosen) if names else [])
 
 
-def _two_lists(path: Path) -> Iterator[Row]:
+def _two_lists(path: Path, decoder: Decoder) -> Iterator[Row]:
     """CogVideoX's layout."""
     prompts = [each for each in sorted(path.parent.iterdir()) if each.name.lower() in PROMPT_LISTS]
     if not prompts:
         raise NotAManifest(f"there is no {PROMPT_LISTS[0]} beside it. Write one, with a caption on each line")
-    with open_text(path) as first, open_text(prompts[-1]) as second:
+    with _open(path, decoder) as first, _open(prompts[-1], decoder) as second:
         names, captions = (
             [line.strip() for line in _lines(file, each)] for file, each in ((first, path), (second, prompts[-1]))
         )
