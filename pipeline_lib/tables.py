@@ -23,6 +23,7 @@ _ORIGIN = {"source": _TEXT, "path": _TEXT, "sha256": _TEXT}
 _VERDICT = {"status": _TEXT, "reason": _TEXT}
 _CAPTIONS = {"captions": pa.list_(_TEXT)}
 _PICTURE = {"is_image": pa.bool_(), "width": _INT, "height": _INT, "frames": _INT}
+_READING = {"period": _FLOAT, "corrections": _TEXT}  # see `MediaInfo`
 _CROP = dict.fromkeys(CROP_COLUMNS, pa.int32())  # black bars, in displayed pixels
 SCORES = ("motion", "sharpness", "highlights", "shadows")
 _SAMPLE = {
@@ -44,6 +45,8 @@ _SAMPLE = {
     "keep_prob": _FLOAT,
     "crop_loss": _FLOAT,  # share of the picture that the bucket's shape removes
     **_CROP,
+    "until": _FLOAT,  # see `Window`
+    "corrections": _TEXT,
 }
 
 # A file has one row, or one for each part of it that a manifest names.
@@ -57,6 +60,7 @@ FILES = pa.schema(
         "start": _FLOAT,
         "end": _FLOAT,
         "repeats": _INT,
+        **_READING,
     }
 )
 CLIPS = pa.schema(
@@ -74,18 +78,22 @@ CLIPS = pa.schema(
         **_CROP,
         **dict.fromkeys(SCORES, _FLOAT),
         "duplicate_of": _TEXT,
+        **_READING,
     }
 )
 SAMPLES = pa.schema(_SAMPLE)
 LATENTS = pa.schema({**_SAMPLE, "latent_key": _TEXT, "text_keys": pa.list_(_TEXT), **_VERDICT})
 
 
-# What each column that format 1 lacked is for a whole, uncropped file.
+# What each column that earlier tables lack is for a whole, uncropped file.
 _ADDED: dict[str, Any] = {
     **dict.fromkeys(("clip_id", "first_frame", *CROP_COLUMNS), 0),
     **dict.fromkeys(("start", "end", *SCORES), math.nan),
     "repeats": 1,
     "duplicate_of": "",
+    "period": 0.0,
+    "corrections": "",
+    "until": math.inf,
 }
 
 

@@ -29,6 +29,7 @@ gc.set_threshold(50_000)  # as in a stage
 # Whole files, by what follows `test_`. docs/testing.md describes the tiers.
 _QUICK = {
     "bounds",
+    "cadence",
     "config",
     "dataset",
     "gpus",

@@ -5,8 +5,6 @@ import time
 
 import av
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
 from pipeline_lib import isolation
@@ -16,7 +14,7 @@ from pipeline_lib.dataset.scan import scan_sources
 from pipeline_lib.errors import ReelmillError, explain_os_error
 from pipeline_lib.extraction import decode
 from pipeline_lib.fileio import write_text
-from pipeline_lib.hashing import digest, file_sha256
+from pipeline_lib.hashing import digest
 from pipeline_lib.media import probe
 from pipeline_lib.store import Store
 from pipeline_lib.store.file_cache import FileCache
@@ -102,20 +100,6 @@ def test_no_flipped_bit_in_the_probes_is_believed(tmp_path):
         assert len(probes._read(cache)) == 0
     assert scanned(project).equals(expected)
     assert [len(probes._read(each)) for each in cache.parent.iterdir()] == [2]
-
-
-def test_probes_without_a_checksum_are_taken_over_but_for_their_rejections(tmp_path, capsys):
-    footage(tmp_path, ["a", "b"])
-    expected = scanned(project := load_project(tmp_path))
-    [cache] = tmp_path.glob("data/store/files/probes-*/*.parquet")
-    rows = [row | {"lost": False} for row in pq.read_table(cache).to_pylist()]
-    rows[0]["reason"] = "its video is damaged (Cannot allocate memory); re-encode or replace it"
-    pq.write_table(pa.Table.from_pylist(rows), cache.with_name(f"{'0' * 32}.1.parquet"))
-    cache.unlink()
-    assert scanned(project).equals(expected)
-    assert "(1 read" in capsys.readouterr().out
-    [checked] = cache.parent.iterdir()
-    assert checked.name.startswith(file_sha256(checked))
 
 
 def test_no_flipped_bit_in_the_hashes_of_weights_is_believed(tmp_path):

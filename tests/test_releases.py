@@ -65,7 +65,8 @@ def test_its_stages_run_its_project_to_the_end_and_encode_nothing(release, tmp_p
     assert_same_run(tmp_path / "expected/adamw", workspace.root / "outputs/train", TOLERANCES["adamw"])
     for name, before in tables.items():
         after = read_table(workspace.root / f"data/{name}.parquet", TABLES[name])
-        assert after.to_json() == before.to_json()
+        stored = [column for column in before if column != "period"]  # which only a new scan can know
+        assert after[stored].to_json() == before[stored].to_json()
 
 
 @pytest.mark.parametrize(("release", "run"), each_of("runs"))

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pipeline_lib.cadence import TIME_SLACK_S
 from pipeline_lib.config.schema import Curate
 from pipeline_lib.dataset.duplicates import fingerprint
 from pipeline_lib.dataset.measures import LONGEST_SIDE, Measures
 from pipeline_lib.window import NO_CROP
 
-_TIME_SLACK_S = 0.00101  # as in reading frames
 _STRAIGHT = 0.5  # the share of a line that must be lit, in some frame, for the black beside it to be a bar
 _PIXEL_SLACK = 0.25
 _LEAST_LEFT = 0.2  # of each side; a cinema film in a phone's frame has 0.23
@@ -40,8 +40,8 @@ def clips_of(file: Any, measures: Measures, settings: Curate) -> Iterator[tuple[
     if not len(frames):
         yield Clip(file.start, file.end, 0, file.frames, damaged), None
         return
-    first = max(0, int(np.searchsorted(frames["time"], file.start + _TIME_SLACK_S, "right")) - 1)
-    stop = max(first + 1, int(np.searchsorted(frames["time"], file.end - _TIME_SLACK_S)))
+    first = max(0, int(np.searchsorted(frames["time"], file.start + TIME_SLACK_S, "right")) - 1)
+    stop = max(first + 1, int(np.searchsorted(frames["time"], file.end - TIME_SLACK_S)))
     part = frames[first:stop]
     begins = part["decodes"][1:] != part["decodes"][:-1]
     if settings.split_scenes:
@@ -58,7 +58,7 @@ def clips_of(file: Any, measures: Measures, settings: Curate) -> Iterator[tuple[
         # A dark scene may not show the bars that the rest of its film does.
         top, bottom, left, right = np.maximum(_bars(own, file, settings), usual_crop).tolist()
         clip = Clip(start_s, end_s, begin, len(own), "", top, bottom, left, right, *_scores(own, begin))
-        is_sliver = len(bounds) > 2 and end_s - start_s < settings.min_seconds - _TIME_SLACK_S
+        is_sliver = len(bounds) > 2 and end_s - start_s < settings.min_seconds - TIME_SLACK_S
         reason = "too short between cuts (curate.min_seconds)" if is_sliver else _verdict(clip, settings)
         yield clip._replace(reason=reason), None if reason else fingerprint(own, start_s, end_s)
 

@@ -55,11 +55,11 @@ def _cut(files: pd.DataFrame, settings: Curate, measurer: Measurer) -> tuple[pd.
     with progress("curate", len(files), shown=len(files) > 5000) as bar:
         for first in range(0, len(files), _FILES_AT_ONCE):
             rows = []
-            for file in files[["sha256", "start", "end", "frames", "height", "width"]][
+            for file in files[["sha256", "start", "end", "frames", "height", "width", "corrections"]][
                 first : first + _FILES_AT_ONCE
             ].itertuples():
                 if sha256 != file.sha256:
-                    sha256, measures = file.sha256, measurer.read(files, file.sha256)
+                    sha256, measures = file.sha256, measurer.read(files, file.sha256, file.corrections)
                 for clip, fingerprint in clips_of(file, measures, settings):
                     rows.append((file.Index, *clip))
                     prints += b"" if fingerprint is None else fingerprint.tobytes()

@@ -27,7 +27,7 @@ _ROUNDING = 1 / 3  # what rounding to whole levels adds to the squared steps
 _TAIL = 0.001  # the share of the picture that is its highlights, or its shadows
 
 
-def measure_scanned(job: tuple[Scanned, int]) -> Measures:
+def measure_scanned(job: tuple[Scanned, int, str]) -> Measures:
     file, before = job[0], source_signature(job[0].path)
     try:
         measures = measure(file.path)

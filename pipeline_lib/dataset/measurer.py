@@ -22,8 +22,8 @@ from pipeline_lib.store.shelf import LostItem
 
 _FILES_AT_ONCE = 2**16
 
-Job = tuple[Scanned, int]
-"""A file, and the pixels of all its frames."""
+Job = tuple[Scanned, int, str]
+"""A file, the pixels of all its frames, and the key of its measures."""
 
 
 @dataclass(frozen=True)
@@ -45,23 +45,24 @@ class Measurer:
             self._measure_all(missing := self._missing(files))
         return len(missing)
 
-    def read(self, files: pd.DataFrame, sha256: str) -> Measures:
+    def read(self, files: pd.DataFrame, sha256: str, corrections: str) -> Measures:
+        key = _key(sha256, corrections)
         try:
-            return Measures.from_bytes(self.store.measures.read(_key(sha256)))
+            return Measures.from_bytes(self.store.measures.read(key))
         except LostItem:
             self.store.measures.refresh()
             self.prepare(files)
-            return Measures.from_bytes(self.store.measures.read(_key(sha256)))
+            return Measures.from_bytes(self.store.measures.read(key))
 
     def _missing(self, files: pd.DataFrame) -> pd.DataFrame:
-        present, failed = self.store.measures.lookup([_key(each) for each in files["sha256"]])
-        failed[failed] = [not self.retry and self._is_to_blame(sha256) for sha256 in files["sha256"][failed]]
+        present, failed = self.store.measures.lookup(_keys(files))
+        failed[failed] = [not self.retry and self._is_to_blame(key) for key in _keys(files[failed])]
         return files[~(present | failed)]
 
-    def _is_to_blame(self, sha256: str) -> bool:
+    def _is_to_blame(self, key: str) -> bool:
         """For its stored failure."""
         try:
-            return not is_passing(Measures.from_bytes(self.store.measures.read(_key(sha256))).problem)
+            return not is_passing(Measures.from_bytes(self.store.measures.read(key)).problem)
         except LostItem:
             return False
 
@@ -72,7 +73,7 @@ class Measurer:
                 for first in range(0, len(rows), _FILES_AT_ONCE):
                     some = rows[first : first + _FILES_AT_ONCE]
                     pixels = (some["frames"] * some["height"] * some["width"]).tolist()
-                    yield from zip(probes.scanned(some["path"], some["sha256"]), pixels, strict=True)
+                    yield from zip(probes.scanned(some["path"], some["sha256"]), pixels, _keys(some), strict=True)
 
         if not len(files):
             return
@@ -84,17 +85,21 @@ class Measurer:
             progress("measure", total, counted=False) as bar,
             closing(isolated(measure_scanned, jobs(), _seconds, workers, ahead=16 * workers)) as results,
         ):
-            for (file, pixels), result in results:
+            for (file, pixels, key), result in results:
                 if isinstance(result, Lost):
                     file.confirm(source_signature(file.path), decoded=False)
                     result = Measures(np.zeros(0, FRAME), result.reason)
-                writer.add(_key(file.sha256), result.to_bytes(), failed=bool(result.problem))
+                writer.add(key, result.to_bytes(), failed=bool(result.problem))
                 bar.update(pixels)
         self.store.measures.refresh()
 
 
-def _key(sha256: str) -> str:
-    return digest("measures", RECIPE, sha256)
+def _key(sha256: str, corrections: str) -> str:
+    return digest("measures", RECIPE, sha256, *filter(None, [corrections]))
+
+
+def _keys(files: pd.DataFrame) -> list[str]:
+    return list(map(_key, files["sha256"].tolist(), files["corrections"].tolist()))
 
 
 def _seconds(job: Job) -> float:

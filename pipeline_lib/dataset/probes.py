@@ -23,9 +23,18 @@ from pipeline_lib.hashing import file_sha256, stat_signature
 from pipeline_lib.store import Store
 
 _SUFFIX = ".2.parquet"  # after the content's SHA-256. Raise the number when probing would give other answers.
-_UNCHECKED_SUFFIX = ".1.parquet"  # These are taken over once, which spares an upgrade the hashing of all footage.
 _SAVE_EVERY_S = 60
-UNKNOWN = {"sha256": "", "reason": "", "is_image": False, "width": 0, "height": 0, "frames": 0, "duration": 0.0}
+UNKNOWN = {
+    "sha256": "",
+    "reason": "",
+    "is_image": False,
+    "width": 0,
+    "height": 0,
+    "frames": 0,
+    "duration": 0.0,
+    "period": 0.0,
+    "corrections": "",
+}
 _SCHEMA = pa.Table.from_pylist([{"key": "", **UNKNOWN}]).schema
 _NOT_A_FILE = "it is a folder, a broken link or not a regular file"
 
@@ -33,7 +42,7 @@ _NOT_A_FILE = "it is a folder, a broken link or not a regular file"
 class Probes:
     def __init__(self, store: Store, source: Path) -> None:
         self._place, self._folder = store.probes(source), folder_of(source)
-        self._files = sorted(path for end in (_SUFFIX, _UNCHECKED_SUFFIX) for path in self._place.glob(f"[!.]*{end}"))
+        self._files = sorted(self._place.glob("[!.]*.parquet"))
         self._known = pa.concat_tables([_SCHEMA.empty_table(), *map(_read, self._files)])
 
     def learn(self, names: pa.Array, workers: int, retry: bool) -> tuple[pa.Table, int]:
@@ -53,8 +62,7 @@ class Probes:
         places = pc.index_in(keys, every["key"].combine_chunks())
         used = places.unique().to_numpy()
         used = np.sort(used[used < len(self._known)])
-        is_tidy = len(self._files) <= 1 and all(path.name.endswith(_SUFFIX) for path in self._files)
-        if not (is_tidy and held == len(self._known) == len(used)):
+        if len(self._files) > 1 or not held == len(self._known) == len(used):
             older, self._files = self._files, []
             self._save(self._known.take(used))
             for path in set(older) - set(self._files):
@@ -131,16 +139,11 @@ class Probes:
 
 
 def _read(path: Path) -> pa.Table:
-    """Without rows if it is damaged."""
-    is_checked = path.name.endswith(_SUFFIX)
-    with suppress(OSError, ValueError, KeyError, pa.ArrowException):
-        if not is_checked or path.name == file_sha256(path) + _SUFFIX:
+    """Without rows if it is damaged, or is an earlier release's."""
+    with suppress(OSError, ValueError, pa.ArrowException):
+        if path.name == file_sha256(path) + _SUFFIX:
             with pq.ParquetFile(path) as file:
-                table = file.read(_SCHEMA.names, use_threads=False).cast(_SCHEMA)
-            if is_checked:
-                return table
-            table.validate(full=True)
-            return table.filter(pc.equal(table["reason"], ""))  # A rejection there may have been the machine's fault.
+                return file.read(use_threads=False).cast(_SCHEMA)
     return _SCHEMA.empty_table()
 
 

@@ -21,14 +21,14 @@ from pipeline_lib.models.identity import ModelIdentity, identify
 from pipeline_lib.models.spec import ModelSpec
 from pipeline_lib.project import Project
 from pipeline_lib.store.keys import latent_key
-from pipeline_lib.tables import LATENTS
+from pipeline_lib.tables import LATENTS, SAMPLES, completed
 from pipeline_lib.window import WINDOW_COLUMNS, Window
 
 
 def extract(project: Project, samples: pd.DataFrame) -> tuple[pd.DataFrame, ModelIdentity]:
     """The latents table, and the identity of the model that it belongs to."""
     spec, data, store = project.model.spec, project.params.data, project.store
-    _check_plan(samples, spec)
+    _check_plan(samples := completed(samples, SAMPLES), spec)
     project.model.download()
     store.create()
     identity = identify(project.model, store)
@@ -42,14 +42,10 @@ def extract(project: Project, samples: pd.DataFrame) -> tuple[pd.DataFrame, Mode
     texts = caption_keys({"", *each.dictionary.to_pylist()}, project, identity)
     keys = pa.array([texts[caption] for caption in each.dictionary.to_pylist()], pa.string()).take(each.indices)
     offsets = np.concatenate([[0], captions.value_lengths().to_numpy().cumsum()]).astype(np.int32)
-    windows = map(Window.of, samples[list(WINDOW_COLUMNS)].astype({"unit": object}).itertuples())
     tile = project.params.extract.tile or math.inf
     encoders = encoder, digest(encoder, "tiles", str(tile))  # for frames that fit one tile, and for the rest
     rows = samples.assign(
-        latent_key=[
-            latent_key(sha256, window, encoders[int(max(window.height, window.width) > tile)])
-            for sha256, window in zip(samples["sha256"].tolist(), windows, strict=True)
-        ],
+        latent_key=_latent_keys(samples, encoders, tile),
         text_keys=pd.arrays.ArrowExtensionArray(pa.ListArray.from_arrays(offsets, keys)),
     )
     distinct = rows.drop_duplicates("latent_key")
@@ -58,7 +54,9 @@ def extract(project: Project, samples: pd.DataFrame) -> tuple[pd.DataFrame, Mode
     )
     store.refresh()
 
-    complete = not (len(_unencoded(project, identity, distinct)) or missing_texts(texts, project))
+    lacking = _unencoded(project, identity, distinct)
+    _announce_corrections(project, lacking[~lacking["has_latent"]], encoders, tile)
+    complete = not (len(lacking) or missing_texts(texts, project))
     work = Share() if complete else encode_missing(project, identity, distinct, texts)
     present, _ = store.latents.lookup(rows["latent_key"].tolist())
     reasons = {key: store.latents.read(key).decode() for key in rows["latent_key"][~present]}
@@ -78,6 +76,26 @@ def extract(project: Project, samples: pd.DataFrame) -> tuple[pd.DataFrame, Mode
     if not ((rows["status"] == "ok") & (rows["split"] == "train")).any():
         raise ReelmillError("no clip of the training split could be decoded. Replace the files listed above.")
     return rows, identity
+
+
+def _latent_keys(rows: pd.DataFrame, encoders: tuple[str, str], tile: float) -> list[str]:
+    windows = map(Window.of, rows[list(WINDOW_COLUMNS)].astype({"unit": object, "corrections": object}).itertuples())
+    return [
+        latent_key(sha256, window, encoders[int(max(window.height, window.width) > tile)])
+        for sha256, window in zip(rows["sha256"].tolist(), windows, strict=True)
+    ]
+
+
+def _announce_corrections(project: Project, lacking: pd.DataFrame, encoders: tuple[str, str], tile: float) -> None:
+    """Why windows are encoded although the store holds them as an earlier release read them."""
+    rows = lacking[(lacking["corrections"] != "") | np.isfinite(lacking["until"])]
+    held, _ = project.store.latents.lookup(_latent_keys(rows.assign(until=math.inf, corrections=""), encoders, tile))
+    if len(files := rows[held].drop_duplicates(["source", "path"])):
+        reasons = [each or "nearest frames, in an even cadence" for each in files["corrections"]]
+        say(
+            f"Encoding {count(int(held.sum()), 'window')} of {count(len(files), 'file')} again, since this release "
+            f"corrects their pixels:{listing(files['path'].tolist(), reasons, 'data/latents.parquet')}"
+        )
 
 
 def encode_missing(project: Project, identity: ModelIdentity, rows: pd.DataFrame, texts: dict[str, str]) -> Share:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from av.video.codeccontext import VideoCodecContext
 from av.video.frame import VideoFrame
-from av.video.reformatter import ColorRange, Colorspace, ColorTrc, Interpolation, VideoReformatter
+from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTrc, Interpolation, VideoReformatter
 
 from pipeline_lib.media.info import Size
 
@@ -29,6 +29,8 @@ _BT2020_LUMA = np.array([0.2627, 0.6780, 0.0593], np.float32)
 _BT2020_TO_BT709 = np.array(
     [[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]], np.float32
 )
+_P3_TO_BT709 = np.array([[1.2249, -0.2249, 0], [-0.0421, 1.0421, 0], [-0.0196, -0.0786, 1.0983]], np.float32)
+_TO_BT709: dict[int, np.ndarray] = {ColorPrimaries.BT2020: _BT2020_TO_BT709, ColorPrimaries.SMPTE432: _P3_TO_BT709}
 
 
 @dataclass(frozen=True)
@@ -36,10 +38,26 @@ class ColourTags:
     matrix: int
     range: int
     transfer: int
+    primaries: int
 
     @classmethod
     def of(cls, tagged: VideoFrame | VideoCodecContext) -> "ColourTags":
-        return cls(tagged.colorspace, tagged.color_range, tagged.color_trc)
+        return cls(tagged.colorspace, tagged.color_range, tagged.color_trc, tagged.color_primaries)
+
+    def beneath(self, frame: VideoFrame) -> "ColourTags":
+        """The frame's own, with these where it has none."""
+        own = ColourTags.of(frame)
+        return ColourTags(
+            own.matrix if own.matrix in _MATRICES else self.matrix,
+            own.range or self.range,
+            self.transfer if own.transfer == _UNTAGGED else own.transfer,
+            self.primaries if own.primaries == _UNTAGGED else own.primaries,
+        )
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether it is SDR of a wider gamut than sRGB's. HDR's is narrowed as it is tone-mapped."""
+        return self.primaries in _TO_BT709 and self.transfer not in HDR_TRANSFERS
 
 
 class ToRgb:
@@ -50,11 +68,10 @@ class ToRgb:
         self._reformatter = VideoReformatter()
 
     def __call__(self, frame: VideoFrame, size: Size) -> np.ndarray:
-        own, fallback = ColourTags.of(frame), self._fallback
+        tags = self._fallback.beneath(frame)
         untagged = Colorspace.ITU709 if max(frame.width, frame.height) >= _HD_SIDE else Colorspace.ITU601
-        matrix = _MATRICES.get(own.matrix, _MATRICES.get(fallback.matrix, untagged))
-        transfer = fallback.transfer if own.transfer == _UNTAGGED else own.transfer
-        is_hdr = transfer in HDR_TRANSFERS
+        matrix = _MATRICES.get(tags.matrix, untagged)
+        is_hdr = tags.transfer in HDR_TRANSFERS
         has_alpha = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
         pixels = self._reformatter.reformat(
             frame,
@@ -62,14 +79,28 @@ class ToRgb:
             width=size[1],
             format="gbrpf32le" if is_hdr else "rgba" if has_alpha else "rgb24",
             src_colorspace=matrix,
-            src_color_range=own.range or fallback.range,
+            src_color_range=tags.range,
             dst_color_range=ColorRange.JPEG,
             interpolation=_SCALER,
             threads=1,
         ).to_ndarray()
         if is_hdr:
-            return from_hdr(pixels, transfer)
-        return on_black(pixels) if has_alpha else pixels
+            return from_hdr(pixels, tags.transfer)
+        pixels = on_black(pixels) if has_alpha else pixels
+        return _narrowed(pixels, tags) if tags.is_wide else pixels
+
+
+def _narrowed(pixels: np.ndarray, tags: ColourTags) -> np.ndarray:
+    """To sRGB's primaries. FFmpeg's own conversion takes 3 s to set up for each window."""
+    signal = np.linspace(0, 1, 256, dtype=np.float32)
+    if tags.transfer == ColorTrc.IEC61966_2_1:
+        curve = np.where(signal <= 0.04045, signal / 12.92, ((signal + 0.055) / 1.055) ** 2.4)
+    else:
+        curve = signal**2.4  # ITU-R BT.1886
+    light = np.clip(curve[pixels] @ _TO_BT709[tags.primaries].T, 0, 1)
+    # Back through a table, by the light's root so that the shadows get fine steps.
+    levels = np.searchsorted((curve[:-1] + curve[1:]) / 2, np.linspace(0, 1, 2**16) ** 2).astype(np.uint8)
+    return levels[(np.sqrt(light) * (len(levels) - 1)).astype(np.uint16)]
 
 
 def from_hdr(signal: np.ndarray, transfer: int) -> np.ndarray:

@@ -1,11 +1,8 @@
 """What is known of a media file."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pipeline_lib.errors import ReelmillError
-
-# Matroska rounds timestamps to milliseconds, so a frame may begin that much after its true time.
-TIME_SLACK_S = 0.00101
 
 Size = tuple[int, int]
 """Height and width, in pixels."""
@@ -33,3 +30,7 @@ class MediaInfo:
     height: int
     frames: int
     duration: float
+    # Seconds from one frame to the next, or 0 if that varies.
+    period: float = field(default=0.0, compare=False)
+    # What is done to its pixels that release 1 did not do, such as "deinterlaced". It is part of the store's keys.
+    corrections: str = field(default="", compare=False)

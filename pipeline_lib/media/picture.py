@@ -1,17 +1,21 @@
 """Stills and animated pictures, read with Pillow, which notices a cut-off file where FFmpeg does not."""
 
+import io
 import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pillow_heif
-from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
+from PIL import Image, ImageCms, ImageOps, ImageSequence, UnidentifiedImageError
 
 from pipeline_lib import limits
 from pipeline_lib.archives import open_source
+from pipeline_lib.cadence import even_period
 from pipeline_lib.errors import first_line
 from pipeline_lib.media.colour import HDR_TRANSFERS, from_hdr, on_black
 from pipeline_lib.media.info import MediaError, MediaInfo, Size, check_size
@@ -19,6 +23,7 @@ from pipeline_lib.media.info import MediaError, MediaInfo, Size, check_size
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
 _ANIMATED = ("PNG", "WEBP", "GIF", "AVIF")  # Further frames in the others are thumbnails or pages.
 _DEFAULT_DELAY_MS = 100  # Browsers show a frame that asks for 10 ms or less this long.
+_SRGB_LEVELS = 4  # by which the many copies of sRGB's profile differ
 
 pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False, decode_threads=1)
 if Image.MAX_IMAGE_PIXELS:  # Its own limit would refuse a phone's largest photos.
@@ -42,9 +47,18 @@ class Picture:
             check_size(image.height, image.width, limits.STILL_PIXELS)
             animated = image.format in _ANIMATED and getattr(image, "is_animated", False)
             width, height = ImageOps.exif_transpose(image).size
+            corrections = "ICC profile" if _to_srgb(image) else ""
             delays_ms = [_delay_ms(frame) for frame in ImageSequence.Iterator(image)] if animated else [0.0]
         self.times = np.cumsum([0, *delays_ms[:-1]]) / 1000
-        self.info = MediaInfo(not animated, width, height, len(delays_ms), sum(delays_ms) / 1000)
+        self.info = MediaInfo(
+            not animated,
+            width,
+            height,
+            len(delays_ms),
+            sum(delays_ms) / 1000,
+            even_period(self.times, [delays_ms[0] / 1000]),
+            corrections,
+        )
 
     def pictures(self, indexes: list[int], size: Size) -> Iterator[np.ndarray]:
         """The frames at rising `indexes`, resized to `size`."""
@@ -52,8 +66,10 @@ class Picture:
             for index in indexes:
                 if not self.info.is_image:  # A HEIC opens at its main picture, which need not be its first.
                     image.seek(index)
-                rgb = _to_rgb(ImageOps.exif_transpose(image))
-                pixels = np.asarray(rgb.resize((size[1], size[0]), Image.Resampling.BICUBIC))
+                upright, transform = ImageOps.exif_transpose(image), _to_srgb(image)
+                if transform:
+                    upright = transform.apply(upright if image.mode == "CMYK" else _to_rgb(upright))
+                pixels = np.asarray(_to_rgb(upright).resize((size[1], size[0]), Image.Resampling.BICUBIC))
                 transfer = image.info.get("nclx_profile", {}).get("transfer_characteristics")
                 yield from_hdr(pixels / np.float32(255), transfer) if transfer in HDR_TRANSFERS else pixels
 
@@ -62,6 +78,24 @@ def _delay_ms(frame: Image.Image) -> float:
     frame.load()
     delay = float(frame.info.get("duration", 0))
     return delay if delay > 10 else _DEFAULT_DELAY_MS
+
+
+def _to_srgb(image: Image.Image) -> ImageCms.ImageCmsTransform | None:
+    """None if it has no ICC profile, or one that changes nothing."""
+    profile = image.info.get("icc_profile")
+    is_hdr = image.info.get("nclx_profile", {}).get("transfer_characteristics") in HDR_TRANSFERS
+    return _transform(profile, "CMYK" if image.mode == "CMYK" else "RGB") if profile and not is_hdr else None
+
+
+@lru_cache(maxsize=8)
+def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    try:
+        transform = ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB")
+    except ImageCms.PyCMSError:  # Viewers too pass over one that is damaged, or is for grey.
+        return None
+    colours = Image.fromarray(np.array([list(product(range(0, 256, 51), repeat=3))], np.uint8)).convert(mode)
+    change = np.asarray(transform.apply(colours), int) - np.asarray(colours.convert("RGB"))
+    return transform if abs(change).max() > _SRGB_LEVELS else None
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:

@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from pipeline_lib.archives import open_source, source_signature
+from pipeline_lib.cadence import frames_taken, on_show
 from pipeline_lib.errors import first_line
-from pipeline_lib.media.info import TIME_SLACK_S, MediaError, MediaInfo, Size
+from pipeline_lib.media.info import MediaError, MediaInfo, Size
 from pipeline_lib.media.picture import Picture, is_picture
 from pipeline_lib.media.video import Video
 from pipeline_lib.window import Window
@@ -30,7 +31,7 @@ def read_frames(path: str | os.PathLike[str], times: Sequence[float] | np.ndarra
     times = np.asarray(times, np.float64)
     with opened(Path(path)) as media:
         size = media.info.height, media.info.width
-        return _read(media, _on_show(media, times), size, size, (0, 0))
+        return _read(media, on_show(media.times, times), size, size, (0, 0))
 
 
 def read_all(path: Path, longest_side: int | None = None) -> np.ndarray:
@@ -48,8 +49,10 @@ def shrunk(info: MediaInfo, longest_side: int | None) -> Size:
 def read_window(path: Path, window: Window) -> np.ndarray:
     """uint8 [frames, height, width, 3]."""
     with opened(path) as media:
-        places = window.start + window.step * np.arange(window.frames)
-        indexes = _on_show(media, places) if window.unit == "seconds" else places.astype(np.int64)
+        if window.unit == "seconds":
+            indexes = frames_taken(media.times, window.start, window.step, window.frames, window.until)
+        else:
+            indexes = (window.start + window.step * np.arange(window.frames)).astype(np.int64)
         (top, bottom, left, right), height, width = window.crop, media.info.height, media.info.width
         scale = max(window.height / (height - top - bottom), window.width / (width - left - right))
         resized = round(height * scale), round(width * scale)
@@ -63,10 +66,6 @@ def read_window(path: Path, window: Window) -> np.ndarray:
 def _centred(whole: int, part: int, lean: float) -> int:
     """Where a part begins if it is centred between two margins, the first of them wider by `lean`."""
     return min(max(0, (whole - part + round(lean)) // 2), whole - part)
-
-
-def _on_show(media: Picture | Video, times: np.ndarray) -> np.ndarray:
-    return np.maximum(np.searchsorted(media.times, times + TIME_SLACK_S, "right") - 1, 0)
 
 
 def _read(media: Picture | Video, indexes: np.ndarray, resized: Size, cropped: Size, corner: Size) -> np.ndarray:

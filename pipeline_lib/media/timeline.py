@@ -1,7 +1,7 @@
 """When each frame of a video is shown, found by demuxing: headers lie about counts and durations."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +21,9 @@ _CONTAINERS = (
     "mp3,wav,flac,aac"
 )
 _SHORTFALL_S = 0.25
+_UNKNOWN_AVI_LENGTH = 2**30  # as FFmpeg writes it to a pipe
+_DOLBY_VISION_ONLY = ("dvhe", "dvh1", "dvav", "dva1")  # Those with a usual picture beneath have the usual tags.
+DOLBY_VISION_5 = "it is Dolby Vision profile 5, which decodes green and purple; convert it to SDR or HDR10"
 
 
 @dataclass(frozen=True)
@@ -29,10 +32,15 @@ class Timeline:
     tick_s: float
     duration: float
     stamped: bool  # False if a decoded frame's timestamp says nothing of when it is shown
+    has_unshown: bool  # packets that refer to frames which were cut off
 
     @property
     def times(self) -> np.ndarray:
         return (self.ticks - self.ticks[0]) * self.tick_s
+
+
+def moving_streams(container: InputContainer) -> list[VideoStream]:
+    return [each for each in container.streams.video if not each.disposition & Disposition.attached_pic]
 
 
 @contextmanager
@@ -56,11 +64,15 @@ def open_video(path: Path) -> Iterator[tuple[InputContainer, VideoStream]]:
                 "not a video or image in a known format, or its header is damaged; convert it or fetch it again"
             ) from error
         stack.enter_context(container)
-        streams = [each for each in container.streams.video if not each.disposition & Disposition.attached_pic]
+        # The sort keeps the file's order among equals.
+        streams = sorted(moving_streams(container), key=lambda each: not each.disposition & Disposition.default)
         if not streams:
             raise MediaError("it has no video stream")
         if streams[0].codec_context is None:
             raise MediaError("its video codec is unknown; convert it to H.264")
+        with suppress(UnicodeDecodeError):  # PyAV reads a tag as ASCII, which not all are.
+            if streams[0].codec_context.codec_tag in _DOLBY_VISION_ONLY:
+                raise MediaError(DOLBY_VISION_5)
         check_size(streams[0].codec_context.height, streams[0].codec_context.width, limits.VIDEO_PIXELS)
         streams[0].codec_context.options = {"max_pixels": str(limits.VIDEO_PIXELS)}
         try:
@@ -78,12 +90,16 @@ def read_timeline(
     by_dts = container.format.name == "avi"
     stamps: list[tuple[int, int]] = []  # timestamp and length, in file order
     end_s, ends_corrupt, stamped = 0.0, False, True
+    has_unshown = False
     may_restart, last_dts, shift, reached = container.format.name in ("mpegts", "mpeg"), None, 0, 0
     for packet in packets:
         tick = packet.dts if by_dts or packet.pts is None else packet.pts
         if tick is not None:
             end_s = max(end_s, float((tick + (packet.duration or 0)) * packet.time_base))
         if packet.size == 0 or packet.stream.index != stream.index:
+            continue
+        if tick is None and container.format.name.startswith("matroska"):  # It lies before a cut by stream copy.
+            has_unshown = True
             continue
         ends_corrupt = packet.is_corrupt
         stamped &= packet.pts is not None
@@ -112,7 +128,7 @@ def read_timeline(
 
     promised_s = (container.duration or 0) / av.time_base
     if by_dts:  # The demuxer shrinks an AVI's duration to match the bytes that are left.
-        promised_s = stream.frames * tick_s
+        promised_s = 0 if stream.frames == _UNKNOWN_AVI_LENGTH else stream.frames * tick_s
     if ends_corrupt or promised_s - end_s > max(_SHORTFALL_S, 2 * float(np.diff(ticks).max(initial=0)) * tick_s):
         raise MediaError(f"it is cut short: it ends at {end_s:.2f} s of {promised_s:.2f} s; fetch it again")
-    return Timeline(ticks, tick_s, round(float(ticks[-1] + last_length - ticks[0]) * tick_s, 6), stamped)
+    return Timeline(ticks, tick_s, round(float(ticks[-1] + last_length - ticks[0]) * tick_s, 6), stamped, has_unshown)

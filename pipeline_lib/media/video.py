@@ -12,14 +12,17 @@ from av.video.frame import VideoFrame
 from av.video.stream import VideoStream
 
 from pipeline_lib import limits
+from pipeline_lib.cadence import even_period
 from pipeline_lib.media.colour import ColourTags, ToRgb
+from pipeline_lib.media.deinterlace import deinterlaced
 from pipeline_lib.media.info import MediaError, MediaInfo, Size, check_size
-from pipeline_lib.media.timeline import open_video, read_timeline
+from pipeline_lib.media.timeline import DOLBY_VISION_5, moving_streams, open_video, read_timeline
 
 # FFmpeg's own VP8 and VP9 decoders ignore the alpha plane.
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 _SEEK_BACKOFFS_S = (0, 2, 20)
 _WORTH_A_SEEK_S = 10
+_DOLBY_VISION_MATRICES = (2, 15)  # untagged, and IPT
 _MISSING_AT_END = 2  # Some encoders close a stream with packets that hold no picture.
 
 
@@ -60,13 +63,31 @@ class Video:
             del packets
             if first is None:
                 raise MediaError("no frame of it decodes; re-encode or replace it")
+            if first.side_data.get("DOVI_METADATA") is not None and first.colorspace in _DOLBY_VISION_MATRICES:
+                raise MediaError(DOLBY_VISION_5)
+            self._is_interlaced = first.interlaced_frame
             self._orientation = _Orientation.of(first)
             stored = first.height, max(1, round(first.width * (stream.sample_aspect_ratio or 1)))
             check_size(*stored, limits.VIDEO_PIXELS)
             self._timeline = read_timeline(container, stream, again, first.pts)
+            periods = [float(1 / rate) for rate in (stream.guessed_rate, stream.average_rate) if rate]
+            corrections = {
+                "default stream": stream.index != moving_streams(container)[0].index,
+                "deinterlaced": self._is_interlaced,
+                "gamut": self._tags.beneath(first).is_wide,
+                "open GOP": self._timeline.has_unshown,
+            }
         height, width = self._orientation.turn(stored)
         self.times = self._timeline.times
-        self.info = MediaInfo(False, width, height, len(self.times), self._timeline.duration)
+        self.info = MediaInfo(
+            False,
+            width,
+            height,
+            len(self.times),
+            self._timeline.duration,
+            even_period(self.times, periods),
+            ", ".join(name for name, applies in corrections.items() if applies),
+        )
 
     def pictures(self, indexes: list[int], size: Size) -> Iterator[np.ndarray]:
         """The frames at rising `indexes`, resized to `size`."""
@@ -79,7 +100,10 @@ class Video:
                 yield self._orientation.apply(to_rgb(frame, self._orientation.turn(size)))
 
     def _frames(self, indexes: list[int]) -> Iterator[VideoFrame]:
-        numbered = self._numbered_from(indexes[0])
+        if self._is_interlaced:  # From the frame before, so that a frame is the same wherever the reading began.
+            numbered = deinterlaced(self._numbered_from(max(0, indexes[0] - 1)))
+        else:
+            numbered = self._numbered_from(indexes[0])
         number, shown = next(numbered, (0, None))
         upcoming = None
         for index in indexes:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pipeline_lib.cadence import takes_those_on_show
 from pipeline_lib.config.schema import Bucket, Buckets
 from pipeline_lib.randomness import ids_of, scramble
 from pipeline_lib.sampling.misfits import why_no_bucket
@@ -14,8 +15,8 @@ from pipeline_lib.tables import CLIPS, SAMPLES, completed, joined_captions
 from pipeline_lib.window import CROP_COLUMNS
 
 _END_SLACK_S = 0.002  # Rounded durations must not add a frame.
-_READ = ("start", "end", "is_image", "height", "width", "frames", "first_frame", "repeats", *CROP_COLUMNS)
-_TEXTS = ("source", "path", "sha256", "captions", "split")
+_READ = ("start", "end", "is_image", "height", "width", "frames", "first_frame", "repeats", "period", *CROP_COLUMNS)
+_TEXTS = ("source", "path", "sha256", "captions", "split", "corrections")
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,8 @@ class _Fit:
 def plan_samples(clips: pd.DataFrame, buckets: Buckets, grid: Grid) -> Plan:
     # Sorted by content, so that neither ids nor order depend on names. Copies go by their captions.
     # Texts are left out until the end: they are most of the memory.
-    every, clips = clips, completed(clips, CLIPS)[list(_READ)]
+    every = completed(clips, CLIPS)
+    clips = every[list(_READ)]
     clips = clips.assign(row=np.arange(len(clips)), content=ids_of(every["sha256"]))
     clips = _in_content_order(clips[every["kept"].to_numpy()], every)
     buckets = buckets.model_copy(update={"table": [row for row in buckets.table if grid.stills or row.frames > 1]})
@@ -178,10 +180,16 @@ def _rows(clips: pd.DataFrame, chosen: np.ndarray, first: np.ndarray, fit: _Fit,
         unit, start, step = "seconds", rows["start"].to_numpy() + first / buckets.fps, 1 / buckets.fps
     # A first frame is the same at any rate, and is then written the same, so that its key is too.
     is_still = fit.bucket.frames == 1
+    until = np.full(len(rows), np.inf)
+    if unit == "seconds" and not is_still:
+        differs = ~takes_those_on_show(rows["period"].to_numpy(), start, step, fit.bucket.frames)
+        # An end far past the window would only tie its key to the cut there.
+        until[differs] = np.minimum(rows["end"].to_numpy(), start + 2 * step * fit.bucket.frames)[differs]
     return rows[["row", "clip_id", *CROP_COLUMNS]].assign(
         **fit.bucket.model_dump(),
         unit=np.where(is_still & (start == 0), "seconds", unit),
         start=start,
+        until=until,
         step=0.0 if is_still else step,
         height=height,
         width=width,

@@ -1,5 +1,7 @@
 """The names of stored items. A key covers all that decides an item's numbers, and nothing else."""
 
+import math
+
 from pipeline_lib.hashing import digest
 from pipeline_lib.window import Window
 
@@ -12,7 +14,11 @@ def latent_key(sha256: str, window: Window, encoder: str) -> str:
     """`encoder` stands for the VAE's bytes and `extract.precision`."""
     frames = [window.unit, float(window.start), float(window.step), int(window.frames)]
     crop = [list(map(int, window.crop))] if any(window.crop) else []
-    return digest("latent", LATENT_RECIPE, sha256, frames, int(window.height), int(window.width), encoder, *crop)
+    # Each is left out where it changes nothing, so that what was stored without it is found.
+    timing = [{"until": float(window.until)}] if math.isfinite(window.until) else []
+    corrections = [window.corrections] if window.corrections else []
+    size = int(window.height), int(window.width)
+    return digest("latent", LATENT_RECIPE, sha256, frames, *size, encoder, *crop, *timing, *corrections)
 
 
 def text_key(caption: str, encoder: str) -> str:

@@ -1,0 +1,39 @@
+"""Make progressive frames of interlaced ones, with FFmpeg's bwdif."""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain, groupby
+
+import av
+from av.filter import Graph
+from av.video.frame import VideoFrame
+
+Numbered = tuple[int, VideoFrame]
+
+
+def deinterlaced(numbered: Iterator[Numbered]) -> Iterator[Numbered]:
+    """One for each, made with the help of its two neighbours. Those that are not flagged as interlaced pass."""
+    for _, alike in groupby(numbered, lambda each: (each[1].width, each[1].height, each[1].format.name)):
+        first = next(alike)
+        graph, waiting = _graph_for(first[1]), deque[Numbered]()
+        for each in chain([first], alike, [None]):
+            if each:
+                waiting.append(each)
+            graph.vpush(each[1] if each else None)
+            with suppress(av.BlockingIOError, av.EOFError):
+                while True:
+                    result = graph.vpull()
+                    number, source = waiting.popleft()
+                    yield number, source if source.is_corrupt else result  # The filter drops that flag.
+
+
+def _graph_for(frame: VideoFrame) -> Graph:
+    graph = Graph()
+    graph.threads = 1  # Callers decode several files at once.
+    graph.link_nodes(
+        graph.add("buffer", video_size=f"{frame.width}x{frame.height}", pix_fmt=frame.format.name, time_base="1/1000"),
+        graph.add("bwdif", mode="send_frame", deint="interlaced"),
+        graph.add("buffersink"),
+    ).configure()
+    return graph
