@@ -8,7 +8,7 @@ import numpy as np
 # Matroska rounds timestamps to milliseconds, so a frame may begin that much after its true time.
 TIME_SLACK_S = 0.00101
 _ROUNDING_S = 0.00055
-_SPEED_TOLERANCE = 0.02  # by which motion may be slowed or hastened to keep an even cadence
+SPEED_TOLERANCE = 0.02  # by which motion may be slowed or hastened to keep an even cadence
 
 
 def on_show(times: np.ndarray, wanted: np.ndarray) -> np.ndarray:
@@ -30,7 +30,7 @@ def frames_taken(times: np.ndarray, start: float, step: float, frames: int, unti
         return nearest
     gaps, period = np.diff(times[even]), step / stride
     drift = abs(gaps.sum() - step * len(gaps))
-    is_close = drift <= _SPEED_TOLERANCE * step * len(gaps) + period / 4
+    is_close = drift <= SPEED_TOLERANCE * step * len(gaps) + period / 4
     return even if is_close and (abs(gaps - step) < period / 2).all() else nearest
 
 
@@ -50,7 +50,7 @@ def even_period(times: np.ndarray, candidates: Iterable[float]) -> float:
 
 
 def takes_those_on_show(period: np.ndarray, start: np.ndarray, step: float, frames: int) -> np.ndarray:
-    """For each window: whether it is certain to take the frames on show at its times, given its file's `even_period`.
+    """For each window: whether it would take the frames on show at its times, given its file's `even_period`.
 
     Release 1 always took those, so such a window keeps its key.
     """

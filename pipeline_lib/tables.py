@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from pipeline_lib.errors import ReelmillError, first_line
 from pipeline_lib.fileio import atomic, check_format, write_text
-from pipeline_lib.window import CROP_COLUMNS
+from pipeline_lib.window import CROP_COLUMNS, ON_SHOW
 
 FORMAT_VERSION = 2
 _ROWS_AT_ONCE = 2**17
@@ -93,7 +93,7 @@ _ADDED: dict[str, Any] = {
     "duplicate_of": "",
     "period": 0.0,
     "corrections": "",
-    "until": math.inf,
+    "until": ON_SHOW,
 }
 
 

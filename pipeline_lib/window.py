@@ -7,6 +7,8 @@ from typing import Any
 CROP_COLUMNS = ("crop_top", "crop_bottom", "crop_left", "crop_right")
 WINDOW_COLUMNS = ("unit", "start", "step", "frames", "height", "width", *CROP_COLUMNS, "until", "corrections")
 NO_CROP = (0, 0, 0, 0)
+ON_SHOW = 0.0
+"""As a window's `until`: it takes the frames on show, as in release 1. A plan gives it where those are the nearest."""
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,7 @@ class Window:
     height: int
     width: int
     crop: tuple[int, int, int, int] = NO_CROP  # displayed pixels off the top, bottom, left and right
-    until: float = math.inf  # in seconds: its clip's end, given unless it takes the frames on show at its times
+    until: float = math.inf  # in seconds: its clip's end, or ON_SHOW
     corrections: str = ""  # its file's; see `MediaInfo`
 
     @classmethod

@@ -1,7 +1,6 @@
 """Footage that is easily misread, and what is encoded again when its reading is corrected."""
 
 import io
-import math
 import struct
 from fractions import Fraction
 
@@ -10,11 +9,14 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms
 
+from pipeline_lib.errors import ReelmillError
+from pipeline_lib.extraction import decode
 from pipeline_lib.extraction.extract import extract
 from pipeline_lib.media import MediaError, probe, read_frames
 from pipeline_lib.media.read import read_all, read_window
-from pipeline_lib.window import Window
-from tests.support.footage import QUADRANTS, clock_frames, frame_numbers, quadrants, write_video
+from pipeline_lib.window import ON_SHOW, Window
+from tests.support.decoders import black_frames
+from tests.support.footage import QUADRANTS, clock_frames, frame_numbers, noise_frames, quadrants, write_video
 from tests.support.projects import load_project, planned_samples
 
 INTERLACED = {"crf": "8", "flags": "+ildct+ilme", "g": "4", "x264-params": "tff=1"}
@@ -48,6 +50,15 @@ def test_film_at_23_976_is_taken_frame_by_frame_and_read_frames_keeps_its_meanin
     assert probe(path).period == pytest.approx(1001 / 24000)
     assert frame_numbers(read_window(path, Window("seconds", 0, 1 / 24, 49, 48, 64))) == list(range(49))
     assert frame_numbers(read_frames(path, [2.0])) == [47]
+    assert frame_numbers(read_window(path, Window("seconds", 0, 1 / 24, 49, 48, 64, until=ON_SHOW)))[-1] == 47
+
+
+def test_film_at_23_976_is_not_counted_a_frame_longer_than_it_is(tmp_path):
+    for frames in (96, 97, 98):
+        write_video(tmp_path / f"data/raw/{frames}.mp4", noise_frames(0, frames, 32, 32), Fraction(24000, 1001))
+    bucket = {"data.default_caption": "a clock"}
+    project = load_project(tmp_path, ONE_BUCKET | bucket)
+    assert planned_samples(project)["path"].value_counts().to_dict() == {"96.mp4": 1, "97.mp4": 1, "98.mp4": 2}
 
 
 def test_interlaced_video_loses_its_combs_and_a_frame_is_the_same_wherever_reading_began(tmp_path):
@@ -74,6 +85,14 @@ def test_deinterlacing_keeps_the_colours_and_the_order(tmp_path):
 def test_sdr_of_a_wide_gamut_becomes_srgb(primaries, stored, tmp_path):
     frames = np.full((3, 32, 32, 3), stored, np.uint8)
     path = write_video(tmp_path / "a.mp4", frames, prepare=tagged(color_primaries=primaries, color_trc=13))
+    assert probe(path).corrections == "gamut"
+    assert abs(read_all(path)[0, 16, 16].astype(int) - (200, 40, 40)).max() <= 5
+
+
+def test_so_does_a_heic_that_names_its_primaries(tmp_path):
+    primaries, stored = RED["Display P3"]
+    tags = {"color_primaries": primaries, "transfer_characteristics": 13, "matrix_coefficients": 6}
+    Image.new("RGB", (64, 64), stored).save(path := tmp_path / "a.heic", quality=-1, save_nclx_profile=True, **tags)
     assert probe(path).corrections == "gamut"
     assert abs(read_all(path)[0, 16, 16].astype(int) - (200, 40, 40)).max() <= 5
 
@@ -134,14 +153,19 @@ def test_an_open_gop_that_was_cut_by_stream_copy_has_the_frames_that_decode(tmp_
     assert frame_numbers(read_all(tmp_path / "cut.mkv")) == list(range(12, 36))
 
 
-def test_only_the_files_whose_pixels_change_are_encoded_again_and_it_says_so(tmp_path, capsys):
+def test_only_the_files_whose_pixels_change_are_encoded_again_and_it_says_so(tmp_path, capsys, monkeypatch):
     raw = tmp_path / "data/raw"
     write_video(raw / "plain.mp4", clock_frames(50), 24)
     write_video(raw / "film.mp4", clock_frames(50), Fraction(24000, 1001))
     write_video(raw / "camcorder.mp4", clock_frames(50), 24, options=INTERLACED)
     project = load_project(tmp_path, ONE_BUCKET | {"data.default_caption": "a clock"})
     samples = planned_samples(project)
-    extract(project, samples.assign(until=math.inf, corrections=""))  # under the keys of release 1
+    as_released = samples.drop(columns=["until", "corrections"])
+    with pytest.raises(ReelmillError, match=r"camcorder\.mp4 was scanned by a release that read it otherwise"):
+        extract(project, as_released)
+    with monkeypatch.context() as release:
+        release.setattr(decode, "_decode", black_frames)
+        extract(project, as_released)
     capsys.readouterr()
     extract(project, samples)
     said = capsys.readouterr().out

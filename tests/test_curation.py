@@ -1,6 +1,7 @@
 """Cuts, bars, filters and duplicates, on generated footage."""
 
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -112,7 +113,7 @@ def test_cuts_are_found_at_their_frames_and_motion_is_no_cut(footage):
 def test_no_window_spans_a_cut(footage, rate):
     samples, seen = planned(footage.clips().loc[["film"]], **rate), set()
     for row in samples.itertuples():
-        frames = read_window(footage.raw / "film.mp4", Window(row.unit, row.start, row.step, 5, 72, 128)).astype(int)
+        frames = read_window(footage.raw / "film.mp4", replace(Window.of(row), height=72, width=128)).astype(int)
         errors = [
             [abs(pan(seed, length) - frame).mean((1, 2, 3)).min() for seed, length in enumerate(SCENES)]
             for frame in frames

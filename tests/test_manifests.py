@@ -394,15 +394,27 @@ def test_a_workbooks_numbers_and_times_are_read_as_they_are_shown(tmp_path):
     for row in [
         ("path", "text", "start", "end"),
         ("a.mp4", 1984, 1.5, datetime.time(0, 1, 15, 500_000)),
-        ("b.mp4", "two\nlines; here", None, None),
-        ("c.mp4", "x", "soon", None),
+        ("b.mp4", "two_x000D_\nlines; here", None, None, "a note beside the table"),
     ]:
         workbook.active.append(row)
     workbook.save(tmp_path / "a.xlsx")
     rows = read_manifest(tmp_path / "a.xlsx", Columns())
-    assert [next(rows), next(rows)] == [Row("a.mp4", ["1984"], 1.5, 75.5), Row("b.mp4", ["two\nlines; here"])]
-    with pytest.raises(ReelmillError, match=r"sheet 'Sheet', line \d: 'soon' is not a time"):
-        next(rows)
+    assert list(rows) == [Row("a.mp4", ["1984"], 1.5, 75.5), Row("b.mp4", ["two\nlines; here"])]
+
+
+def test_a_shot_list_that_cannot_be_read_is_noted_unless_it_was_named(folder):
+    pd.DataFrame({"File": ["videos/a.mp4"], "Start": ["00:00:01:12"]}).to_excel(folder / "a.xlsx", index=False)
+    [(name, remark)] = listed(folder)[1].not_manifests
+    assert (name, "is not a time" in remark) == ("a.xlsx", True)
+    with pytest.raises(ReelmillError, match=r"sheet 'Sheet1', line 2: '00:00:01:12' is not a time"):
+        listed(folder / "a.xlsx")
+
+
+@pytest.mark.parametrize("encoding", ["iso2022_jp", "utf-16-le"])
+def test_an_encoding_that_would_pass_for_utf_8_is_heeded(folder, encoding):
+    (folder / "videos/a.txt").write_bytes("猫".encode(encoding))
+    (folder / "a.csv").write_bytes("path,text\nvideos/b.mp4,猫".encode(encoding))
+    assert list_entries(folder, Columns(), [], encoding)[0]["captions"].to_pylist() == [["猫"], ["猫"], []]
 
 
 def test_times_are_kept_by_name_and_may_be_missing_or_in_a_spreadsheets_notation(tmp_path):

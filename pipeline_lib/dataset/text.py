@@ -10,6 +10,7 @@ import ftfy
 from pipeline_lib import limits
 
 _BLOCK_BYTES = 2**22
+_PASSING_FOR_UTF8 = ("utf-16-", "utf-32", "iso2022")  # Their bytes are often valid UTF-8 too.
 
 
 class Undecodable(Exception):
@@ -26,6 +27,8 @@ class Decoder:
 
     def open(self, path: Path) -> TextIO:
         """With its line ends as they are. A manifest may be huge, so it is judged in blocks of whole lines."""
+        if self.encoding and _passes_for_utf8(self.encoding):
+            return path.open(encoding=self.encoding, newline="")
         with path.open("rb") as file:
             start = file.read(3)
             file.seek(0)
@@ -40,7 +43,7 @@ class Decoder:
         raw = raw.removeprefix(codecs.BOM_UTF8)
         try:
             text, guessed = ftfy.guess_bytes(raw)
-            if guessed.startswith("utf"):
+            if guessed.startswith("utf") and not (self.encoding and _passes_for_utf8(self.encoding)):
                 return text, guessed
             if self.encoding:
                 return raw.decode(self.encoding), self.encoding
@@ -49,6 +52,10 @@ class Decoder:
             raise Undecodable(f"{cause}; save it as UTF-8, or correct data.encoding") from error
         self.assumed[name] = codecs.lookup(guessed.removeprefix("sloppy-")).name
         return text, guessed
+
+
+def _passes_for_utf8(encoding: str) -> bool:
+    return codecs.lookup(encoding).name.startswith(_PASSING_FOR_UTF8)
 
 
 def clean_caption(text: str) -> str:

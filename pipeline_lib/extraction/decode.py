@@ -9,10 +9,11 @@ import numpy as np
 
 from pipeline_lib.archives import source_signature
 from pipeline_lib.dataset.examine import Scanned, probing_seconds
+from pipeline_lib.errors import ReelmillError
 from pipeline_lib.isolation import Lost, isolated
 from pipeline_lib.limits import DECODING_FACTOR
 from pipeline_lib.media import MediaError
-from pipeline_lib.media.read import read_window
+from pipeline_lib.media.read import probe, read_window
 from pipeline_lib.window import Window
 
 _PIPED_BYTES = 2**20  # Through a pipe, a long clip would take as long as a GPU does to encode it.
@@ -53,6 +54,10 @@ def _decode(wanted: Wanted) -> np.ndarray | str | None:
         file.confirm(before, decoded=False)
         return error.reason
     file.confirm(before, decoded=True)
+    if probe(file.path).corrections != window.corrections:  # Its key would stand for other pixels.
+        raise ReelmillError(
+            f"{file.path} was scanned by a release that read it otherwise. Run `dvc repro`, without -s."
+        )
     if frames.nbytes > _PIPED_BYTES:
         with suppress(OSError):  # If the temporary folder is full, the pipe will do.
             np.save(handed_over, frames)

@@ -22,7 +22,7 @@ from pipeline_lib.models.spec import ModelSpec
 from pipeline_lib.project import Project
 from pipeline_lib.store.keys import latent_key
 from pipeline_lib.tables import LATENTS, SAMPLES, completed
-from pipeline_lib.window import WINDOW_COLUMNS, Window
+from pipeline_lib.window import ON_SHOW, WINDOW_COLUMNS, Window
 
 
 def extract(project: Project, samples: pd.DataFrame) -> tuple[pd.DataFrame, ModelIdentity]:
@@ -88,8 +88,8 @@ def _latent_keys(rows: pd.DataFrame, encoders: tuple[str, str], tile: float) -> 
 
 def _announce_corrections(project: Project, lacking: pd.DataFrame, encoders: tuple[str, str], tile: float) -> None:
     """Why windows are encoded although the store holds them as an earlier release read them."""
-    rows = lacking[(lacking["corrections"] != "") | np.isfinite(lacking["until"])]
-    held, _ = project.store.latents.lookup(_latent_keys(rows.assign(until=math.inf, corrections=""), encoders, tile))
+    rows = lacking[(lacking["corrections"] != "") | (lacking["until"] != ON_SHOW)]
+    held, _ = project.store.latents.lookup(_latent_keys(rows.assign(until=ON_SHOW, corrections=""), encoders, tile))
     if len(files := rows[held].drop_duplicates(["source", "path"])):
         reasons = [each or "nearest frames, in an even cadence" for each in files["corrections"]]
         say(

@@ -87,10 +87,10 @@ class ToRgb:
         if is_hdr:
             return from_hdr(pixels, tags.transfer)
         pixels = on_black(pixels) if has_alpha else pixels
-        return _narrowed(pixels, tags) if tags.is_wide else pixels
+        return narrowed(pixels, tags) if tags.is_wide else pixels
 
 
-def _narrowed(pixels: np.ndarray, tags: ColourTags) -> np.ndarray:
+def narrowed(pixels: np.ndarray, tags: ColourTags) -> np.ndarray:
     """To sRGB's primaries. FFmpeg's own conversion takes 3 s to set up for each window."""
     signal = np.linspace(0, 1, 256, dtype=np.float32)
     if tags.transfer == ColorTrc.IEC61966_2_1:

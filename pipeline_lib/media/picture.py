@@ -17,7 +17,7 @@ from pipeline_lib import limits
 from pipeline_lib.archives import open_source
 from pipeline_lib.cadence import even_period
 from pipeline_lib.errors import first_line
-from pipeline_lib.media.colour import HDR_TRANSFERS, from_hdr, on_black
+from pipeline_lib.media.colour import HDR_TRANSFERS, ColourTags, from_hdr, narrowed, on_black
 from pipeline_lib.media.info import MediaError, MediaInfo, Size, check_size
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
@@ -47,7 +47,7 @@ class Picture:
             check_size(image.height, image.width, limits.STILL_PIXELS)
             animated = image.format in _ANIMATED and getattr(image, "is_animated", False)
             width, height = ImageOps.exif_transpose(image).size
-            corrections = "ICC profile" if _to_srgb(image) else ""
+            corrections = "ICC profile" if _to_srgb(image) else "gamut" if _tags(image).is_wide else ""
             delays_ms = [_delay_ms(frame) for frame in ImageSequence.Iterator(image)] if animated else [0.0]
         self.times = np.cumsum([0, *delays_ms[:-1]]) / 1000
         self.info = MediaInfo(
@@ -70,8 +70,11 @@ class Picture:
                 if transform:
                     upright = transform.apply(upright if image.mode == "CMYK" else _to_rgb(upright))
                 pixels = np.asarray(_to_rgb(upright).resize((size[1], size[0]), Image.Resampling.BICUBIC))
-                transfer = image.info.get("nclx_profile", {}).get("transfer_characteristics")
-                yield from_hdr(pixels / np.float32(255), transfer) if transfer in HDR_TRANSFERS else pixels
+                tags = _tags(image)
+                if tags.transfer in HDR_TRANSFERS:
+                    yield from_hdr(pixels / np.float32(255), tags.transfer)
+                else:
+                    yield narrowed(pixels, tags) if tags.is_wide else pixels
 
 
 def _delay_ms(frame: Image.Image) -> float:
@@ -80,10 +83,17 @@ def _delay_ms(frame: Image.Image) -> float:
     return delay if delay > 10 else _DEFAULT_DELAY_MS
 
 
+def _tags(image: Image.Image) -> ColourTags:
+    """A HEIC's, which is RGB by now. An ICC profile goes before its primaries."""
+    tags = image.info.get("nclx_profile", {})
+    primaries = 0 if image.info.get("icc_profile") else tags.get("color_primaries", 0)
+    return ColourTags(matrix=0, range=0, transfer=tags.get("transfer_characteristics", 0), primaries=primaries)
+
+
 def _to_srgb(image: Image.Image) -> ImageCms.ImageCmsTransform | None:
     """None if it has no ICC profile, or one that changes nothing."""
     profile = image.info.get("icc_profile")
-    is_hdr = image.info.get("nclx_profile", {}).get("transfer_characteristics") in HDR_TRANSFERS
+    is_hdr = _tags(image).transfer in HDR_TRANSFERS
     return _transform(profile, "CMYK" if image.mode == "CMYK" else "RGB") if profile and not is_hdr else None
 
 

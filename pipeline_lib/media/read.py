@@ -14,7 +14,7 @@ from pipeline_lib.errors import first_line
 from pipeline_lib.media.info import MediaError, MediaInfo, Size
 from pipeline_lib.media.picture import Picture, is_picture
 from pipeline_lib.media.video import Video
-from pipeline_lib.window import Window
+from pipeline_lib.window import ON_SHOW, Window
 
 
 def probe(path: str | os.PathLike[str]) -> MediaInfo:
@@ -49,10 +49,13 @@ def shrunk(info: MediaInfo, longest_side: int | None) -> Size:
 def read_window(path: Path, window: Window) -> np.ndarray:
     """uint8 [frames, height, width, 3]."""
     with opened(path) as media:
-        if window.unit == "seconds":
-            indexes = frames_taken(media.times, window.start, window.step, window.frames, window.until)
+        places = window.start + window.step * np.arange(window.frames)
+        if window.unit == "frames":
+            indexes = places.astype(np.int64)
+        elif window.until == ON_SHOW:
+            indexes = on_show(media.times, places)
         else:
-            indexes = (window.start + window.step * np.arange(window.frames)).astype(np.int64)
+            indexes = frames_taken(media.times, window.start, window.step, window.frames, window.until)
         (top, bottom, left, right), height, width = window.crop, media.info.height, media.info.width
         scale = max(window.height / (height - top - bottom), window.width / (width - left - right))
         resized = round(height * scale), round(width * scale)

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pipeline_lib.cadence import takes_those_on_show
+from pipeline_lib.cadence import SPEED_TOLERANCE, takes_those_on_show
 from pipeline_lib.config.schema import Bucket, Buckets
 from pipeline_lib.randomness import ids_of, scramble
 from pipeline_lib.sampling.misfits import why_no_bucket
 from pipeline_lib.sampling.shapes import Grid
 from pipeline_lib.tables import CLIPS, SAMPLES, completed, joined_captions
-from pipeline_lib.window import CROP_COLUMNS
+from pipeline_lib.window import CROP_COLUMNS, ON_SHOW
 
 _END_SLACK_S = 0.002  # Rounded durations must not add a frame.
 _READ = ("start", "end", "is_image", "height", "width", "frames", "first_frame", "repeats", "period", *CROP_COLUMNS)
@@ -131,7 +131,14 @@ def _available_frames(clips: pd.DataFrame, buckets: Buckets) -> np.ndarray:
         return (clips["frames"].to_numpy() - 1) // buckets.frame_interval + 1
     seconds = (clips["end"] - clips["start"]).to_numpy()
     frames = np.ceil((seconds - _END_SLACK_S) * buckets.fps).astype(np.int64).clip(1)
-    return np.where(clips["frames"].to_numpy() > 1, frames, 1)
+    # A source a little slower than a multiple keeps its cadence, and so lasts for fewer frames than its time would.
+    held, period = clips["frames"].to_numpy(), clips["period"].to_numpy()
+    with np.errstate(divide="ignore", invalid="ignore"):
+        ratio = np.where(period > 0, 1 / period, held / seconds) / buckets.fps
+        stride = np.rint(ratio).clip(1)
+        is_slower = (ratio < stride - 1e-6) & (ratio >= stride * (1 - SPEED_TOLERANCE))
+        frames = np.where(is_slower, np.minimum(frames, (held - 1) // stride + 1), frames).astype(np.int64)
+    return np.where(held > 1, frames, 1)
 
 
 def _fit(clips: pd.DataFrame, available: np.ndarray, bucket: Bucket, buckets: Buckets, grid: Grid) -> _Fit:
@@ -180,7 +187,7 @@ def _rows(clips: pd.DataFrame, chosen: np.ndarray, first: np.ndarray, fit: _Fit,
         unit, start, step = "seconds", rows["start"].to_numpy() + first / buckets.fps, 1 / buckets.fps
     # A first frame is the same at any rate, and is then written the same, so that its key is too.
     is_still = fit.bucket.frames == 1
-    until = np.full(len(rows), np.inf)
+    until = np.full(len(rows), ON_SHOW)
     if unit == "seconds" and not is_still:
         differs = ~takes_those_on_show(rows["period"].to_numpy(), start, step, fit.bucket.frames)
         # An end far past the window would only tie its key to the cut there.

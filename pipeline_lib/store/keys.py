@@ -3,7 +3,7 @@
 import math
 
 from pipeline_lib.hashing import digest
-from pipeline_lib.window import Window
+from pipeline_lib.window import ON_SHOW, Window
 
 # Raise one when a change to the code gives other numbers for the same input.
 LATENT_RECIPE = 1
@@ -15,7 +15,7 @@ def latent_key(sha256: str, window: Window, encoder: str) -> str:
     frames = [window.unit, float(window.start), float(window.step), int(window.frames)]
     crop = [list(map(int, window.crop))] if any(window.crop) else []
     # Each is left out where it changes nothing, so that what was stored without it is found.
-    timing = [{"until": float(window.until)}] if math.isfinite(window.until) else []
+    timing = [{"until": float(window.until)}] if window.until not in (ON_SHOW, math.inf) else []
     corrections = [window.corrections] if window.corrections else []
     size = int(window.height), int(window.width)
     return digest("latent", LATENT_RECIPE, sha256, frames, *size, encoder, *crop, *timing, *corrections)

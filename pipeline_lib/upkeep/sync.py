@@ -107,7 +107,10 @@ def push(store: Store, url: str, runs: bool) -> None:
 def pull(store: Store, url: str, runs: bool) -> None:
     with _reaching(url, store) as (remote, staging):
         if not any(remote.listed(shelf.folder.name) for shelf in store.shelves):
-            raise ReelmillError(f"{remote.name} holds no store. Give the place that `reelmill store push` was given.")
+            raise ReelmillError(
+                f"{remote.name} holds no store. Give the place that `reelmill store push` was given. "
+                "Symbolic links within it are not followed."
+            )
         for name in filter(_CLAIM.fullmatch, remote.names("uses")):  # First, so that pruning knows what they are for.
             if not (own := store.uses.folder / name).exists():
                 with atomic(own) as partial:

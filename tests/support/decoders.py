@@ -5,6 +5,8 @@ import signal
 import time
 from pathlib import Path
 
+import numpy as np
+
 from pipeline_lib.dataset import examine
 from pipeline_lib.extraction import decode
 
@@ -27,6 +29,11 @@ def misbehave(path):
 def troubled_decode(wanted):
     misbehave(wanted[1].path)
     return decode._decode(wanted)
+
+
+def black_frames(wanted):
+    window = wanted[2]
+    return np.zeros((window.frames, window.height, window.width, 3), np.uint8)
 
 
 def troubled_examine(item):

@@ -120,18 +120,23 @@ def _workbook(path: Path, chosen: Columns) -> Iterator[Row]:
         raise
     except Exception as error:  # A damaged workbook can make its reader raise anything.
         raise NotAManifest(f"it cannot be read as a workbook ({first_line(error)}). Save it as CSV") from error
-    refusals = []
+    refusals: list[NotAManifest] = []
+    rows: list[Row] = []
     for name, sheet in sheets.items():
-        lines = io.StringIO(sheet.to_csv(header=False, index=False, quoting=csv.QUOTE_ALL), newline="")
+        text = sheet.to_csv(header=False, index=False, quoting=csv.QUOTE_ALL).replace("_x000D_", "\r")
         try:
-            yield from _table(path, lines, chosen, f"sheet {name!r}, line")
+            rows += _table(path, io.StringIO(text, newline=""), chosen, f"sheet {name!r}, line", has_notes=True)
         except NotAManifest as refusal:
             refusals.append(refusal)
+        except ReelmillError as error:  # Beside footage, a workbook is as often a shot list or an account.
+            raise NotAManifest(str(error).removeprefix(f"{path}, ").rstrip(".")) from error
     if len(refusals) == len(sheets):
         raise refusals[0]
+    return iter(rows)
 
 
-def _table(path: Path, lines: Iterator[str], chosen: Columns, unit: str) -> Iterator[Row]:
+def _table(path: Path, lines: Iterator[str], chosen: Columns, unit: str, has_notes: bool = False) -> Iterator[Row]:
+    """With `has_notes`, cells beside the header's are no sign of a text that was split."""
     csv.field_size_limit(max(csv.field_size_limit(), limits.ROW_CHARACTERS))
     with _blaming(path, place := [f"{unit} 1"]):
         skipped, delimiter, header, rest = _find_header(lines, chosen)
@@ -143,7 +148,7 @@ def _table(path: Path, lines: Iterator[str], chosen: Columns, unit: str) -> Iter
         width = max(number for number, name in enumerate(header, 1) if name.strip())
         place[0] = f"{unit} {skipped + 1}"
         for cells in reader:
-            if any(map(str.strip, cells[width:])):
+            if not has_notes and any(map(str.strip, cells[width:])):
                 raise ValueError(
                     f'it has more cells than the header has names. Put a text with a {delimiter!r} in "quotes"'
                 )
