@@ -27,7 +27,10 @@ def test_the_card_gives_the_base_the_params_and_the_data_and_users_text_stays_te
     _, front, body = card.split("---\n", 2)
     assert YAML().load(front)["instance_prompt"] == HOSTILE
     blocks = {language: text for _, language, text in re.findall(r"^(`{3,})(\w+)\n(.*?)\n\1$", body, re.M | re.S)}
-    recorded, params = Params.model_validate(YAML(typ="safe").load(blocks["yaml"])), bench.project(settings).params
+    recorded, params = (
+        Params.model_validate(YAML(typ="safe", pure=True).load(blocks["yaml"])),
+        bench.project(settings).params,
+    )
     assert recorded.model_dump(exclude={"evaluate", "preview"}) == params.model_dump(exclude={"evaluate", "preview"})
     compile(blocks["python"], "card", "exec")
     assert "<script>" not in re.sub(r"(`+).*?(?<!`)\1(?!`)", "", body, flags=re.S)

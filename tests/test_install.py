@@ -4,6 +4,7 @@ import re
 import tomllib
 
 import pytest
+import yaml
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
@@ -24,6 +25,7 @@ def test_a_preset_is_right_for_its_model_keeps_the_comments_and_fits_its_card(na
     (path := tmp_path / "params.yaml").write_bytes(project_files(name, None)["params.yaml"])
     values = flattened(load_params(path).model_dump())
     assert PRESETS[name].items() <= values.items()
+    assert yaml.safe_load(path.read_bytes())["buckets"]["aspect_ratios"] == values["buckets.aspect_ratios"]  # YAML 1.1
     for hub_id in {each for key, each in values.items() if key.startswith("model.") and "/" in str(each)}:
         save_configs(hub_id, tmp_path)
     project = Project.load(path, tmp_path)

@@ -1,6 +1,7 @@
 """The files that a new project starts with."""
 
 import io
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,8 @@ def _changed(params: str, changes: dict[str, Any]) -> str:
 def _inline(value: Any) -> str:
     from ruamel.yaml import YAML  # The benchmark's model parts run without it.
 
+    if isinstance(value, list) and all(isinstance(each, str) for each in value):
+        return json.dumps(value, ensure_ascii=False)  # With ruamel.yaml's C parser, DVC cannot read [3:2] unquoted.
     yaml, text = YAML(typ="safe", pure=True), io.StringIO()
     yaml.default_flow_style, yaml.width = True, 2**16
     yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]

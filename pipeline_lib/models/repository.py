@@ -75,10 +75,15 @@ def _cached_snapshot(hub_id: str) -> Path | None:
 
 
 def _fetch(hub_id: str, key: str, patterns: Sequence[str], revision: str | None) -> Path:
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import constants, snapshot_download
 
     try:
-        return Path(snapshot_download(hub_id, revision=revision, allow_patterns=list(patterns)))
+        # Version 1 of the client would ask the hub about a commit even when it is told to stay offline.
+        return Path(
+            snapshot_download(
+                hub_id, revision=revision, allow_patterns=list(patterns), local_files_only=constants.HF_HUB_OFFLINE
+            )
+        )
     except Exception as error:  # The hub's client raises its own errors and those of its HTTP library.
         if is_disk_full(error):
             raise

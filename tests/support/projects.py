@@ -48,6 +48,7 @@ SMALL = {
 
 def set_params(path, settings):
     yaml = YAML()
+    yaml.preserve_quotes = True
     params = yaml.load(path) if path.exists() else {}
     for key, value in settings.items():
         *parents, last = key.split(".")

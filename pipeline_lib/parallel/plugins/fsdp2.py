@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed
@@ -45,7 +46,9 @@ def _load_sharded(setup: Setup) -> Denoiser:
         policy = MixedPrecisionPolicy(param_dtype=setup.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     for block in denoiser.blocks:
         _receive(block, worker.device)
-        fully_shard(block, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
+        # torch 2.11 makes each shard with a gradient at first, which the bytes of an fp8 weight cannot have.
+        with patch.object(nn.Parameter.__new__, "__defaults__", (None, False)):
+            fully_shard(block, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
     _receive(denoiser.module, worker.device)
     fully_shard(denoiser.module, mesh=mesh, reshard_after_forward=True)
     return denoiser
