@@ -308,6 +308,7 @@ def test_a_webdataset_tar_is_read_in_place_as_far_as_it_is_whole(tmp_path):
             {},
             "read as cp1252; if that is wrong, set data.encoding",
         ),
+        ({"a.csv": "path,text,Keep,crop_left\nvideos/a.mp4,x,no,8"}, {}, "without Keep, crop_left"),
         ({"videos/a.json": '{"caption": "x",}'}, {}, "gives no caption"),
     ],
 )
@@ -415,6 +416,32 @@ def test_an_encoding_that_would_pass_for_utf_8_is_heeded(folder, encoding):
     (folder / "videos/a.txt").write_bytes("猫".encode(encoding))
     (folder / "a.csv").write_bytes("path,text\nvideos/b.mp4,猫".encode(encoding))
     assert list_entries(folder, Columns(), [], encoding)[0]["captions"].to_pylist() == [["猫"], ["猫"], []]
+
+
+def test_a_bare_name_leads_to_the_one_file_that_has_it(folder):
+    for name in ("part0/d.mp4", "part0/twice.mp4", "part1/twice.mp4"):
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).touch()
+    (folder / "a.csv").write_text("video,caption\nd.mp4,x\ntwice.mp4,y")
+    for source in (folder, folder / "a.csv"):
+        captions = listed(source)[0]
+        assert captions["part0/d.mp4"] == ["x"]
+        assert "give its folder too" in captions["twice.mp4"]
+
+
+def test_a_mask_beside_its_file_is_listed_unless_it_has_a_caption(folder):
+    for name in ("a-masklabel.png", "b_seg.mp4", "c_mask.png", "venetian_mask.png"):
+        (folder / "videos" / name).touch()
+    (folder / "videos/c_mask.txt").write_text("a mask")
+    refused = {name for name, found in listed(folder)[0].items() if "named as the mask" in found}
+    assert refused == {"videos/a-masklabel.png", "videos/b_seg.mp4"}
+
+
+def test_kohyas_numbered_folders_are_pointed_to_the_key_that_repeats(folder):
+    for name in ("10_ohwx cat", "1_cat"):
+        shutil.copytree(folder / "videos", folder / name)
+    [(place, remark)] = listed(folder)[1].doubts
+    assert (place, remark.endswith("data.repeats: [10, 1]")) == ("10_ohwx cat/, 1_cat/", True)
 
 
 def test_times_are_kept_by_name_and_may_be_missing_or_in_a_spreadsheets_notation(tmp_path):

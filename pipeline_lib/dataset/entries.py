@@ -1,6 +1,7 @@
 """List a source's files with their captions, from sidecars and manifests, before any file is probed."""
 
 import posixpath
+import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,6 +27,8 @@ _SCHEMA = pa.schema(
 )
 _KEY = ["path", "start", "end"]
 _ROWS_AT_ONCE = 2**16
+_MASK = re.compile(r"(.+)[-_](?:masklabel|mask|seg)\.\w+", re.IGNORECASE)
+_REPEATED_FOLDER = re.compile(r"([1-9]\d{0,2})_[^/]+/")  # in kohya's layout
 
 
 @dataclass
@@ -55,7 +58,8 @@ def list_entries(
         found = discover(source, skip)
     elif not is_manifest:
         found.add_archive(folder, source.name)
-    lister = _Lister(folder, columns, found, Decoder(encoding))
+    resolver = Resolver(folder, lambda: (discover(folder, skip) if is_manifest else found).media)
+    lister = _Lister(folder, columns, found, resolver, Decoder(encoding))
     for name in [source.name] if is_manifest else found.manifests:
         try:
             lister.add_manifest(name, named=is_manifest)
@@ -72,9 +76,9 @@ def list_entries(
 
 
 class _Lister:
-    def __init__(self, folder: Path, columns: Columns, found: Found, decoder: Decoder) -> None:
+    def __init__(self, folder: Path, columns: Columns, found: Found, resolver: Resolver, decoder: Decoder) -> None:
         self._decoder = decoder
-        self._folder, self._columns, self._found, self._resolver = folder, columns, found, Resolver(folder)
+        self._folder, self._columns, self._found, self._resolver = folder, columns, found, resolver
         self._prefix = posixpath.join(folder, "")
         self._rows: list[tuple[object, ...]] = []
         self._batches: list[pa.RecordBatch] = []
@@ -111,6 +115,11 @@ class _Lister:
     def finish(self) -> pa.Table:
         for name, problem in self._found.problems.items():
             self._add(name, Row(name, []), problem)
+        masks = _masks(self._unlisted - self._found.sidecars.keys(), self._found.media)
+        for name in masks:
+            self._add(name, Row(name, []), "it is named as the mask of a file beside it; a caption makes it a picture")
+        self._unlisted -= masks
+        self.notes.doubts += _repeated_folders(self._found.media)
         for name in sorted(self._unlisted, key=lambda name: name not in self._found.sidecars):
             captions, problem = self._read_sidecar(self._found.sidecars.get(name))
             self._add(name, Row(name, captions or self._live.get(name.rpartition(".")[0], [])), problem)
@@ -216,6 +225,22 @@ class _Lister:
             if "\0" in text or text.startswith("{\\rtf")
             else ([text] * bool(text), "")
         )
+
+
+def _masks(uncaptioned: set[str], media: list[str]) -> set[str]:
+    """As other trainers keep them."""
+    stem_of = {name: found[1] for name in uncaptioned if (found := _MASK.fullmatch(name))}
+    stems = {name.rpartition(".")[0] for name in media} if stem_of else set()
+    return {name for name, stem in stem_of.items() if stem in stems}
+
+
+def _repeated_folders(media: list[str]) -> list[tuple[str, str]]:
+    repeats = {found[0]: int(found[1]) for name in media if (found := _REPEATED_FOLDER.match(name))}
+    if len(set(repeats.values())) < 2:  # Equal repeats change nothing.
+        return []
+    folders = sorted(repeats)
+    fix = f"list the folders in data.source, with data.repeats: {[repeats[each] for each in folders]}"
+    return [(", ".join(folders), f"their numbers are not read as repeats; for that, {fix}")]
 
 
 def _live_photos(names: list[str]) -> set[str]:

@@ -20,6 +20,7 @@ _USUAL = {
 }
 _TIME = re.compile(r"(?:(?:(\d+):)?(\d+):)?(\d+(?:[.,]\d*)?(?:[eE][-+]?\d{1,2})?|\.\d+)\s*s?", re.ASCII)
 _LIKE_A_TIME = re.compile(r"(clip|scene)?(start|begin|end|stop)(frame|ms|milli\w*|idx|index|pts|time\w*|sec\w*)?")
+_LIKE_AN_ORDER = re.compile(r"keep|skip|exclude|use|split|cut|crop(top|bottom|left|right)?|(num)?repeats?|weight")
 _NO_TIME = ("", "na", "n/a", "nan", "none", "null")
 
 
@@ -91,6 +92,8 @@ class Layout:
             remark = f"it is read without {_shown(unread)}; data.columns.start and data.columns.end name seconds"
         elif start is not None and end is None and length is None:
             remark = "it has starts and no ends, so each part runs to its file's end; data.columns.end names them"
+        if orders := [header[at] for at, name in enumerate(names) if _LIKE_AN_ORDER.fullmatch(name)]:
+            remark = "; ".join(filter(None, [remark, f"it is read without {_shown(orders)}"]))
         caption = None if caption == media else caption
         return cls(media, caption, start, end, folder, length, place("timestamp"), others, remark)
 

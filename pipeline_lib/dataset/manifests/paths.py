@@ -4,6 +4,8 @@ import os
 import posixpath
 import re
 import sys
+from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 
 from pipeline_lib.archives import read_archive, split_member
@@ -17,7 +19,9 @@ MISSING = "there is no such file"
 class Resolver:
     """Names are relative to `folder`. Each folder is listed once, so a row costs no call to the file system."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, all_media: Callable[[], list[str]]) -> None:
+        """`all_media` is asked only if a bare name is not found."""
+        self._all_media = all_media
         self._folder = os.path.abspath(folder).replace(os.sep, "/")  # noqa: PTH100
         self._listings: dict[str, frozenset[str]] = {}
         self._spellings: dict[str, dict[str, list[str]]] = {}
@@ -46,7 +50,13 @@ class Resolver:
             and (found := self._find(posixpath.normpath(posixpath.join(base, "..", path))))
         ):
             return found, ""
+        # As in OpenVid, where each archive unpacks to a folder of its own.
+        namesakes = self._by_file_name.get(path, []) if "/" not in path else []
+        if len(namesakes) == 1:
+            return namesakes[0], ""
         name = path if _ABSOLUTE.match(path) else posixpath.normpath(posixpath.join(base, path))
+        if namesakes:
+            return name, f"{MISSING} here, but {namesakes[0]} and {namesakes[1]} have its name; give its folder too"
         return name, f"{MISSING}, though a manifest lists it; fetch it, or remove its row"
 
     def sidecar(self, name: str) -> str | None:
@@ -56,6 +66,13 @@ class Resolver:
             found.add_folder(posixpath.join(folder, ""), self._listing(folder))
             self._sidecars[folder] = found.sidecars
         return self._sidecars[folder].get(name)
+
+    @cached_property
+    def _by_file_name(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for name in self._all_media():
+            found.setdefault(name.rpartition("/")[2], []).append(name)
+        return found
 
     def _by_tail(self, parts: list[str], base: str) -> str | None:
         """The longest that is there: of a path from another machine, or of one that begins with this folder's name."""
