@@ -5,7 +5,7 @@ import pickle
 import stat
 
 import pytest
-from torch.distributed.checkpoint.metadata import Metadata
+from torch.distributed.checkpoint.metadata import _MEM_FORMAT_ENCODING, Metadata
 
 from pipeline_lib.cli.main import main
 from pipeline_lib.errors import ReelmillError
@@ -64,6 +64,17 @@ def test_nor_does_it_change_the_classes_that_it_may_name(tmp_path):
     with pytest.raises(ReelmillError):
         read_shard_index(tmp_path)
     assert not hasattr(Metadata, "planted")
+
+
+def test_an_enum_that_is_pickled_by_name_is_read_and_no_other_attribute(own, monkeypatch):
+    [checkpoint] = own.checkpoints()
+    index = pickle.loads((checkpoint / ".metadata").read_bytes())
+    monkeypatch.setattr(_MEM_FORMAT_ENCODING, "__reduce_ex__", lambda self, _: (getattr, (type(self), self.name)))
+    (checkpoint / ".metadata").write_bytes(pickle.dumps(index))
+    assert read_shard_index(checkpoint).storage_data.keys() == index.storage_data.keys()
+    (checkpoint / ".metadata").write_bytes(pickle.dumps(Calls(getattr, Metadata, "__init__")))
+    with pytest.raises(ReelmillError, match="index: '__init__'"):
+        read_shard_index(checkpoint)
 
 
 def test_nor_does_it_name_a_shard_elsewhere(own):

@@ -40,6 +40,8 @@ class _IndexUnpickler(pickle.Unpickler):
             return _sealed(torch.serialization._get_layout)
         if (module, name) == (metadata.__name__, "_MEM_FORMAT_ENCODING"):
             return _sealed(metadata._MEM_FORMAT_ENCODING)
+        if (module, name) == ("builtins", "getattr"):  # Early releases of Python 3.11 pickle that enum by name.
+            return lambda enum, member: metadata._MEM_FORMAT_ENCODING[member]
         if module.partition(".")[0] == "pathlib" and name in ("PosixPath", "WindowsPath"):
             return _sealed(PurePosixPath)  # where it was first written, which nothing reads
         raise pickle.UnpicklingError(f"it names {module}.{name}")
