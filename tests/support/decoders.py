@@ -42,7 +42,7 @@ def troubled_examine(item):
 
 
 def troubled_measure(job):
-    from pipeline_lib.dataset import measure
-
     misbehave(job[0].path)
+    from pipeline_lib.dataset import measure  # Only now, or the time limit could pass during this import.
+
     return measure.measure_scanned(job)
