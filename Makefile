@@ -9,7 +9,7 @@ COLOSSALAI = colossalai==0.5.0 galore-torch==1.0 'bitsandbytes>=0.50,<0.51'
 
 run: setup
 	$(IN_VENV) dvc repro
-	$(IN_VENV) dvc metrics show
+	$(IN_VENV) dvc metrics show outputs/metrics.json
 	@echo
 	@echo "Samples: outputs/eval/samples/"
 	@echo "Report:  outputs/report.html"

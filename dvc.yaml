@@ -1,13 +1,14 @@
 # `prepare` writes one stamp per stage, holding that stage's params and a hash of its code, and each stage
-# depends on its own. Only scan's is declared as an output: that is enough to run `prepare` first, and it
-# keeps `dvc dag` readable. `scan` and `extract` always run, since DVC sees neither the footage nor the
-# store; when nothing has changed they write the same bytes, and what follows is skipped.
+# depends on its own. `scan` and `extract` always run, since they track the footage and the store themselves;
+# when nothing has changed they write the same bytes, and what follows is skipped.
 stages:
   prepare:
     desc: Check params.yaml and stamp each stage
     cmd: python -m stages.prepare
     always_changed: true
-    outs: [data/stamps/scan.json]
+    params:
+      - params.yaml:  # all of it, so that `dvc status` shows any edit
+    outs: [data/stamps]
   scan:
     desc: Find, hash and probe the footage
     cmd: python -m stages.scan
@@ -18,12 +19,12 @@ stages:
     desc: Cut, crop, score and filter, and hold some out
     cmd: python -m stages.curate
     deps: [data/stamps/curate.json, data/files.parquet]
-    outs: [data/clips.parquet]
+    outs: [data/clips.parquet, outputs/metrics/curate.json]
   plan:
     desc: List each window with every bucket that it can reach
     cmd: python -m stages.plan
     deps: [data/stamps/plan.json, data/clips.parquet]
-    outs: [data/samples.parquet, outputs/plan.json]
+    outs: [data/samples.parquet, outputs/plan.json, outputs/metrics/plan.json]
   extract:
     desc: Encode the latents and embeddings that the store lacks
     cmd: python -m stages.extract
@@ -34,7 +35,7 @@ stages:
     desc: Show sources beside their reconstructions
     cmd: python -m stages.preview
     deps: [data/stamps/preview.json, data/latents.parquet, data/model.json]
-    outs: [outputs/preview]
+    outs: [outputs/preview, outputs/metrics/preview.json]
   buckets:
     desc: Count what training will see
     cmd: python -m stages.buckets
@@ -44,16 +45,16 @@ stages:
     desc: Train, or go on from the last checkpoint
     cmd: python -m stages.train
     deps: [data/stamps/train.json, data/latents.parquet, data/model.json, outputs/buckets.json]
-    # So that `dvc status` and `dvc repro -s`, which skip `prepare`, see an edit here. Other sections are
-    # not listed, because DVC would then refuse a params.yaml that leaves them out.
+    # So that `dvc repro -s`, which skips `prepare`, sees an edit here. Other sections are not listed, because
+    # DVC would then refuse a params.yaml that leaves them out.
     params: [train]
     # No stage depends on outputs/progress, since it holds this machine's timings. The report shows it.
-    outs: [outputs/train/weights, outputs/train/log.csv, outputs/progress]
+    outs: [outputs/train/weights, outputs/train/log.csv, outputs/progress, outputs/metrics/train.json]
   evaluate:
     desc: Measure the held-out loss, and sample
     cmd: python -m stages.evaluate
     deps: [data/stamps/evaluate.json, data/latents.parquet, data/model.json, outputs/train/weights]
-    outs: [outputs/eval]
+    outs: [outputs/eval, outputs/metrics/evaluate.json]
   export:
     desc: Write a model that stock diffusers loads, and check it
     cmd: python -m stages.export
@@ -78,7 +79,8 @@ stages:
     outs: [outputs/report.html, outputs/metrics.json]
 
 params: [params.yaml]
-metrics: [outputs/metrics.json]
+# The headline metrics, and each stage's own for the experiments that stop before `report`.
+metrics: [outputs/metrics.json, outputs/metrics]
 plots:
   - Training loss:
       x: step

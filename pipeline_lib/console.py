@@ -109,8 +109,9 @@ def outlast_the_terminal() -> None:
 
 
 @contextmanager
-def silenced() -> Iterator[None]:
-    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+def silenced(progress: bool = False) -> Iterator[None]:
+    """With `progress`, bars are still shown."""
+    with redirect_stdout(io.StringIO()), redirect_stderr(sys.stderr if progress else io.StringIO()):
         yield
 
 

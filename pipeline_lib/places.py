@@ -1,5 +1,6 @@
 """Where the params point, and what is wrong with those places."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 from pipeline_lib.config.explain import Problem
@@ -55,7 +56,7 @@ def store_problems(params: Params, root: Path) -> list[Problem]:
     return [Problem(("runtime", "store"), f"{store} {cause}. Nearest valid: {Runtime().store}")]
 
 
-def source_problems(params: Params, root: Path) -> list[Problem]:
+def source_problems(params: Params, root: Path, may_be_absent: Collection[str] = ()) -> list[Problem]:
     messages = []
     first_named: dict[Path, str] = {}
     for source in params.data.source:
@@ -68,7 +69,7 @@ def source_problems(params: Params, root: Path) -> list[Problem]:
             messages.append(f"{place} is a file, but no manifest or .tar. Give the folder that holds the videos")
         elif "://" in source:
             messages.append(f"{source} is a URL, and none is opened. Download it, and give its folder")
-        else:
+        elif source not in may_be_absent:
             others = [
                 path for path in place.parent.glob("[!.]*") if path.is_dir() or path.name.lower().endswith(SOURCE_FILES)
             ]

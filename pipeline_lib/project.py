@@ -112,8 +112,15 @@ class Project:
         every, is_whole = self.params.runtime.sample_every, self.model.spec.sigmas == ALL_SIGMAS
         return bool(every and every < self.params.train.steps and is_whole and self.params.evaluate.samples_per_prompt)
 
-    def check_sources(self, params_file: Path) -> None:
-        if problems := source_problems(self.params, self.root):
+    def check_sources(self, params_file: Path, scanned: Path | None = None) -> None:
+        """Sources that the files table `scanned` lists may be absent: what was encoded from them can be trained on."""
+        problems = source_problems(self.params, self.root)
+        if problems and scanned and scanned.is_file():
+            from pipeline_lib.tables import FILES, read_table  # It needs pandas.
+
+            known = read_table(scanned, FILES, leave_out=set(FILES.names) - {"source"})["source"].unique()
+            problems = source_problems(self.params, self.root, may_be_absent=set(known))
+        if problems:
             raise ParamsError(params_file, problems)
 
     def warnings(self) -> list[str]:

@@ -30,6 +30,10 @@ _LATER_FEATURES = {
         "it heeds no key of `curate` but holdout, nor data.repeats, data.columns or data.require_captions"
     ),
     ("train.py", "progress"): "the report has no thumbnails, and nothing of the course of training",
+    ("scan.py", "announce_changes"): (
+        "`dvc status` misses edits outside `train`, `scan` does not say how the footage differs from dvc.lock's, "
+        "and an experiment that stops early has no metrics of its own"
+    ),
 }
 
 # The model's weights count through data/model.json, so that moving them reruns nothing.
@@ -85,8 +89,11 @@ def write_stamps(project: Project, folder: Path, scripts: Path) -> None:
     if warning := outdated_stages(scripts):
         say(f"Warning: {warning}")
     for stage in STAGE_KEYS:
-        stamp = {"params": _params(project, stage), "code": code_hash(scripts / f"{stage}.py")}
-        write_json(folder / f"{stage}.json", stamp)
+        write_json(folder / f"{stage}.json", stamp_of(project, scripts, stage))
+
+
+def stamp_of(project: Project, scripts: Path, stage: str) -> dict[str, Any]:
+    return {"params": _params(project, stage), "code": code_hash(scripts / f"{stage}.py")}
 
 
 def check_stamp(project: Project, folder: Path, scripts: Path, stage: str) -> None:

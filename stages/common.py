@@ -16,6 +16,7 @@ PARAMS = Path("params.yaml")
 DATA, OUTPUTS = Path("data"), Path("outputs")
 STAMPS = DATA / "stamps"
 MODEL_JSON = DATA / "model.json"
+METRICS = OUTPUTS / "metrics"
 WEIGHTS = OUTPUTS / "train/weights"
 
 

@@ -2,8 +2,9 @@
 
 from pipeline_lib.dataset.curate import curate_files
 from pipeline_lib.dataset.measurer import Measurer
+from pipeline_lib.metrics import write_stage_metrics
 from pipeline_lib.tables import CLIPS, FILES, read_table, write_table
-from stages.common import DATA, stage
+from stages.common import DATA, METRICS, stage
 
 if __name__ == "__main__":
     with stage("curate") as project:
@@ -11,3 +12,6 @@ if __name__ == "__main__":
         measurer = Measurer(project.sources, project.store, project.workers, params.runtime.retry_failed)
         clips = curate_files(files, params.curate, params.data.seed, measurer)
         write_table(DATA / "clips.parquet", clips, CLIPS)
+        kept = int(clips["kept"].sum())
+        rejected = int((files["status"] != "ok").sum())
+        write_stage_metrics(METRICS, "curate", clips=kept, dropped=rejected + len(clips) - kept)

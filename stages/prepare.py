@@ -2,11 +2,11 @@
 
 from pipeline_lib.console import say
 from pipeline_lib.stamps import write_stamps
-from stages.common import PARAMS, SCRIPTS, STAMPS, stage
+from stages.common import DATA, PARAMS, SCRIPTS, STAMPS, stage
 
 if __name__ == "__main__":
     with stage("prepare") as project:
-        project.check_sources(PARAMS)
+        project.check_sources(PARAMS, scanned=DATA / "files.parquet")
         for warning in project.warnings():
             say(f"Warning: {warning}")
         write_stamps(project, STAMPS, SCRIPTS)

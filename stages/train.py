@@ -1,10 +1,13 @@
 """Train, or go on from the run's last checkpoint."""
 
+import pandas as pd
+
+from pipeline_lib.metrics import training_loss, write_stage_metrics
 from pipeline_lib.models.identity import ModelIdentity
 from pipeline_lib.stamps import code_hash
 from pipeline_lib.tables import LATENTS, read_table
 from pipeline_lib.training.run import train
-from stages.common import DATA, MODEL_JSON, OUTPUTS, SCRIPTS, stage
+from stages.common import DATA, METRICS, MODEL_JSON, OUTPUTS, SCRIPTS, stage
 
 if __name__ == "__main__":
     with stage("train") as project:
@@ -17,3 +20,4 @@ if __name__ == "__main__":
             code_hash(SCRIPTS / "train.py"),
             progress=OUTPUTS / "progress",
         )
+        write_stage_metrics(METRICS, "train", loss=training_loss(pd.read_csv(OUTPUTS / "train/log.csv")))

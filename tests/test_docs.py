@@ -26,7 +26,7 @@ from tests.support.training import LORA
 
 COMMANDS = list(dict.fromkeys(command for page in PAGES for command in commands(page)))
 # test_dvc_experiments.py runs these.
-UNDER_DVC = {*commands("docs/training.md")[:5], *commands("docs/store.md"), "dvc repro"}
+UNDER_DVC = {*commands("docs/training.md")[:5], *commands("docs/store.md"), "dvc repro", "reelmill status"}
 # These install, or need a cluster or a browser. Slurm's script has a test of its own.
 NOT_RUN = ("make ", "python -m pip ", "python3 -m venv ", "source ", "cd ", "sbatch ", "tensorboard ")
 
@@ -97,7 +97,9 @@ def test_a_command_works(command, request, monkeypatch, tmp_path):
         assert (load_params(set_params(tmp_path / "params.yaml", settings)) != Params()) == bool(changes)
         return
     assert program == "reelmill"
-    if arguments[0] == "bench" or "s3://" in command:  # test_bench.py runs each part, at its smallest.
+    if (
+        arguments[0] == "bench" or "s3://" in command or command in UNDER_DVC
+    ):  # test_bench.py runs each part, at its smallest.
         assert cli._parser().parse_args(arguments).command == arguments[0]
         return
     own = request.getfixturevalue("project")

@@ -40,17 +40,15 @@ def make_project(folder: Path, preset: str = "demo", source: str | None = None) 
     _check_free(folder, files)
     for own in (each for each in ("data", "outputs") if (folder / each).exists()):
         say(f"From now on git ignores what is new in {folder / own}; see .gitignore.")
-    if not (folder / "data/raw").exists():
-        files["data/raw/.gitignore"] = b"*\n!.gitignore\n"
-    elif not (folder / "data/raw/.gitignore").exists():  # Or `dvc exp run` would commit the footage.
-        files[".gitignore"] += b"/data/raw/\n"
+    # Or `dvc exp run` would commit the footage. DVC must still see it, for `dvc add`.
     if place and inner and (footage := inner if place.is_dir() else inner.parent) != Path():
-        for each in IGNORE_FILES:
-            files[each] += f"/{_literal(footage.as_posix())}/\n".encode()
+        files[".gitignore"] += f"/{_literal(footage.as_posix())}/\n".encode()
     elif inner:
         say(f"Add the footage that {inner} lists to .gitignore, or `dvc exp run` may commit it.")
     for each, content in files.items():
         _add(folder / each, content)
+    if not os.path.lexists(folder / "data/raw"):
+        (folder / "data/raw").mkdir(parents=True)
     return start_tracking(folder, list(files))
 
 

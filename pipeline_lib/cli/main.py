@@ -22,6 +22,7 @@ def _parser() -> argparse.ArgumentParser:
     init.add_argument("--preset", choices=PRESETS, default="demo", help="the model to write params.yaml for (demo)")
     init.add_argument("--source", type=text, metavar="PATH", help="your footage: a folder, manifest or tar (data/raw)")
 
+    commands.add_parser("status", help="say what `dvc repro` would run and encode, and whether training would restart")
     commands.add_parser("doctor", help="check this machine, its libraries and the project, and say how to mend them")
     store.add_arguments(commands.add_parser("store", help="show, verify, prune, push or pull the store"))
 
@@ -54,6 +55,10 @@ def main(argv: Sequence[str] | None = None) -> None:
             from pipeline_lib.cli.init import init_project
 
             init_project(arguments.folder, arguments.preset, arguments.source)
+        elif arguments.command == "status":
+            from pipeline_lib.status.run import status
+
+            status(Path.cwd())
         elif arguments.command == "doctor":
             from pipeline_lib.upkeep.doctor import doctor
 

@@ -14,10 +14,10 @@ from pipeline_lib.console import progress
 from pipeline_lib.dataset.examine import Scanned, probing_seconds
 from pipeline_lib.dataset.measures import FRAME, RECIPE, Measures
 from pipeline_lib.dataset.probes import Probes
-from pipeline_lib.fileio import locked
 from pipeline_lib.hashing import digest
 from pipeline_lib.isolation import Lost, is_passing, isolated
 from pipeline_lib.store import Store
+from pipeline_lib.store.reservations import reserved
 from pipeline_lib.store.shelf import LostItem
 
 _FILES_AT_ONCE = 2**16
@@ -37,12 +37,11 @@ class Measurer:
         """Measure those of these rows that the store lacks. Returns how many files that took."""
         self.store.create()
         files = files.drop_duplicates("sha256")
-        if not len(self._missing(files)):
+        if not (keys := _keys(self.missing(files))):
             return 0
-        lock = self.store.lock_file(f"measure-{digest(sorted(files['sha256']))}")
-        with locked(lock, "Another run is measuring the same files; waiting for it."):
+        with reserved(self.store, keys, "Another run is measuring the same files; waiting for it."):
             self.store.measures.refresh()
-            self._measure_all(missing := self._missing(files))
+            self._measure_all(missing := self.missing(files))
         return len(missing)
 
     def read(self, files: pd.DataFrame, sha256: str, corrections: str) -> Measures:
@@ -54,7 +53,7 @@ class Measurer:
             self.prepare(files)
             return Measures.from_bytes(self.store.measures.read(key))
 
-    def _missing(self, files: pd.DataFrame) -> pd.DataFrame:
+    def missing(self, files: pd.DataFrame) -> pd.DataFrame:
         present, failed = self.store.measures.lookup(_keys(files))
         failed[failed] = [not self.retry and self._is_to_blame(key) for key in _keys(files[failed])]
         return files[~(present | failed)]

@@ -26,6 +26,8 @@ from pipeline_lib.tables import bucket_names, write_csv
 from pipeline_lib.training.held_out import HeldOut
 from pipeline_lib.training.weights import chosen_weights
 
+_SET_DIGITS = 5  # hexadecimal, of the number that stands for the validation set in the metrics
+
 
 def evaluate(project: Project, latents: pd.DataFrame, identity: ModelIdentity, weights: Path, folder: Path) -> None:
     weights, held_out = chosen_weights(weights, project.params.export), HeldOut(project, latents, identity)
@@ -47,6 +49,7 @@ def evaluate(project: Project, latents: pd.DataFrame, identity: ModelIdentity, w
         "held_out_samples": len(rows),
         "mask": held_out.mask,
         "measured_on": held_out.key,
+        "val_set": int(held_out.set_key[:_SET_DIGITS], 16) if len(rows) else None,
         "base_loss": means[0],
         "val_loss": means[1],
     }

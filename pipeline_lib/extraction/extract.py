@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import chain
 
 import numpy as np
@@ -14,40 +15,35 @@ from pipeline_lib.console import count, listing, say
 from pipeline_lib.dataset.probes import Probes
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.extraction.jobs import ClipJob, Share, caption_keys, extras_of, missing_texts
-from pipeline_lib.fileio import locked
 from pipeline_lib.hashing import digest
 from pipeline_lib.isolation import is_passing
 from pipeline_lib.models.identity import ModelIdentity, identify
 from pipeline_lib.models.spec import ModelSpec
 from pipeline_lib.project import Project
 from pipeline_lib.store.keys import latent_key
+from pipeline_lib.store.reservations import reserved
 from pipeline_lib.tables import LATENTS, SAMPLES, completed
 from pipeline_lib.window import ON_SHOW, WINDOW_COLUMNS, Window
 
 
+@dataclass(frozen=True)
+class Pending:
+    """What `extract` would do."""
+
+    rows: pd.DataFrame  # the latents table, if all that is yet to be decoded does
+    latents: int
+    extras: int
+    texts: int
+
+
 def extract(project: Project, samples: pd.DataFrame) -> tuple[pd.DataFrame, ModelIdentity]:
     """The latents table, and the identity of the model that it belongs to."""
-    spec, data, store = project.model.spec, project.params.data, project.store
-    _check_plan(samples := completed(samples, SAMPLES), spec)
+    store = project.store
+    _check_plan(samples := completed(samples, SAMPLES), project.model.spec)
     project.model.download()
     store.create()
     identity = identify(project.model, store)
-    encoder = digest(identity.vae, project.params.extract.precision, *filter(None, [spec.vae_recipe]))
-    if data.trigger or data.caption_per_line:
-        samples = samples.assign(captions=[training_captions(each, data) for each in samples["captions"]])
-    # The empty caption is what caption dropout gives.
-    captions = pa.array(samples["captions"], LATENTS.field("captions").type)
-    captions = captions.combine_chunks() if isinstance(captions, pa.ChunkedArray) else captions
-    each = captions.flatten().dictionary_encode()
-    texts = caption_keys({"", *each.dictionary.to_pylist()}, project, identity)
-    keys = pa.array([texts[caption] for caption in each.dictionary.to_pylist()], pa.string()).take(each.indices)
-    offsets = np.concatenate([[0], captions.value_lengths().to_numpy().cumsum()]).astype(np.int32)
-    tile = project.params.extract.tile or math.inf
-    encoders = encoder, digest(encoder, "tiles", str(tile))  # for frames that fit one tile, and for the rest
-    rows = samples.assign(
-        latent_key=_latent_keys(samples, encoders, tile),
-        text_keys=pd.arrays.ArrowExtensionArray(pa.ListArray.from_arrays(offsets, keys)),
-    )
+    rows, texts = _with_keys(project, identity, samples)
     distinct = rows.drop_duplicates("latent_key")
     store.uses.claim(
         project.root, chain(distinct["latent_key"], texts.values(), _extra_keys(project, identity, distinct))
@@ -55,14 +51,11 @@ def extract(project: Project, samples: pd.DataFrame) -> tuple[pd.DataFrame, Mode
     store.refresh()
 
     lacking = _unencoded(project, identity, distinct)
-    _announce_corrections(project, lacking[~lacking["has_latent"]], encoders, tile)
+    _announce_corrections(project, identity, lacking[~lacking["has_latent"]])
     complete = not (len(lacking) or missing_texts(texts, project))
     work = Share() if complete else encode_missing(project, identity, distinct, texts)
     present, _ = store.latents.lookup(rows["latent_key"].tolist())
-    reasons = {key: store.latents.read(key).decode() for key in rows["latent_key"][~present]}
-    rows = rows.assign(
-        status=np.where(present, "ok", "failed"), reason=[reasons.get(key, "") for key in rows["latent_key"].tolist()]
-    )
+    rows, reasons = _with_status(project, rows, present)
 
     say(
         _report(
@@ -78,7 +71,47 @@ def extract(project: Project, samples: pd.DataFrame) -> tuple[pd.DataFrame, Mode
     return rows, identity
 
 
-def _latent_keys(rows: pd.DataFrame, encoders: tuple[str, str], tile: float) -> list[str]:
+def pending_work(project: Project, identity: ModelIdentity, samples: pd.DataFrame) -> Pending:
+    rows, texts = _with_keys(project, identity, completed(samples, SAMPLES))
+    lacking = _unencoded(project, identity, rows.drop_duplicates("latent_key"))
+    present, _ = project.store.latents.lookup(rows["latent_key"].tolist())
+    rows, _ = _with_status(project, rows, present | rows["latent_key"].isin(lacking["latent_key"]).to_numpy())
+    latents, extras = int((~lacking["has_latent"]).sum()), sum(map(len, lacking["extras"]))
+    return Pending(rows, latents, extras, len(missing_texts(texts, project)))
+
+
+def _with_keys(project: Project, identity: ModelIdentity, samples: pd.DataFrame) -> tuple[pd.DataFrame, dict[str, str]]:
+    """The rows with their captions as they are trained and their keys, and each caption's key."""
+    data = project.params.data
+    if data.trigger or data.caption_per_line:
+        samples = samples.assign(captions=[training_captions(each, data) for each in samples["captions"]])
+    # The empty caption is what caption dropout gives.
+    captions = pa.array(samples["captions"], LATENTS.field("captions").type)
+    captions = captions.combine_chunks() if isinstance(captions, pa.ChunkedArray) else captions
+    each = captions.flatten().dictionary_encode()
+    texts = caption_keys({"", *each.dictionary.to_pylist()}, project, identity)
+    keys = pa.array([texts[caption] for caption in each.dictionary.to_pylist()], pa.string()).take(each.indices)
+    offsets = np.concatenate([[0], captions.value_lengths().to_numpy().cumsum()]).astype(np.int32)
+    rows = samples.assign(
+        latent_key=_latent_keys(project, identity, samples),
+        text_keys=pd.arrays.ArrowExtensionArray(pa.ListArray.from_arrays(offsets, keys)),
+    )
+    return rows, texts
+
+
+def _with_status(project: Project, rows: pd.DataFrame, is_ok: np.ndarray) -> tuple[pd.DataFrame, dict[str, str]]:
+    """Also returns the stored reason for each key that has failed."""
+    reasons = {key: project.store.latents.read(key).decode() for key in rows["latent_key"][~is_ok]}
+    rows = rows.assign(
+        status=np.where(is_ok, "ok", "failed"), reason=[reasons.get(key, "") for key in rows["latent_key"].tolist()]
+    )
+    return rows, reasons
+
+
+def _latent_keys(project: Project, identity: ModelIdentity, rows: pd.DataFrame) -> list[str]:
+    encoder = digest(identity.vae, project.params.extract.precision, *filter(None, [project.model.spec.vae_recipe]))
+    tile = project.params.extract.tile or math.inf
+    encoders = encoder, digest(encoder, "tiles", str(tile))  # for frames that fit one tile, and for the rest
     windows = map(Window.of, rows[list(WINDOW_COLUMNS)].astype({"unit": object, "corrections": object}).itertuples())
     return [
         latent_key(sha256, window, encoders[int(max(window.height, window.width) > tile)])
@@ -86,10 +119,10 @@ def _latent_keys(rows: pd.DataFrame, encoders: tuple[str, str], tile: float) -> 
     ]
 
 
-def _announce_corrections(project: Project, lacking: pd.DataFrame, encoders: tuple[str, str], tile: float) -> None:
+def _announce_corrections(project: Project, identity: ModelIdentity, lacking: pd.DataFrame) -> None:
     """Why windows are encoded although the store holds them as an earlier release read them."""
     rows = lacking[(lacking["corrections"] != "") | (lacking["until"] != ON_SHOW)]
-    held, _ = project.store.latents.lookup(_latent_keys(rows.assign(until=ON_SHOW, corrections=""), encoders, tile))
+    held, _ = project.store.latents.lookup(_latent_keys(project, identity, rows.assign(until=ON_SHOW, corrections="")))
     if len(files := rows[held].drop_duplicates(["source", "path"])):
         reasons = [each or "nearest frames, in an even cadence" for each in files["corrections"]]
         say(
@@ -101,9 +134,10 @@ def _announce_corrections(project: Project, lacking: pd.DataFrame, encoders: tup
 def encode_missing(project: Project, identity: ModelIdentity, rows: pd.DataFrame, texts: dict[str, str]) -> Share:
     """Returns what there was to encode."""
     store = project.store
-    # Experiments side by side mostly need the very same items. The first encodes them, the rest wait.
-    name = digest(sorted(rows["latent_key"]), sorted(texts.values()))
-    with locked(store.lock_file(f"extract-{name}"), "Another run is encoding the same items; waiting for it."):
+    # Experiments side by side mostly need the same items. The first encodes them, the rest wait. Texts are quick,
+    # so a caption in common is no reason to wait for another's videos.
+    keys = _unencoded(project, identity, rows)["latent_key"].tolist() or list(missing_texts(texts, project))
+    with reserved(store, keys, "Another run is encoding the same items; waiting for it."):
         store.refresh()
         work = _missing(project, identity, rows, texts)
         if work.clips or work.texts:

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from pipeline_lib.fileio import read_json
+from pipeline_lib.metrics import rounded, training_loss
 from pipeline_lib.project import Project
 from pipeline_lib.tables import CLIPS, FILES, LATENTS, read_table
 
@@ -86,21 +87,17 @@ class Results:
         return not self.held_out or self.progress.get("measured_on") == self.evaluation.get("measured_on")
 
     def metrics(self) -> dict[str, float | None]:
-        """Few and short, since `dvc metrics show` gives each a column."""
-        losses = self.log["loss"].tail(max(1, len(self.log) // 10))
-        losses = losses[np.isfinite(losses)]
         values = {
-            "base_loss": self.evaluation["base_loss"],
-            "val_loss": self.evaluation["val_loss"],
-            "train_loss": losses.mean() if len(losses) else None,
-            "psnr": self.preview["psnr"],
-        }
-        counts = {
             "clips": len(self.clips),
             "dropped": len(self.dropped),
             "steps": int(np.isfinite(self.log["grad_norm"]).sum()),
+            "base_loss": self.evaluation["base_loss"],
+            "val_loss": self.evaluation["val_loss"],
+            "val_set": self.evaluation.get("val_set"),
+            "train_loss": training_loss(self.log),
+            "psnr": self.preview["psnr"],
         }
-        return counts | {name: None if value is None else float(f"{value:.7g}") for name, value in values.items()}
+        return {name: rounded(value) for name, value in values.items()}
 
 
 def of_each_cause(dropped: pd.DataFrame, most: int) -> pd.DataFrame:

@@ -36,7 +36,10 @@ class Origin:
             own = _OWN_WEIGHTS.fullmatch(folder.name)
             return cls(folder.parent, None, None if own else folder)
         if not folder.is_dir():
-            raise ReelmillError(f"there is no folder or file {folder}, and no such run in {store.runs}. {_KINDS}")
+            raise ReelmillError(
+                f"there is no folder or file {folder}, and no such run in {store.runs}. {_KINDS}. Another machine's "
+                "run comes with `reelmill store push --runs` there and `reelmill store pull --runs` here"
+            )
         checkpoints = Checkpoints(folder)
         if steps := checkpoints.steps():
             folder = checkpoints.folder_of(steps[0])

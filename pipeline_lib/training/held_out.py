@@ -72,6 +72,12 @@ class HeldOut:
         items = self.rows["latent_key"].tolist(), self.rows["text_keys"].map(list).tolist()
         return digest(*items, len(self.sigmas), self._project.params.exports_ema)
 
+    @property
+    def set_key(self) -> str:
+        """The same for any two models, which may differ in whether their EMA is measured."""
+        items = self.rows["latent_key"].tolist(), self.rows["text_keys"].map(list).tolist()
+        return digest(*items, self.sigmas.tolist(), self.mask)
+
     def check_items(self) -> None:
         """Raise now if the store has lost one."""
         for row in self.rows.itertuples():

@@ -80,6 +80,10 @@ class Lineage:
         write_json(run_folder / RECORD, {"format_version": FORMAT_VERSION} | asdict(self))
 
     def compared_with(self, runs: Path) -> str | None:
+        difference = self.nearest_run(runs)
+        return difference and f"Starting afresh, {difference}"
+
+    def nearest_run(self, runs: Path) -> str | None:
         """What sets it apart from the most similar run that has a checkpoint, of those the last one used."""
         found = []
         for path in runs.glob(f"*/{RECORD}"):
@@ -91,7 +95,7 @@ class Lineage:
         if not found:
             return None
         _, _, changes, key, step = min(found)
-        return f"Starting afresh, because of {'; '.join(changes)}. The run {key} is kept, at step {step:,}."
+        return f"because of {'; '.join(changes)}. The run {key} is kept, at step {step:,}."
 
     def _changes(self, keyed: dict[str, Any], settings: dict[str, Any]) -> list[str]:
         def told(name: str) -> str:

@@ -1,6 +1,5 @@
 """What the workspaces, branches, tags and experiments that share a store still refer to."""
 
-import re
 import subprocess
 from collections.abc import Iterator
 from contextlib import suppress
@@ -8,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-from ruamel.yaml import YAML, YAMLError
 
+from pipeline_lib.dvc_files import cache_file, locked_outputs, parse_lock
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.hashing import file_md5
 from pipeline_lib.store.pack import ENTRY
@@ -78,14 +77,10 @@ class InUse:
                 yield from self._in_lock(lock, root, f"the dvc.lock of {commit[:7]} in {root}")
 
     def _in_lock(self, lock: bytes, root: Path, name: str) -> Iterator[tuple[str, Path]]:
-        try:
-            stages = YAML(typ="safe").load(lock)["stages"].values()
-            outputs = {each["path"]: each.get("md5") for stage in stages for each in stage.get("outs", ())}
-        except (YAMLError, KeyError, TypeError, AttributeError) as error:
-            raise ReelmillError(f"{name} cannot be read, so what it uses is not known. Mend it first.") from error
+        outputs = locked_outputs(parse_lock(lock, name))
         self.logs.add(str(outputs.get(_LOG)))
-        if re.fullmatch("[0-9a-f]{32}", md5 := str(outputs.get(_TABLE))):
-            yield md5, root / ".dvc/cache/files/md5" / md5[:2] / md5[2:]
+        if path := cache_file(root, md5 := outputs.get(_TABLE, "")):
+            yield md5, path
 
 
 def _keys_in(table: Path) -> np.ndarray:

@@ -1,0 +1,24 @@
+"""The figures that DVC shows. Few and short, since `dvc metrics show` gives each a column."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from pipeline_lib.fileio import write_json
+
+
+def write_stage_metrics(folder: Path, stage: str, **figures: float | None) -> None:
+    """DVC calls each `stage.name`, so an experiment that stops before `report` has figures of its own."""
+    write_json(folder / f"{stage}.json", {stage: {name: rounded(value) for name, value in figures.items()}})
+
+
+def rounded(value: float | None) -> float | None:
+    return value if value is None or isinstance(value, int) else float(f"{value:.7g}")
+
+
+def training_loss(log: pd.DataFrame) -> float | None:
+    """The mean of the last tenth of the steps."""
+    losses = log["loss"].tail(max(1, len(log) // 10))
+    losses = losses[np.isfinite(losses)]
+    return float(losses.mean()) if len(losses) else None

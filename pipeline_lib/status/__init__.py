@@ -1,0 +1,3 @@
+"""What `dvc repro` would do, found without doing it."""
+
+__all__: list[str] = []

@@ -1,0 +1,103 @@
+"""`reelmill status`. It imports no torch, and writes only to the store's caches."""
+
+import tempfile
+from pathlib import Path
+
+import pandas as pd
+
+from pipeline_lib.config.explain import KeyProblem
+from pipeline_lib.console import count, say, silenced
+from pipeline_lib.dataset.changes import TABLE, changes_since_lock
+from pipeline_lib.dvc_files import LOCK, locked_outputs, read_lock
+from pipeline_lib.errors import ReelmillError
+from pipeline_lib.extraction.extract import Pending, pending_work
+from pipeline_lib.models.identity import ModelIdentity, identify
+from pipeline_lib.project import Project
+from pipeline_lib.status.stages import PIPELINE, DvcStatus, Verdict, describe_stages, judge_stages
+from pipeline_lib.status.tables import DryRun
+from pipeline_lib.store.checkpoints import Checkpoint, Checkpoints
+from pipeline_lib.tables import usable_rows
+from pipeline_lib.training.lineage import Lineage
+
+
+def status(root: Path) -> None:
+    if not (root / PIPELINE).is_file():
+        raise ReelmillError(f"there is no {PIPELINE} in {root}. Run this in a project, or make one: reelmill init DIR")
+    project = Project.load(root / "params.yaml", root)
+    project.check_sources(root / "params.yaml")
+    lock, dvc = read_lock(root), DvcStatus(root)
+    with tempfile.TemporaryDirectory(prefix="reelmill-status-") as scratch:
+        dry = DryRun(project, lock, Path(scratch))
+        with silenced(progress=True):
+            dry.prepare()
+            files = dry.scan()
+        say(_footage(root, files, locked_outputs(lock).get(TABLE), dry.expected[TABLE].md5))
+        with silenced(progress=True):
+            samples = dry.plan(dry.curate(files))
+        identity = _identity(project)
+        pending = pending_work(project, identity or ModelIdentity("not downloaded", vae="", text_encoder=""), samples)
+        if identity:
+            dry.extract(pending.rows, identity)
+    say(_encoding(pending, dry.uncurated))
+    if not identity:
+        say("The model's weights would be downloaded first, and then some of this may be found in the store.")
+    try:
+        verdicts = judge_stages(dvc.stages(lock), lock, dry.expected)
+    except ReelmillError:
+        say(_training(project, pending.rows, identity, None))
+        raise
+    say(_training(project, pending.rows, identity, verdicts.get("train")))
+    say(describe_stages(verdicts))
+
+
+def _footage(root: Path, files: pd.DataFrame, locked_md5: str | None, md5: str) -> str:
+    total = count(len(files.drop_duplicates(["source", "path"])), "file")
+    if locked_md5 is None:
+        return f"Footage: {total}, all new, since {LOCK} records none."
+    changes = changes_since_lock(root, files) if md5 != locked_md5 else None
+    return f"Footage: {total}. {changes or f'They are those in {LOCK}.'}"
+
+
+def _identity(project: Project) -> ModelIdentity | None:
+    """None if a hub model's weights are not here yet."""
+    try:
+        return identify(project.model, project.store)
+    except KeyProblem:
+        if any(part.repository.hub_id for part in project.model.parts.values()):
+            return None
+        raise
+
+
+def _encoding(pending: Pending, uncurated: int) -> str:
+    about = "about " * bool(uncurated)
+    if not (pending.latents or pending.extras or pending.texts):
+        line = "Encoding: nothing."
+    else:
+        total = count(pending.rows["latent_key"].nunique(), "latent")
+        line = f"Encoding: {about}{pending.latents:,} of {total}, and {count(pending.texts, 'text')}."
+    if pending.extras:
+        line += f" Stills, image conditions and degraded copies: {about}{pending.extras:,}."
+    if uncurated:
+        line += f" That takes {count(uncurated, 'file')} whole, which curation has yet to cut and filter."
+    return line
+
+
+def _training(project: Project, latents: pd.DataFrame, identity: ModelIdentity | None, verdict: Verdict | None) -> str:
+    steps = project.params.train.steps
+    if verdict and not verdict.may_change_outputs:
+        return "Training: up to date."
+    if identity is None:
+        return f"Training: would start at step 0 of {steps:,}, unless the store has this run."
+    lineage = Lineage.of(project, usable_rows(latents, "train"), identity)
+    checkpoints = Checkpoints(project.store.run_folder(lineage.key))
+    step = next((each for each in checkpoints.steps(steps) if Checkpoint.read(checkpoints.folder_of(each))), None)
+    if step == steps:
+        return f"Training: none, since the run {lineage.key} is at step {steps:,} already."
+    if step is not None:
+        return f"Training: would resume the run {lineage.key} from step {step:,} of {steps:,}."
+    if later := checkpoints.steps():
+        cause = f"its earliest checkpoint, step {later[-1]:,}, is past train.steps"
+        return f"Training: would restart at step 0 of {steps:,}, because {cause}."
+    if difference := lineage.nearest_run(project.store.runs):
+        return f"Training: would restart at step 0 of {steps:,}, {difference}"
+    return f"Training: would start at step 0 of {steps:,}, since the store has no checkpoint of this run."

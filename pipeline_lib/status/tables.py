@@ -1,0 +1,125 @@
+"""What the stages up to `extract` would write, made in a temporary folder. Nothing is encoded."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+
+from pipeline_lib.config.inheritance import flattened
+from pipeline_lib.config.schema import DEMO
+from pipeline_lib.dataset.changes import TABLE
+from pipeline_lib.dataset.curate import curate_files
+from pipeline_lib.dataset.demo import ensure_demo
+from pipeline_lib.dataset.measurer import Measurer
+from pipeline_lib.dataset.scan import scan_sources
+from pipeline_lib.dvc_files import LockedStage, local_copy
+from pipeline_lib.fileio import read_json, write_json
+from pipeline_lib.hashing import file_md5
+from pipeline_lib.models.identity import ModelIdentity
+from pipeline_lib.project import Project
+from pipeline_lib.sampling.plan import plan_samples
+from pipeline_lib.stamps import STAGE_KEYS, stamp_of
+from pipeline_lib.status.stages import Expected
+from pipeline_lib.tables import CLIPS, FILES, LATENTS, SAMPLES, read_table, write_table
+
+_CLIPS, _SAMPLES, _LATENTS = "data/clips.parquet", "data/samples.parquet", "data/latents.parquet"
+_MOST_PIXELS = 10**9  # that are decoded for curation, which takes a few seconds
+_MOST_KEYS = 4
+
+
+class DryRun:
+    def __init__(self, project: Project, lock: Mapping[str, LockedStage], scratch: Path) -> None:
+        self._project, self._lock, self._scratch = project, lock, scratch
+        self.expected: dict[str, Expected] = {}
+        self.uncurated = 0  # files that are counted as one whole clip each, since curating them would take long
+
+    def prepare(self) -> None:
+        for stage in STAGE_KEYS:
+            name, stamp = f"data/stamps/{stage}.json", stamp_of(self._project, self._project.root / "stages", stage)
+            write_json(self._scratch / name, stamp)
+            md5 = self._lock[stage].deps.get(name) if stage in self._lock else None
+            before = local_copy(self._project.root, name, md5) if md5 else None
+            self._expect(name, _stamp_change(read_json(before), stamp) if before else "its params or code have changed")
+
+    def scan(self) -> pd.DataFrame:
+        project, store, sources = self._project, self._project.store, self._project.sources
+        if DEMO in sources:
+            ensure_demo(sources[DEMO], store.lock_file(DEMO))
+        own_folders = [store.folder, project.root / "outputs", project.source_folder(DEMO)]
+        data, retry = project.params.data, project.params.runtime.retry_failed
+        scan = scan_sources(sources, store, data, project.workers, own_folders, retry)
+        self._expect_table(TABLE, scan.files, FILES, "the footage has changed")
+        self._expect_json("outputs/scan.json", scan.summary(), "the footage has changed")
+        return scan.files
+
+    def curate(self, files: pd.DataFrame) -> pd.DataFrame:
+        if (clips := self._as_locked("curate", _CLIPS, CLIPS)) is not None:
+            return clips
+        project, params = self._project, self._project.params
+        measurer = Measurer(project.sources, project.store, project.workers)
+        unmeasured = files[:0]
+        if params.curate.enabled:
+            unmeasured = measurer.missing(files[files["status"] == "ok"])
+        distinct = unmeasured.drop_duplicates("sha256")
+        if (distinct["frames"] * distinct["height"] * distinct["width"]).sum() <= _MOST_PIXELS:
+            clips = curate_files(files, params.curate, params.data.seed, measurer)
+            self._expect_table(_CLIPS, clips, CLIPS, "the clips have changed")
+            return clips
+        self.uncurated, measured = len(distinct), files.drop(unmeasured.index)
+        parts = [curate_files(unmeasured, params.curate, params.data.seed, None)]
+        if (measured["status"] == "ok").any():
+            parts.append(curate_files(measured, params.curate, params.data.seed, measurer))
+        return pd.concat(parts, ignore_index=True)
+
+    def plan(self, clips: pd.DataFrame) -> pd.DataFrame:
+        if (samples := self._as_locked("plan", _SAMPLES, SAMPLES)) is not None:
+            self._keep("plan", "outputs/plan.json")
+            return samples
+        plan = plan_samples(clips, self._project.params.buckets, self._project.model.spec.grid)
+        if not self.uncurated:
+            self._expect_table(_SAMPLES, plan.samples, SAMPLES, "the samples have changed")
+            self._expect_json("outputs/plan.json", plan.summary(), "the samples have changed")
+        return plan.samples
+
+    def extract(self, latents: pd.DataFrame, identity: ModelIdentity) -> None:
+        identity.write(self._scratch / "data/model.json")
+        self._expect("data/model.json", "the model's files have changed")
+        if not self.uncurated:
+            self._expect_table(_LATENTS, latents, LATENTS, "the latents table has changed")
+
+    def _as_locked(self, stage: str, name: str, schema: pa.Schema) -> pd.DataFrame | None:
+        """Its table, if DVC would skip the stage."""
+        locked = self._lock.get(stage, LockedStage({}, {}))
+        is_skipped = all(path in self.expected and self.expected[path].md5 == md5 for path, md5 in locked.deps.items())
+        if is_skipped and name in locked.outs and (path := local_copy(self._project.root, name, locked.outs[name])):
+            self._keep(stage, name)
+            return read_table(path, schema)
+        return None
+
+    def _keep(self, stage: str, name: str) -> None:
+        self.expected[name] = Expected(self._lock[stage].outs.get(name, ""), f"{name} has changed")
+
+    def _expect_table(self, name: str, rows: pd.DataFrame, schema: pa.Schema, change: str) -> None:
+        write_table(self._scratch / name, rows, schema)
+        self._expect(name, change)
+
+    def _expect_json(self, name: str, content: Any, change: str) -> None:
+        write_json(self._scratch / name, content)
+        self._expect(name, change)
+
+    def _expect(self, name: str, change: str) -> None:
+        self.expected[name] = Expected(file_md5(self._scratch / name), change)
+
+
+def _stamp_change(before: dict[str, Any], now: dict[str, Any]) -> str:
+    old, new = flattened(before["params"]), flattened(now["params"])
+    keys = [key for key in new if old.get(key, new[key]) != new[key]]
+    words = {"spec": "the model's configs", "origin": "what train.init_from names"}
+    names = list(dict.fromkeys(words.get(key.partition(".")[0], key) for key in keys))
+    if len(names) > _MOST_KEYS:
+        names[_MOST_KEYS:] = [f"{len(names) - _MOST_KEYS} more"]
+    if before["code"] != now["code"]:
+        names.append("its code")
+    return f"{', '.join(names) or 'its params'} changed"
