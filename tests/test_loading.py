@@ -2,9 +2,11 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
@@ -163,6 +165,34 @@ def test_from_the_hub_only_what_is_needed_is_fetched(zoo, tmp_path, monkeypatch)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     with pytest.raises(ParamsError, match="HF_HUB_OFFLINE is set"):
         load_project(tmp_path, {"model.name": "org/other"})
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "vae/config.json",
+        "vae/*.safetensors",
+        "transformer/*.safetensors",
+        "text_encoder/*.safetensors",
+        "*/tokenizer.json",
+    ],
+)
+def test_the_advice_for_a_truncated_file_in_the_hubs_cache_mends_it(tiny_wan, tmp_path, monkeypatch, pattern):
+    def load():
+        model = load_project(tmp_path, {"model.name": "org/wan"}).model
+        model.download()
+        family = open_family(model)
+        family.codec(CPU, torch.float32)
+        family.text_encoder(CPU, torch.float32)
+        family.denoiser(CPU, torch.float32, None, seed=0)
+
+    with local_hub({"org/wan": tiny_wan}, tmp_path / "cache", monkeypatch):
+        [file] = Path(snapshot_download("org/wan")).glob(pattern)
+        file.write_bytes(file.read_bytes()[:-40])
+        with pytest.raises(ReelmillError, match="`hf download org/wan --force-download`"):
+            load()
+        snapshot_download("org/wan", force_download=True)
+        load()
 
 
 @pytest.mark.parametrize(("name", "file"), [("wan2.1", "tokenizer/tokenizer.json"), ("t5", "spiece.model")])

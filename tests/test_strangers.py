@@ -2,18 +2,23 @@
 
 import os
 import pickle
+import shutil
 import stat
 
 import pytest
+import torch
 from torch.distributed.checkpoint.metadata import _MEM_FORMAT_ENCODING, Metadata
 
 from pipeline_lib.cli.main import main
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.fileio import read_json, write_json
 from pipeline_lib.hashing import digest, file_sha256
+from pipeline_lib.models.protocols import CPU
+from pipeline_lib.models.registry import open_family
 from pipeline_lib.store import Store
 from pipeline_lib.store.checkpoints import META, Checkpoint
 from pipeline_lib.training.shard_index import read_shard_index
+from tests.support.projects import load_project
 from tests.support.training import METHODS
 
 
@@ -84,6 +89,25 @@ def test_nor_does_it_name_a_shard_elsewhere(own):
     (checkpoint / ".metadata").write_bytes(pickle.dumps(index))
     with pytest.raises(ReelmillError, match="no shard"):
         read_shard_index(checkpoint)
+
+
+@pytest.mark.parametrize(("role", "name"), [("text_encoder", "pytorch_model"), ("vae", "diffusion_pytorch_model")])
+def test_a_models_bin_file_runs_no_code_and_whatever_it_holds_gets_a_message(tiny_wan, tmp_path, role, name):
+    model = shutil.copytree(tiny_wan, tmp_path / "wan")
+    next((model / role).glob("*.safetensors")).unlink()
+    (file := model / role / f"{name}.bin").touch()
+    family = open_family(load_project(tmp_path, {"model.name": model}).model)
+    load = family.codec if role == "vae" else family.text_encoder
+    with pytest.raises(ReelmillError, match=f"{role} cannot be loaded: its .bin file"):
+        load(CPU, torch.float32)
+    for content, message in [
+        ({"weight": Calls(os.mkdir, str(tmp_path / "ran"))}, "could run code. None was run"),
+        (7, "cannot be read as its weights"),
+    ]:
+        torch.save(content, file)
+        with pytest.raises(ReelmillError, match=f"{role} cannot be loaded: its .bin file .*{message}"):
+            load(CPU, torch.float32)
+    assert not (tmp_path / "ran").exists()
 
 
 @pytest.mark.parametrize("name", ["{}/private.txt", "../../../../../../private.txt"])

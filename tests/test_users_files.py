@@ -17,6 +17,7 @@ from pipeline_lib.config import ParamsError
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.export import probe_inputs
 from pipeline_lib.extraction.extract import extract
+from pipeline_lib.models.foreign_lora import read_adapters
 from pipeline_lib.models.identity import identify
 from pipeline_lib.models.protocols import CPU
 from pipeline_lib.models.registry import open_family
@@ -107,6 +108,55 @@ def test_a_text_encoder_in_wans_own_names_is_read_and_a_file_is_known_by_its_byt
     assert_close(predictions(projects[0]), predictions(projects[1]), atol=1e-5, rtol=0)
     first, renamed, changed = (identify(each.model, each.store) for each in projects[1:])
     assert first == renamed != changed
+
+
+@pytest.mark.parametrize("clip_prefix", ["", "clip_vision."])
+def test_an_all_in_one_checkpoint_gives_each_of_its_parts(zoo, tmp_path, clip_prefix):
+    apart = as_single_files(zoo.folder("wan2.1-i2v"), tmp_path)
+    prefixes = {
+        "transformer": "model.diffusion_model.",
+        "vae": "vae.",
+        "text_encoder": "text_encoders.umt5xxl.transformer.",
+        "image_encoder": f"{clip_prefix}vision_model.",
+    }
+    checkpoint = {"text_encoders.umt5xxl.logit_scale": torch.ones(())}
+    for role, prefix in prefixes.items():
+        weights = load_file(apart[f"model.files.{role}"])
+        if role == "text_encoder":
+            weights, _ = comfyui.scaled_fp8(weights, "scale_weight")
+            comfyui.save(weights, apart[f"model.files.{role}"])
+        checkpoint |= {prefix + name.removeprefix("vision_model."): each for name, each in weights.items()}
+    file = comfyui.save(checkpoint, tmp_path / "all.safetensors")
+
+    def loaded(settings):
+        family = open_family(load_project(tmp_path, zoo.settings("wan2.1-i2v") | settings).model)
+        return [
+            family.denoiser(CPU, torch.float32, None, seed=0).transformer.state_dict(),
+            family.codec(CPU, torch.float32)._vae.state_dict(),
+            family.text_encoder(CPU, torch.float32).encode("a cat"),
+            family.image_encoder(CPU, torch.float32)._model.state_dict(),
+        ]
+
+    assert_close(loaded(apart | {f"model.files.{role}": file for role in prefixes}), loaded(apart), atol=0, rtol=0)
+
+    # One part in a form that cannot be read does not keep the others from being read.
+    comfyui.save(checkpoint | {"vae.conv1.weight": torch.zeros(1, dtype=torch.int8)}, file)
+    load_project(tmp_path, apart | {"model.files.transformer": file})
+    with pytest.raises(ParamsError, match=r"model.files.vae: .* integers \(vae.conv1.weight"):
+        load_project(tmp_path, apart | {"model.files.vae": file})
+
+
+def test_a_vae_is_read_under_a_known_prefix_and_refused_at_once_under_another(tiny_wan, tmp_path):
+    vae = diffusers.AutoencoderKLWan.from_pretrained(tiny_wan / "vae")
+
+    def project(prefix):
+        file = comfyui.save(comfyui.vae_in_wans_names(vae), tmp_path / f"{prefix}safetensors", prefix)
+        return load_project(tmp_path, {"model.name": tiny_wan, "model.files.vae": file})
+
+    for prefix in ("model.", "vae.", "vae.model.", "first_stage_model."):
+        assert_close(open_family(project(prefix).model).codec(CPU, torch.float32)._vae.state_dict(), vae.state_dict())
+    with pytest.raises(ParamsError, match=r"model.files.vae: .* has no decoder.conv1.weight"):
+        project("teacher.")
 
 
 def test_a_file_of_another_kind_or_model_is_refused(zoo, tiny_wan, tmp_path):
@@ -209,6 +259,24 @@ def test_a_run_starts_from_another_trainers_lora_at_its_strength(bench, foreign,
     )
 
 
+@pytest.mark.parametrize(
+    ("prefix", "rules"),
+    [
+        ("lora_transformer_", {"lora_A": "lora_down", "lora_B": "lora_up", r"\.(?!lora_|weight)": "_"}),
+        ("pipe.dit.", comfyui.TRANSFORMER | {r"\.weight": ".default.weight"}),
+    ],
+    ids=["OneTrainer", "DiffSynth"],
+)
+def test_a_loras_prefix_does_not_matter(tiny_wan, foreign, prefix, rules, tmp_path):
+    _, weights = foreign
+    file = comfyui.save(comfyui.renamed(weights, rules), tmp_path / "lora.safetensors", prefix)
+    project = load_project(tmp_path, LORA | {"model.name": tiny_wan, "train.init_from": file})
+    stored, found = load_file(file), {}
+    for layer, adapter in read_adapters(file, project.model.spec).items():
+        found |= {f"{layer}.lora_A.weight": stored[adapter.down], f"{layer}.lora_B.weight": stored[adapter.up]}
+    assert_close(found, weights, atol=0, rtol=0)
+
+
 def test_a_lora_that_cannot_be_taken_whole_is_refused(bench, foreign, tmp_path):
     _, weights = foreign
     first = next(iter(weights))
@@ -218,6 +286,7 @@ def test_a_lora_that_cannot_be_taken_whole_is_refused(bench, foreign, tmp_path):
         (weights, {"train.method": "full"}, "train.method: .* Nearest valid: lora"),
         (weights, {"train.init_optimizer": True}, "train.init_optimizer: "),
         (weights | {"blocks.0.attn1.to_q.dora_scale": torch.ones(1)}, {}, "train.init_from: .* not a plain LoRA"),
+        (weights | {f"pipe.dit.{first}": weights[first].clone()}, {}, "train.init_from: .* twice"),
         (comfyui.renamed(weights, {"blocks.1": "blocks.7"}), {}, "train.init_from: .* adapts blocks.7"),
         ({name: each for name, each in weights.items() if name != first}, {}, "train.init_from: .* does not fit"),
     ]:

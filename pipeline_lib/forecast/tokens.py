@@ -24,9 +24,8 @@ def token_counts(model: LocatedModel, captions: Sequence[str]) -> np.ndarray:
     try:
         tokenize = _open(folder)
     except Exception as error:  # The tokenizers library raises nothing narrower.
-        raise ReelmillError(
-            f"the tokenizer in {folder} cannot be loaded: {first_line(error)} Fetch it again."
-        ) from error
+        fix = model.parts["tokenizer"].refetch_advice
+        raise ReelmillError(f"the tokenizer in {folder} cannot be loaded: {first_line(error)} {fix}") from error
     for first in range(0, len(captions), _AT_ONCE):
         some = captions[first : first + _AT_ONCE]
         counts += map(len, tokenize([each if model.spec.text_is_padded else _cleaned(each) for each in some]))

@@ -1,6 +1,7 @@
 """A LoRA file from any trainer: which layers it adapts, and how strongly. Only its header is read here.
 
-The forms are those of diffusers and peft, of ComfyUI, and of kohya's trainers, which write `_` for every dot.
+The forms are those of diffusers and peft, of ComfyUI, of DiffSynth, and of kohya's trainers and OneTrainer, which
+write `_` for every dot.
 """
 
 import json
@@ -19,7 +20,8 @@ from pipeline_lib.models.spec import ModelSpec, is_targeted
 from pipeline_lib.store.origin import peft_config_of
 
 _KEY = re.compile(
-    r"(?:(?:base_model\.model|model|transformer|diffusion_model)\.|lora_unet_+)*(?P<layer>.+?)\."
+    r"(?:(?:base_model\.model|model|transformer|diffusion_model|pipe|dit|unet)\.|lora_(?:unet|transformer)_+)*"
+    r"(?P<layer>.+?)\."
     r"(?:(?P<matrix>lora[._](?:A|B|down|up))(?:\.\w+)?\.weight|alpha)"
 )
 _INIT_FROM = ("train", "init_from")
@@ -52,7 +54,8 @@ def read_adapters(path: Path, spec: ModelSpec) -> dict[str, Adapter]:
             )
             raise ReelmillError(f"{cause}. Give a LoRA of model.name")
         kind = "alpha" if not match["matrix"] else "down" if match["matrix"].endswith(("A", "down")) else "up"
-        keys.setdefault(layer, {})[kind] = key
+        if (first := keys.setdefault(layer, {}).setdefault(kind, key)) != key:
+            raise ReelmillError(f"{path} adapts {layer} twice, as {first} and {key}. Give a file of one LoRA")
     if not keys:
         raise ReelmillError(f"{path} holds no tensors. Give another file")
     config, adapters = _config(path, header), {}

@@ -1,5 +1,6 @@
 """Load a part of a model from its folder, all of it or not at all."""
 
+import pickle
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +21,11 @@ _WITHOUT_WEIGHTS = ("tokenizer", "image_processor")
 
 
 def load_part(kind: Any, part: Part, **options: Any) -> Any:
-    fix = f"Fetch the model again ({part.key})."
+    fix = part.refetch_advice
     if part.role not in _WITHOUT_WEIGHTS:
         return load_folder(kind, part.folder, fix, use_safetensors=not part.needs_bin, **options)
     try:
-        return kind.from_pretrained(part.folder, local_files_only=True)
+        return kind.from_pretrained(part.folder, local_files_only=True, trust_remote_code=False)
     except Exception as error:  # The tokenizers library raises nothing narrower.
         raise ReelmillError(f"the {part.role} in {part.folder} cannot be loaded: {first_line(error)} {fix}") from error
 
@@ -37,15 +38,28 @@ def load_folder(kind: Any, folder: Path, fix: str, use_safetensors: bool = True,
         model, found = kind.from_pretrained(
             folder, local_files_only=True, use_safetensors=use_safetensors, output_loading_info=True, **options
         )
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-        raise ReelmillError(f"{folder} cannot be loaded: {first_line(error)} {fix}") from error
+    except Exception as error:
+        if not use_safetensors:  # A .bin file is a pickle, of which torch reads only tensors. It may hold anything.
+            raise ReelmillError(f"{folder} cannot be loaded: {_why_not_bin(error)} {fix}") from error
+        if isinstance(error, OSError | ValueError | RuntimeError | SafetensorError):
+            raise ReelmillError(f"{folder} cannot be loaded: {first_line(error)} {fix}") from error
+        raise
     if missing := sorted(found["missing_keys"]):
         raise ReelmillError(f"{folder} lacks {len(missing)} of its tensors, such as {missing[0]}. {fix}")
     return model.requires_grad_(False).eval()
 
 
+def _why_not_bin(error: BaseException) -> str:
+    """Not in torch's words if it refused the file, since those advise loading it unsafely."""
+    if isinstance(error, pickle.UnpicklingError):
+        return "its .bin file is damaged, or holds objects that could run code. None was run."
+    if error.__context__:  # diffusers says only that it was unable to.
+        return _why_not_bin(error.__context__)
+    return f"its .bin file cannot be read as its weights ({first_line(error)})."
+
+
 def open_part(kind: Any, part: Part) -> Source:
-    return open_folder(kind, part.folder, part.config, f"Fetch the model again ({part.key}).")
+    return open_folder(kind, part.folder, part.config, part.refetch_advice)
 
 
 def open_folder(kind: Any, folder: Path, config: dict[str, Any], fix: str) -> Source:

@@ -46,6 +46,10 @@ class Part:
         return f"model.files.{self.role}" if self.file else self.repository.key
 
     @property
+    def refetch_advice(self) -> str:
+        return f"{self.repository.refetch_advice} ({self.repository.key})."
+
+    @property
     def config(self) -> dict[str, Any]:
         return self.repository.read(self._prefix + ("scheduler_config.json" if self.role == "scheduler" else CONFIG))
 
@@ -76,11 +80,11 @@ class Part:
         paths = self._matching(".bin" if self.needs_bin else ".safetensors")
         if not any(path.suffix == (".bin" if self.needs_bin else ".json") for path in paths):
             lacking = ".safetensors" if self.needs_bin else ".json"
-            raise KeyProblem(self.key, f"{self.folder} has no {lacking} file. Fetch the whole model again")
+            raise KeyProblem(self.key, f"{self.folder} has no {lacking} file. {self.repository.refetch_advice}")
         if self.role == "tokenizer" and not any(path.name in _VOCABULARIES for path in paths):
             # transformers would make up an empty one, and every caption would read alike.
             cause = f"{self.folder} has no vocabulary ({', '.join(_VOCABULARIES)})"
-            raise KeyProblem(self.key, f"{cause}. Fetch the whole model again, or save its tokenizer there")
+            raise KeyProblem(self.key, f"{cause}. {self.repository.refetch_advice}, or save its tokenizer there")
         return paths
 
     @property

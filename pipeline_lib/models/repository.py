@@ -41,6 +41,11 @@ class Repository:
     def name(self) -> str:
         return self.hub_id or str(self.folder)
 
+    @property
+    def refetch_advice(self) -> str:
+        """For a damaged file. The hub's client takes any file in its cache for whole, unless it is forced."""
+        return f"Run `hf download {self.hub_id} --force-download`" if self.hub_id else "Fetch the model again"
+
     def has(self, config: str) -> bool:
         """Another program may have cached only some of a hub model's configs."""
         if not (self.folder / config).is_file():
@@ -49,13 +54,14 @@ class Repository:
 
     def read(self, config: str) -> dict[str, Any]:
         if not self.has(config):
-            raise KeyProblem(self.key, f"{self.folder / config} is missing. Fetch the model again")
+            raise KeyProblem(self.key, f"{self.folder / config} is missing. {self.refetch_advice}")
         try:
             content = read_json(self.folder / config)
         except ReelmillError as error:
-            raise KeyProblem(self.key, str(error)) from error
+            cause = f"{self.folder / config} is not valid JSON ({error.__cause__})"
+            raise KeyProblem(self.key, f"{cause}. {self.refetch_advice}") from error
         if not isinstance(content, dict):
-            raise KeyProblem(self.key, f"{self.folder / config} is not a config. Fetch the model again")
+            raise KeyProblem(self.key, f"{self.folder / config} is not a config. {self.refetch_advice}")
         return content
 
     def download(self, patterns: Sequence[str]) -> None:

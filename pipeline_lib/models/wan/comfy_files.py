@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -32,6 +32,13 @@ _BLOCK_LAYERS = (
     "scale_shift_table",
 )
 _FLOATS = ("F64", "F32", "F16", "BF16", "F8_E4M3", "F8_E5M2")
+# How each part's keys begin in an all-in-one checkpoint, or in a file that was cut from one.
+_PREFIXES = {
+    "transformer": re.compile(r"(model\.)?diffusion_model\.|(pipe\.)?dit\."),
+    "vae": re.compile(r"(vae|first_stage_model)\."),
+    "text_encoder": re.compile(r"(text_encoders\.\w+|umt5xxl)\.(transformer\.)?"),
+    "image_encoder": re.compile(r"(clip_vision\.)?vision_model\.|clip_vision\.|(?=visual_projection\.)"),
+}
 
 
 def with_files(parts: Parts, files: Files, root: Path) -> Parts:
@@ -49,8 +56,25 @@ def with_files(parts: Parts, files: Files, root: Path) -> Parts:
     return parts
 
 
+def keys_of_part(role: str, keys: Iterable[str]) -> dict[str, str]:
+    """A file's keys by their names without a prefix, leaving out those of a checkpoint's other parts."""
+    own_prefix = _PREFIXES[role.removesuffix("_2")]
+    found = {}
+    for key in keys:
+        if match := own_prefix.match(key):
+            name = key[match.end() :]
+        elif any(prefix.match(key) for prefix in _PREFIXES.values()):
+            continue
+        else:
+            name = key
+        found[name.removeprefix("model.")] = key  # Some trainers save the module that wraps the model.
+    return found
+
+
 def _check(part: Part, file: Path, header: Header) -> None:
-    for name, dtype in header.dtypes.items():
+    keys = keys_of_part(part.role, header.shapes)
+    for name in keys.values():
+        dtype = header.dtypes[name]
         if name.endswith(".weight") and dtype not in _FLOATS:
             raise ReelmillError(f"{file} is quantised to integers ({name} is {dtype}). Give an fp8, fp16 or bf16 file")
         stem = name.removesuffix("weight")
@@ -59,20 +83,20 @@ def _check(part: Part, file: Path, header: Header) -> None:
         ):
             if math.prod(scale) != 1 and scale not in (header.shapes[name][:1], (*header.shapes[name][:1], 1)):
                 raise ReelmillError(f"{file} scales {name} block by block. Give an fp16, bf16 or plain scaled fp8 file")
-    endings, expected = _landmark(part.role, part.config)
-    found = _shapes(header, endings)
+    landmarks, expected = _landmark(part.role, part.config)
+    found = [header.shapes[keys[name]] for name in landmarks if name in keys]
     if not found:
-        raise ReelmillError(f"{file} holds no {part.role} of Wan: it has no {endings[0]}. Give another file")
+        raise ReelmillError(f"{file} holds no {part.role} of Wan: it has no {landmarks[0]}. Give another file")
     if found[0][: len(expected)] != expected:
-        cause = f"its {endings[0]} is {list(found[0])}, where that model's begins {list(expected)}"
+        cause = f"its {landmarks[0]} is {list(found[0])}, where that model's begins {list(expected)}"
         raise ReelmillError(f"{file} is not of {part.repository.name}: {cause}. Give a matching file or model.name")
-    if part.role.startswith("transformer") and (cause := _foreign_layers(header, part.config)):
+    if part.role.startswith("transformer") and (cause := _foreign_layers(keys, part.config)):
         raise ReelmillError(f"{file} is not of {part.repository.name}: {cause}. Give a matching file or model.name")
 
 
-def _foreign_layers(header: Header, config: dict[str, Any]) -> str:
+def _foreign_layers(tensor_names: Collection[str], config: dict[str, Any]) -> str:
     """Variants such as VACE have the same width, and more layers. The loader checks each tensor again."""
-    names = [re.sub(r"^(model\.)?diffusion_model\.", "", name).split(".") for name in header.shapes]
+    names = [name.split(".") for name in tensor_names]
     has_image = any(name[0] == "img_emb" or "image_embedder" in name for name in names)
     if other := [
         name
@@ -101,7 +125,3 @@ def _landmark(role: str, config: dict[str, Any]) -> tuple[tuple[str, ...], tuple
         config["num_attention_heads"] * config["attention_head_dim"],
         config["in_channels"],
     )
-
-
-def _shapes(header: Header, endings: Iterable[str]) -> list[tuple[int, ...]]:
-    return [shape for ending in endings for name, shape in header.shapes.items() if f".{name}".endswith(f".{ending}")]

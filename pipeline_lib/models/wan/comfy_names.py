@@ -1,7 +1,7 @@
 """Where ComfyUI's files keep the tensors of diffusers' and transformers' Wan classes."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from diffusers.loaders.single_file_utils import convert_wan_transformer_to_diffusers
@@ -25,17 +25,16 @@ _TEXT_RULES: Rules = [
 ]
 
 
-def keys_in_file(role: str, config: dict[str, Any], names: Collection[str], keys: Collection[str]) -> dict[str, str]:
-    """For each of a model's tensors that the file has, its key there."""
+def keys_in_file(role: str, config: dict[str, Any], names: Collection[str], keys: Mapping[str, str]) -> dict[str, str]:
+    """For each of a model's tensors that the file has, its key there. `keys` is from `keys_of_part`."""
     if role.startswith("transformer") and not any("condition_embedder" in key for key in keys):
-        known = convert_wan_transformer_to_diffusers({key.removeprefix("diffusion_model."): key for key in keys})
+        known = convert_wan_transformer_to_diffusers(dict(keys))
         return {name: known[name] for name in names if name in known}
-    known = {key.removeprefix("vision_model.").removeprefix("model.diffusion_model."): key for key in keys}
     rules = _vae_rules(config) if role == "vae" else _TEXT_RULES if role == "text_encoder" else []
     found = {}
     for name in names:
         spellings = _EMBEDDINGS if name in _EMBEDDINGS else (name.removeprefix("vision_model."), _renamed(name, rules))
-        if key := next((known[each] for each in spellings if each in known), None):
+        if key := next((keys[each] for each in spellings if each in keys), None):
             found[name] = key
     return found
 

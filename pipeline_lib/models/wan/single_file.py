@@ -12,7 +12,7 @@ from pipeline_lib.models.assembly import Source, empty_model
 from pipeline_lib.models.header import Header
 from pipeline_lib.models.loading import read_weight
 from pipeline_lib.models.parts import Part
-from pipeline_lib.models.wan.comfy_files import SCALES
+from pipeline_lib.models.wan.comfy_files import SCALES, keys_of_part
 from pipeline_lib.models.wan.comfy_names import keys_in_file
 
 _UNUSED = ("scaled_fp8", "scale_input", "input_scale", "comfy_quant", "norm_added_q.weight")
@@ -23,7 +23,11 @@ def open_single_file(kind: Any, part: Part) -> Source:
     path, config, shapes = part.file, part.config, Header.read(part.file).shapes
     model, from_diffusers = empty_model(kind, config), hasattr(kind, "from_config")
     wanted = {name: tuple(each.shape) for name, each in model.state_dict().items()}
-    weights = [key for key in shapes if not key.endswith((*SCALES, *_UNUSED)) and not key.startswith("model_type.")]
+    weights = {
+        name: key
+        for name, key in keys_of_part(part.role, shapes).items()
+        if not name.endswith((*SCALES, *_UNUSED)) and not name.startswith("model_type.")
+    }
     keys = keys_in_file(part.role, config, wanted, weights)
     for name, shape in wanted.items():
         if name not in keys:
@@ -31,7 +35,7 @@ def open_single_file(kind: Any, part: Part) -> Source:
         if shapes[keys[name]] != shape:
             raise _misfit(part, f"has a {keys[name]} of {list(shapes[keys[name]])}, not {list(shape)}")
     # An encoder's file may hold its tokenizer or a projection too.
-    if from_diffusers and (others := set(weights) - set(keys.values())):
+    if from_diffusers and (others := set(weights.values()) - set(keys.values())):
         raise _misfit(part, f"has {min(others)}, for which that model has no place")
 
     def read(name: str) -> tuple[Tensor, Tensor | None]:
