@@ -1,5 +1,6 @@
 """`reelmill store`, `doctor` and `check`. test_dvc_experiments.py prunes and shares a store under real DVC."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -7,16 +8,22 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
+import fsspec
 import pytest
 import torch
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 
 from pipeline_lib.cli.main import main
+from pipeline_lib.fileio import write_text
+from pipeline_lib.hashing import file_sha256
 from pipeline_lib.models.wan import denoiser
 from pipeline_lib.store import Store
+from pipeline_lib.store.checkpoints import META, Checkpoint
+from pipeline_lib.store.pack import copy_items
 from pipeline_lib.tables import LATENTS, write_table
 from pipeline_lib.training import loop
+from pipeline_lib.upkeep import sync
 from tests.support.damage import room_for
 from tests.support.projects import git, set_params
 from tests.support.training import EVERY_MASK, Bench, assert_same_run
@@ -218,6 +225,36 @@ def test_a_checkpoint_that_its_run_prunes_while_it_is_pushed_is_passed_over(own,
     main(["store", "push", str(tmp_path / "remote"), "--runs"])
     assert ": 1 checkpoint" in capsys.readouterr().out
     assert [each.name for each in tmp_path.glob("remote/runs/*/step-*")] == ["step-000000006"]
+
+
+def test_a_push_goes_on_when_the_store_is_pruned_meanwhile(own, tmp_path, monkeypatch, capsys):
+    def prune_first(*arguments):
+        monkeypatch.setattr(sync, "copy_items", copy_items)
+        main(["store", "prune", "--delete"])
+        return copy_items(*arguments)
+
+    own.extract(OTHER_BUCKETS)
+    monkeypatch.setattr(sync, "copy_items", prune_first)
+    main(["store", "push", str(tmp_path / "remote/data/store")])
+    assert "was pruned meanwhile" in capsys.readouterr().out
+    assert set(keys(own.root)) <= set(keys(tmp_path / "remote"))
+
+
+@pytest.mark.parametrize("url", ["{}/remote", "memory://format-1"])
+def test_a_checkpoint_of_format_1_keeps_its_folders_even_if_it_was_once_pushed_flat(own, url, tmp_path):
+    name, url = f"runs/{'a' * 32}/step-000000001", url.format(tmp_path)
+    folder = own.root / "data/store" / name
+    contents = {"log.csv": "grad_norm\n1\n", "weights/0.safetensors": "raw", "ema/0.safetensors": "average"}
+    for file, content in contents.items():
+        write_text(folder / file, content)
+    hashes = {file: file_sha256(folder / file) for file in contents}
+    write_text(folder / META, json.dumps({"format_version": 1, "step": 1, "loss_scale": {}, "files": hashes}))
+    with fsspec.open(f"{url}/{name}/{META}", "wb") as flat:
+        flat.write((folder / META).read_bytes())
+    main(["store", "push", url, "--runs"])
+    shutil.rmtree(folder)
+    main(["store", "pull", url, "--runs"])
+    assert Checkpoint.read(folder).is_sound()
 
 
 def test_half_a_file_is_neither_left_by_a_push_nor_pulled(own, tmp_path):

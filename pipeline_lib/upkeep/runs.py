@@ -7,7 +7,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from pipeline_lib.console import gib, say
-from pipeline_lib.fileio import partial_path, remove
+from pipeline_lib.fileio import make_lock_folder, partial_path, remove
 from pipeline_lib.hashing import file_md5, file_sha256, signature
 from pipeline_lib.store import Store
 from pipeline_lib.store.checkpoints import LOG, READY_FOLDER, RECORD, Checkpoint
@@ -18,6 +18,7 @@ from pipeline_lib.upkeep.inventory import checkpoint_folders, run_folders, size_
 class IdleRuns:
     def __init__(self, store: Store) -> None:
         self._store, self._starts = store, dict[Path, str]()
+        make_lock_folder(store.lock_file("run").parent)
         for run in run_folders(store):
             with self._taking(run) as is_taken:
                 if is_taken:

@@ -21,7 +21,7 @@ from pipeline_lib.store.shelf import Shelf
 from pipeline_lib.upkeep.inventory import checkpoint_folders, run_folders
 
 _CHECKPOINT = re.compile(r"[0-9a-f]{32}/step-\d{9}")
-_CHECKPOINT_FILE = re.compile(r"\.metadata|\w[\w.-]*")
+_CHECKPOINT_FILE = re.compile(r"\.metadata|(\w+/)?\w[\w.-]*")
 _CLAIM = re.compile(r"[0-9a-f][0-9a-f.]+\.(npy|table)")
 _RUN_FILES = (RECORD, SCORES)
 # There a file appears whole by itself, a rename is a copy, and making a folder may make a bucket.
@@ -52,10 +52,12 @@ class _Remote:
                 except DamagedPack:
                     say(f"{path} in {self.name} is damaged, and is passed over.")
 
-    def listed(self, folder: str) -> list[str]:
+    def listed(self, folder: str, kind: str | None = None) -> list[str]:
+        """`kind` is file or directory."""
         with suppress(FileNotFoundError, NotADirectoryError):
             found = self.files.ls(f"{self.root}/{folder}", detail=True)
-            return sorted(each["name"] for each in found if not each.get("islink"))  # A link may lead anywhere.
+            found = [each for each in found if not each.get("islink")]  # A link may lead anywhere.
+            return sorted(each["name"] for each in found if kind in (None, each["type"]))
         return []
 
     def checkpoints(self) -> list[str]:
@@ -63,8 +65,15 @@ class _Remote:
         steps = (f"{run}/{step}" for run in self.names("runs") for step in self.names(f"runs/{run}"))
         return [each for each in filter(_CHECKPOINT.fullmatch, steps) if META in self.names(f"runs/{each}")]
 
-    def names(self, folder: str) -> list[str]:
-        return [PurePosixPath(path).name for path in self.listed(folder)]
+    def names(self, folder: str, kind: str | None = None) -> list[str]:
+        return [PurePosixPath(path).name for path in self.listed(folder, kind)]
+
+    def files_within(self, folder: str) -> list[str]:
+        """With those one folder down, where a checkpoint of format 1 has its tensors."""
+        names = self.names(folder, "file")
+        for inner in self.names(folder, "directory"):
+            names += [f"{inner}/{name}" for name in self.names(f"{folder}/{inner}", "file")]
+        return names
 
     def put(self, path: Path, folder: str) -> None:
         target = f"{self.root}/{folder}"
@@ -85,22 +94,19 @@ class _Remote:
 def push(store: Store, url: str, runs: bool) -> None:
     with _reaching(url, store) as (remote, staging):
         for shelf in store.shelves:
-            sent, name = _Tally(f"Pushed to {remote.name}", shelf), shelf.folder.name
-            for pack, entries in sent.each(_lacking(_own(shelf), remote.packs(shelf))):
-                sent.damaged += copy_items(pack, entries, staging)
-                for copy in staging.glob("*.pack"):
-                    remote.put(copy, name)
-                    copy.unlink()
+            while not _push_shelf(shelf, remote, staging):
+                say(f"{shelf.folder} was pruned meanwhile; going on with what it holds now.")
         for name in set(filter(_CLAIM.fullmatch, (each.name for each in store.uses.folder.iterdir()))) - {
             *remote.names("uses")
         }:
-            remote.put(store.uses.folder / name, "uses")
+            try:
+                remote.put(store.uses.folder / name, "uses")
+            except FileNotFoundError:
+                if (store.uses.folder / name).exists():  # Otherwise it was pruned meanwhile.
+                    raise
         if runs:
-            there = remote.checkpoints()
             folders = [each for run in run_folders(store) for each in checkpoint_folders(run)]
-            done = [
-                _push_checkpoint(each, remote) for each in folders if f"{each.parent.name}/{each.name}" not in there
-            ]
+            done = [_push_checkpoint(each, remote) for each in folders if not _is_pushed(each, remote)]
             say(f"Pushed to {remote.name}: {count(sum(done), 'checkpoint')}")
 
 
@@ -172,6 +178,33 @@ def _lacking(source: Packs, target: Packs) -> Packs:
     return found
 
 
+def _push_shelf(shelf: Shelf, remote: _Remote, staging: Path) -> bool:
+    """False if a pack was pruned before its turn. Its items that are in use are then in a new pack."""
+    sent = _Tally(f"Pushed to {remote.name}", shelf)
+    for pack, entries in sent.each(_lacking(_own(shelf), remote.packs(shelf))):
+        try:
+            sent.damaged += copy_items(pack, entries, staging)
+        except FileNotFoundError:
+            if pack.exists():
+                raise
+            for part in staging.glob("*.pack"):
+                part.unlink()
+            return False
+        for copy in staging.glob("*.pack"):
+            remote.put(copy, shelf.folder.name)
+            copy.unlink()
+    return True
+
+
+def _is_pushed(folder: Path, remote: _Remote) -> bool:
+    """With every file in its place: release 1 pushed the subfolders of format 1 flat."""
+    there = set(remote.files_within(f"runs/{folder.parent.name}/{folder.name}"))
+    if META not in there:
+        return False
+    checkpoint = Checkpoint.read(folder)
+    return checkpoint is None or there.issuperset(checkpoint.meta["files"])
+
+
 def _push_checkpoint(folder: Path, remote: _Remote) -> bool:
     if not ((checkpoint := Checkpoint.read(folder)) and checkpoint.is_sound()):
         say(f"{folder} is damaged or gone, and is passed over.")
@@ -181,7 +214,7 @@ def _push_checkpoint(folder: Path, remote: _Remote) -> bool:
         remote.put(path, run)
     try:
         for name in (*checkpoint.meta["files"], META):  # Its description last, since that makes it count.
-            remote.put(folder / name, f"{run}/{folder.name}")
+            remote.put(folder / name, str(PurePosixPath(run, folder.name, name).parent))
     except FileNotFoundError:
         if folder.exists():
             raise
@@ -199,9 +232,9 @@ def _pull_checkpoint(name: str, remote: _Remote, store: Store) -> bool:
         try:
             with atomic(target) as partial:
                 partial.mkdir()
-                for path in remote.listed(f"runs/{name}"):
-                    if _CHECKPOINT_FILE.fullmatch(file := PurePosixPath(path).name):
-                        remote.files.get_file(path, str(partial / file))
+                for file in filter(_CHECKPOINT_FILE.fullmatch, remote.files_within(f"runs/{name}")):
+                    (partial / file).parent.mkdir(exist_ok=True)
+                    remote.files.get_file(f"{remote.root}/runs/{name}/{file}", str(partial / file))
                 if not ((checkpoint := Checkpoint.read(partial)) and checkpoint.is_sound()):
                     raise DamagedPack
         except DamagedPack:
