@@ -1,9 +1,12 @@
 """Writes that appear whole or not at all, and locks."""
 
+import errno
 import json
 import os
 import re
 import shutil
+import sys
+import tempfile
 import time
 import uuid
 from collections.abc import Iterator
@@ -14,7 +17,10 @@ from typing import Any
 from pipeline_lib.errors import ReelmillError, naming
 
 PARTIAL_SUFFIX = ".partial"
+STORE_WITH_FLOCK = "Set runtime.store to a folder on another file system, or mount this one with locks"
 _TRIES_ON_WINDOWS = 50
+# As Lustre without its `flock` option, NFS without its lock daemon, and some FUSE and SMB mounts answer.
+_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL)
 
 
 def user_path(text: str, root: Path) -> Path:
@@ -102,12 +108,33 @@ def check_format(path: object, found: object, known: int) -> None:
         )
 
 
+def lacks_flock(folder: Path) -> bool:
+    """Whether the folder's file system refuses `flock`. False if no file can be made there to try it."""
+    if sys.platform == "win32":
+        return False
+    import fcntl
+
+    with suppress(OSError), tempfile.TemporaryFile(dir=folder, prefix=".") as file:
+        try:
+            fcntl.flock(file.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            return error.errno in _NO_FLOCK
+    return False
+
+
+def make_lock_folder(folder: Path, fix: str = STORE_WITH_FLOCK) -> None:
+    """Raises if it has no `flock`. filelock might use marker files instead, which outlive a killed process."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if lacks_flock(folder):
+        raise ReelmillError(f"{folder} is on a file system without flock, so runs cannot be kept apart. {fix}.")
+
+
 @contextmanager
 def locked(path: Path, waiting: str) -> Iterator[None]:
     """Hold a lock that a killed process gives up; say `waiting` if another process has it."""
     from filelock import FileLock, Timeout  # Slow to import, and most stages take no lock.
 
-    path.parent.mkdir(parents=True, exist_ok=True)
+    make_lock_folder(path.parent)
     lock = FileLock(path)
     try:
         lock.acquire(timeout=0)

@@ -1,11 +1,15 @@
 """A machine that sleeps, starves or flips bits costs time, and never a file or a right result."""
 
 import errno
+import re
+import subprocess
 import time
 
 import av
 import numpy as np
 import pytest
+from dvc.lock import LockError
+from dvc.repo import Repo
 
 from pipeline_lib import isolation
 from pipeline_lib.cli.main import main
@@ -16,9 +20,11 @@ from pipeline_lib.extraction import decode
 from pipeline_lib.fileio import write_text
 from pipeline_lib.hashing import digest
 from pipeline_lib.media import probe
+from pipeline_lib.parallel.leases import lease
 from pipeline_lib.store import Store
 from pipeline_lib.store.file_cache import FileCache
 from pipeline_lib.training.summary import _last_rows
+from pipeline_lib.upkeep import doctor
 from tests.support import decoders
 from tests.support.damage import flipped, room_for
 from tests.support.footage import add_clip
@@ -166,3 +172,48 @@ def test_without_shared_memory_for_the_decoders_locks_it_says_so(monkeypatch):
     monkeypatch.setattr("_multiprocessing.SemLock", refuse)
     with pytest.raises(ReelmillError, match=r"Read-only file system.*/dev/shm"):
         next(isolation.isolated(abs, [1], abs, workers=1, ahead=1))
+
+
+def refuse_flock(monkeypatch, code):
+    def refuse(*arguments):
+        raise OSError(code, "no flock here")
+
+    monkeypatch.setattr("fcntl.flock", refuse)
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_without_flock_whatever_takes_a_lock_names_the_cure(code, tmp_path, monkeypatch):
+    store = load_project(tmp_path).store
+    refuse_flock(monkeypatch, code)
+    with pytest.raises(ReelmillError, match=r"without flock.* runtime\.store"), store.uses.locked():
+        pass
+    with pytest.raises(ReelmillError, match=r"without flock.* TMPDIR"), lease(["a"], 1, 1, tmp_path / "gpus"):
+        pass
+
+
+def test_without_flock_the_doctors_cure_lets_dvc_take_its_lock(tmp_path, monkeypatch):
+    def faults():
+        return [each for each in doctor._project(root) if each.level == "FAULT"]
+
+    def take_lock():
+        with Repo(str(root)) as repo, repo.lock:
+            pass
+
+    root = tmp_path / "a project"
+    Repo.init(str(root), no_scm=True).close()
+    load_project(root, {"data.source": "demo"})
+    take_lock()
+    assert faults() == []
+
+    refuse_flock(monkeypatch, errno.ENOLCK)
+    monkeypatch.setattr("dvc.lock.DEFAULT_TIMEOUT", 0.1)
+    of_dvc, of_store = faults()
+    assert re.fullmatch(r"dvc config core.hardlink_lock true && rm -f .*/\.dvc/tmp/lock.*", of_dvc.fix)
+    assert "runtime.store" in of_store.fix
+
+    write_text(root / ".dvc/config.local", "[core]\nhardlink_lock = true\n")  # Half of the cure.
+    with pytest.raises(LockError):
+        take_lock()
+    subprocess.run(faults()[0].fix.removeprefix("while no DVC runs, "), shell=True, check=True)
+    take_lock()
+    assert faults() == [of_store]

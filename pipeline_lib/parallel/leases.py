@@ -11,13 +11,14 @@ from pathlib import Path
 from filelock import BaseFileLock, FileLock, Timeout
 
 from pipeline_lib.console import count, say
+from pipeline_lib.fileio import make_lock_folder
 
 
 @contextmanager
 def lease(names: Sequence[str], least: int, most: int, folder: Path | None = None) -> Iterator[list[int]]:
     """Hold up to `most` of the named devices, waiting until `least` are free. Yields their indexes."""
     folder = folder or Path(tempfile.gettempdir()) / f"reelmill-gpus-{getpass.getuser()}"
-    folder.mkdir(parents=True, exist_ok=True)
+    make_lock_folder(folder, "Set TMPDIR to a folder on a local disk")
     locks = [FileLock(folder / f"{name}.lock") for name in names]
     held: list[int] = []
     try:

@@ -3,7 +3,9 @@
 import importlib
 import os
 import platform
+import shlex
 import shutil
+import subprocess
 import sys
 import sysconfig
 import tempfile
@@ -13,13 +15,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-from filelock import FileLock
 from packaging.requirements import Requirement
 
 from pipeline_lib import __version__
 from pipeline_lib.config.packages import INSTALL_COLOSSALAI, has_colossalai
 from pipeline_lib.console import count, gib, say, silenced
 from pipeline_lib.errors import ReelmillError, first_line
+from pipeline_lib.fileio import STORE_WITH_FLOCK, lacks_flock
 from pipeline_lib.hardware import nvidia_cards, ram_bytes, usable_cores
 from pipeline_lib.places import store_of
 from pipeline_lib.project import Project
@@ -32,6 +34,7 @@ _LEAST_FREE_BYTES = 2 * 2**30
 _REINSTALL = "install Reelmill in a new environment"
 # Reelmill needs neither, but transformers and diffusers import any that they find.
 _TORCH_COMPANIONS = ("torchvision", "torchaudio")
+_DVC_LOCKS = ("tmp/lock", "tmp/rwlock.lock", "tmp/exps/rwlock.lock")
 _STAGE_MODULES = (
     "pipeline_lib.dataset.measure",
     "pipeline_lib.extraction.encode",
@@ -150,6 +153,9 @@ def _devices() -> Iterator[Finding]:
         yield Finding("FAULT", f"there is an NVIDIA GPU, but torch {torch.__version__} cannot use it: {cause}", fix)
     elif not gpus:
         yield Finding("note", "no NVIDIA GPU, so all runs on the CPU: enough for the demo, and too slow for Wan")
+    if gpus and lacks_flock(temporary := Path(tempfile.gettempdir())):
+        cause = f"{temporary} is on a file system without flock, so no GPU can be reserved"
+        yield Finding("FAULT", cause, "set TMPDIR to a folder on a local disk")
     slower = "so nothing is compiled and training is slower"
     if gpus and not find_spec("triton"):
         yield Finding("note", f"Triton is missing, {slower}", "use Linux or WSL2")
@@ -176,6 +182,7 @@ def _project(root: Path) -> Iterator[Finding]:
     yield from _guarded(lambda: _params(params_file))
     if warning := outdated_stages(root / "stages"):
         yield Finding("note", warning)
+    yield from _dvc_locks(root / ".dvc")
     store = store_of(root)
     yield _disk(store.folder)
     yield from _writing(store)
@@ -200,9 +207,24 @@ def _disk(path: Path) -> Finding:
 def _writing(store: Store) -> Iterator[Finding]:
     folder = next(each for each in (store.folder / "locks", store.folder, *store.folder.parents) if each.exists())
     try:
-        with tempfile.TemporaryDirectory(dir=folder) as trial, FileLock(Path(trial) / "lock", timeout=5):
-            pass
-    except (OSError, NotImplementedError) as error:
-        yield Finding(
-            "FAULT", f"{folder} takes no file or no lock ({first_line(error)})", "set runtime.store elsewhere"
-        )
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        yield Finding("FAULT", f"{folder} takes no file ({first_line(error)})", "set runtime.store elsewhere")
+    if lacks_flock(folder):
+        yield Finding("FAULT", f"the store, {store.folder}, is on a file system without flock", STORE_WITH_FLOCK)
+
+
+def _dvc_locks(dvc_folder: Path) -> Iterator[Finding]:
+    """DVC's other kind of lock is a hard link, and takes any file that the usual kind has left for a held one."""
+    if not dvc_folder.is_dir():
+        return
+    locks = [dvc_folder / name for name in _DVC_LOCKS]
+    ask = [sys.executable, "-m", "dvc", "config", "core.hardlink_lock"]
+    answer = subprocess.run(ask, cwd=dvc_folder.parent, capture_output=True, text=True, check=False)
+    if answer.stdout.strip().lower() == "true":
+        if old := [str(lock) for lock in locks if lock.is_file() and lock.stat().st_nlink == 1]:
+            cause = "DVC cannot take its lock: core.hardlink_lock is set, and its old lock files are in the way"
+            yield Finding("FAULT", cause, f"while no DVC runs, rm -f {shlex.join(old)}")
+    elif lacks_flock(dvc_folder):
+        fix = f"dvc config core.hardlink_lock true && rm -f {shlex.join(map(str, locks))}"
+        yield Finding("FAULT", f"DVC cannot take its lock: {dvc_folder} is on a file system without flock", fix)
