@@ -1,4 +1,7 @@
-"""Read a file that may lie inside a tar, in place. Its path is then that of the tar, and its name within."""
+"""Read footage in place, also where it is not one file on disk.
+
+A file inside a tar or a Parquet file has the path of that, and its name within. A folder of frames has its own.
+"""
 
 import functools
 import hashlib
@@ -6,14 +9,17 @@ import io
 import os
 import posixpath
 import re
+import stat
 import tarfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from pipeline_lib.hashing import signature
+from pipeline_lib.hashing import digest, file_sha256, signature, stat_signature
 
-_TAR = re.compile(r"\.tar(?=/)", re.IGNORECASE)
+PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".avif", ".heic", ".heif")
+_HOLDER = re.compile(r"\.(tar|parquet)(?=/)", re.IGNORECASE)
+_NUMBER = re.compile(r"(\d+)", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -47,9 +53,9 @@ def _read_archive(path: str, _signature: str) -> Archive:
 
 
 def split_member(path: str | Path) -> tuple[str, str]:
-    """The file on disk, and the name within it: empty unless the path leads into a tar."""
+    """The file on disk, and the name within it: empty unless the path leads into a tar or a Parquet file."""
     path = str(path).replace(os.sep, "/")
-    for match in _TAR.finditer(path):
+    for match in _HOLDER.finditer(path):
         if os.path.isfile(archive := path[: match.end()]):  # noqa: PTH113
             return archive, path[match.end() + 1 :]
     return path, ""
@@ -59,16 +65,47 @@ def open_source(path: str | Path, buffering: int = -1) -> BinaryIO:
     file, member = split_member(path)
     if not member:
         return open(file, "rb", buffering=buffering)  # noqa: PTH123
+    if file.lower().endswith(".parquet"):
+        from pipeline_lib.embedded import read_embedded  # Decoders need no Arrow otherwise.
+
+        return io.BytesIO(read_embedded(file, member))
     if (place := read_archive(file).members.get(member)) is None:
         raise FileNotFoundError(2, "No such file in the tar", str(path))
     return io.BufferedReader(_Slice(file, *place))
 
 
+def frame_files(folder: str | Path) -> list[Path]:
+    """Its pictures, in the order of their numbers: 2 comes before 10."""
+
+    def order(name: str) -> tuple[list[str | int], str]:
+        return [int(part) if place % 2 else part for place, part in enumerate(_NUMBER.split(name))], name
+
+    names = (name for name in os.listdir(folder) if name[0] != "." and name.lower().endswith(PICTURE_SUFFIXES))  # noqa: PTH208
+    # A named pipe would never be read to its end.
+    return [file for name in sorted(names, key=order) if (file := Path(folder, name)).is_file()]
+
+
+def unnumbered(name: str) -> str:
+    """The same for all frames of a sequence."""
+    return _NUMBER.sub("0", name)
+
+
+def disk_files(path: str | Path) -> list[Path]:
+    """Those that hold it."""
+    file = Path(split_member(path)[0])
+    return frame_files(file) if file.is_dir() else [file]
+
+
 def source_signature(path: str | Path) -> str:
-    return signature(split_member(path)[0])
+    found = os.stat(split_member(path)[0])  # noqa: PTH116
+    if stat.S_ISDIR(found.st_mode):
+        return digest("frames", [(os.fsencode(each.name).hex(), signature(each)) for each in frame_files(path)])
+    return stat_signature(found)
 
 
 def source_sha256(path: str | Path) -> str:
+    if Path(path).is_dir():
+        return hashlib.sha256(" ".join(["frames", *map(file_sha256, frame_files(path))]).encode()).hexdigest()
     file: Any
     with open_source(path) as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -9,6 +9,7 @@ import numpy as np
 TIME_SLACK_S = 0.00101
 _ROUNDING_S = 0.00055
 SPEED_TOLERANCE = 0.02  # by which motion may be slowed or hastened to keep an even cadence
+FRAME_FOLDER = "frame folder"  # as a file's `corrections`: it has no rate, so a window takes each frame in turn
 
 
 def on_show(times: np.ndarray, wanted: np.ndarray) -> np.ndarray:

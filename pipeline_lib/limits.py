@@ -5,6 +5,7 @@ VIDEO_PIXELS = 140_000_000  # 16K
 CAPTION_BYTES = 2**20
 ROW_CHARACTERS = 2**24  # of a manifest
 JSON_BYTES = 2**30  # It is read whole, which JSON Lines is not.
+ROW_GROUP_BYTES = 2**31  # of files that are embedded in Parquet; each worker holds one group
 PARAMS_BYTES = 2**22
 YAML_NODES = 20_000  # of params.yaml, with its aliases expanded
 YAML_LEVELS = 32

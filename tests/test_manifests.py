@@ -298,7 +298,7 @@ def test_a_webdataset_tar_is_read_in_place_as_far_as_it_is_whole(tmp_path):
 @pytest.mark.parametrize(
     ("files", "columns", "doubt"),
     [
-        ({"a.csv": "path,text,start_frame,end_frame\nvideos/a.mp4,x,0,9"}, {}, "without start_frame, end_frame"),
+        ({"a.csv": "path,text,start_ms,end_ms\nvideos/a.mp4,x,0,9"}, {}, "without start_ms, end_ms"),
         ({"a.csv": "path,text,start\nvideos/a.mp4,x,1"}, {}, "starts and no ends"),
         ({"a.csv": "path,text,from,end\nvideos/a.mp4,x,1,2"}, {"start": "form"}, "no column form"),
         ({"a.csv": as_csv(ROWS), "b.csv": as_csv([("videos/a.mp4", "x")])}, {}, "that a.csv does too"),
@@ -458,10 +458,7 @@ def test_two_lists_whose_empty_lines_differ_are_not_guessed_at(folder):
         listed(folder)
 
 
-def test_a_damaged_or_self_contained_parquet_file_is_named(folder):
-    pd.DataFrame({"video": [{"bytes": b"\0", "path": None}], "text": "x"}).to_parquet(folder / "a.parquet")
-    with pytest.raises(ReelmillError, match=r"a\.parquet, row 1: it holds the file itself"):
-        listed(folder)
+def test_a_damaged_parquet_file_is_named(folder):
     pd.DataFrame(records("path", "text")).to_parquet(folder / "a.parquet")
     (folder / "a.parquet").write_bytes(b"PAR1" + b"\xff" * 30 + (folder / "a.parquet").read_bytes()[34:])
     with pytest.raises(ReelmillError, match=r"a\.parquet, row 1: it is damaged.*no manifest"):

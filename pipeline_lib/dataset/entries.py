@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline_lib import limits
-from pipeline_lib.archives import open_source
+from pipeline_lib.archives import PICTURE_SUFFIXES, open_source
 from pipeline_lib.config.schema import Columns
 from pipeline_lib.console import count
 from pipeline_lib.dataset.discover import Found, discover
@@ -23,9 +23,16 @@ from pipeline_lib.dataset.text import Decoder, Undecodable, clean_caption
 from pipeline_lib.errors import ReelmillError, first_line
 
 _SCHEMA = pa.schema(
-    {"path": pa.string(), "start": pa.float64(), "end": pa.float64(), "caption": pa.string(), "problem": pa.string()}
+    {
+        "path": pa.string(),
+        "start": pa.float64(),
+        "end": pa.float64(),
+        "in_frames": pa.bool_(),
+        "caption": pa.string(),
+        "problem": pa.string(),
+    }
 )
-_KEY = ["path", "start", "end"]
+_KEY = ["path", "start", "end", "in_frames"]
 _ROWS_AT_ONCE = 2**16
 _MASK = re.compile(r"(.+)[-_](?:masklabel|mask|seg)\.\w+", re.IGNORECASE)
 _REPEATED_FOLDER = re.compile(r"([1-9]\d{0,2})_[^/]+/")  # in kohya's layout
@@ -37,6 +44,7 @@ class Notes:
 
     captions_without_a_file: list[tuple[str, str]] = field(default_factory=list)
     duplicate_rows: list[tuple[str, str]] = field(default_factory=list)
+    uncovered_times: list[tuple[str, str]] = field(default_factory=list)
     overridden_rows: list[tuple[str, str]] = field(default_factory=list)
     doubts: list[tuple[str, str]] = field(default_factory=list)
     not_manifests: list[tuple[str, str]] = field(default_factory=list)
@@ -51,7 +59,7 @@ def folder_of(source: Path) -> Path:
 def list_entries(
     source: Path, columns: Columns, skip: Collection[Path], encoding: str | None = None
 ) -> tuple[pa.Table, Notes]:
-    """A row for each file or part of one, sorted: `path`, `start`, `end`, `captions` and any `problem`."""
+    """A row for each file or part of one, sorted: `path`, `start`, `end`, `in_frames`, `captions` and `problem`."""
     folder, found = folder_of(source), Found()
     is_manifest = source.is_file() and source.suffix.lower() != ".tar"
     if source.is_dir():
@@ -83,6 +91,8 @@ class _Lister:
         self._rows: list[tuple[object, ...]] = []
         self._batches: list[pa.RecordBatch] = []
         self._unlisted, self._with_sidecar = set(found.media), set[str]()
+        self._folders = {name.rpartition("/")[0] for name in found.media} if found.manifests else set()
+        self._frame_folders: set[str] = set()  # those that a row names
         self._captioned_by: dict[str, str] = {}  # where there are several manifests
         self._live: dict[str, list[str]] = {stem: [] for stem in _live_photos(found.media)}  # with their captions
         self.notes = Notes(captions_without_a_file=[(name, "no file has its name") for name in found.orphans])
@@ -92,12 +102,15 @@ class _Lister:
         base, rows, captioned, example = posixpath.dirname(name), 0, 0, ""
         doubts: dict[str, None] = {}
         for rows, row in enumerate(read_manifest(self._folder / name, self._columns, self._decoder), 1):
-            if row.captions and row.media.endswith(row.captions[0]) and "." in row.captions[0]:
+            if row.captions and not row.is_embedded and row.media.endswith(row.captions[0]) and "." in row.captions[0]:
                 row = row._replace(captions=[])  # A column of names, as in a listing of files.
             captioned += bool(row.captions)
             doubts[row.remark] = None
             if row.media:
-                file = self._add_row(row, base, named)
+                if row.is_embedded:
+                    self._add(file := f"{name}/{row.media}", row, "")
+                else:
+                    file = self._add_row(row, base, named)
                 several = row.captions and len(self._found.manifests) > 1
                 if several and (other := self._captioned_by.setdefault(file, name)) != name:
                     doubts[f"it captions files that {other} does too, and they are trained with both"] = None
@@ -115,6 +128,9 @@ class _Lister:
     def finish(self) -> pa.Table:
         for name, problem in self._found.problems.items():
             self._add(name, Row(name, []), problem)
+        if self._frame_folders:
+            within = (name for name in self._unlisted if name.rpartition("/")[0] in self._frame_folders)
+            self._unlisted -= {name for name in within if name.lower().endswith(PICTURE_SUFFIXES)}
         masks = _masks(self._unlisted - self._found.sidecars.keys(), self._found.media)
         for name in masks:
             self._add(name, Row(name, []), "it is named as the mask of a file beside it; a caption makes it a picture")
@@ -137,6 +153,8 @@ class _Lister:
     def _add_row(self, row: Row, base: str, named: bool) -> str:
         name, problem = self._resolver.resolve(row.media, base)
         self._unlisted.discard(name)
+        if name in self._folders:
+            self._frame_folders.add(name)
         whole = row.start is None and row.end is None
         if not problem and (not row.captions or (whole and not named)):
             sidecar = self._found.sidecars.get(name) if row.captions else self._resolver.sidecar(name)
@@ -162,7 +180,7 @@ class _Lister:
                 self.notes.doubts.append((name, f"its caption is the very text {caption[-40:]!r}, not that file's"))
             if len(caption) > limits.CAPTION_BYTES:
                 caption, problem = "", f"its caption is over {limits.CAPTION_BYTES:,} characters; shorten it"
-            self._rows.append((name, row.start, row.end, as_text(caption) or None, as_text(problem)))
+            self._rows.append((name, row.start, row.end, row.in_frames, as_text(caption) or None, as_text(problem)))
         if len(self._rows) >= _ROWS_AT_ONCE:
             self._flush()
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline_lib import limits
-from pipeline_lib.archives import source_sha256, source_signature, split_member
+from pipeline_lib.archives import disk_files, source_sha256, source_signature
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.isolation import Lost, is_passing, isolated
 from pipeline_lib.store.file_cache import settled
@@ -51,14 +51,16 @@ class Scanned:
 
 def probing_seconds(path: Path | str) -> float:
     try:
-        return limits.PROBING_SECONDS + Path(split_member(path)[0]).stat().st_size / limits.SLOWEST_BYTES_PER_S
+        return (
+            limits.PROBING_SECONDS + sum(each.stat().st_size for each in disk_files(path)) / limits.SLOWEST_BYTES_PER_S
+        )
     except OSError:
         return limits.PROBING_SECONDS
 
 
 def _lasting_signature(path: Path | str) -> str | None:
     try:
-        return source_signature(path) if settled(Path(split_member(path)[0])) else None
+        return source_signature(path) if all(map(settled, disk_files(path))) else None
     except OSError:
         return None
 

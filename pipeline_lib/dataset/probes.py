@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from pipeline_lib.archives import split_member
+from pipeline_lib.archives import source_signature, split_member
 from pipeline_lib.console import progress
 from pipeline_lib.dataset.entries import folder_of
 from pipeline_lib.dataset.examine import Facts, Scanned, examine_all
@@ -22,7 +22,7 @@ from pipeline_lib.fileio import atomic
 from pipeline_lib.hashing import file_sha256, stat_signature
 from pipeline_lib.store import Store
 
-_SUFFIX = ".2.parquet"  # after the content's SHA-256. Raise the number when probing would give other answers.
+_SUFFIX = ".3.parquet"  # after the content's SHA-256. Raise the number when probing would give other answers.
 _SAVE_EVERY_S = 60
 UNKNOWN = {
     "sha256": "",
@@ -36,7 +36,7 @@ UNKNOWN = {
     "corrections": "",
 }
 _SCHEMA = pa.Table.from_pylist([{"key": "", **UNKNOWN}]).schema
-_NOT_A_FILE = "it is a folder, a broken link or not a regular file"
+_NOT_A_FILE = "it is a broken link or not a regular file"
 
 
 class Probes:
@@ -87,6 +87,8 @@ class Probes:
             file, member = split_member(name if name[0] == "/" else folder + name)
             try:
                 found = os.stat(file)  # noqa: PTH116
+                if stat.S_ISDIR(found.st_mode):
+                    return f"{source_signature(file)} {name}"
             except (OSError, ValueError):
                 return f"unread {name}"
             if not stat.S_ISREG(found.st_mode):

@@ -15,6 +15,7 @@ from pipeline_lib.console import count, listing, say
 from pipeline_lib.dataset.entries import Notes, as_text, list_entries
 from pipeline_lib.dataset.manifests.paths import MISSING
 from pipeline_lib.dataset.probes import UNKNOWN, Probes
+from pipeline_lib.dataset.spans import spans_of, uncovered
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.store import Store
 from pipeline_lib.tables import FILES, to_frame
@@ -25,6 +26,7 @@ _TOLD = {
     "doubts": "Check these",
     "captions_without_a_file": "Captions without a file",
     "duplicate_rows": "Duplicate rows",
+    "uncovered_times": "Files with time that is not used, as no row covers it",
     "overridden_rows": "Rows whose caption gives way to a sidecar's (name the manifest in data.source to prefer it)",
 }
 
@@ -59,24 +61,27 @@ def scan_sources(
 ) -> Scan:
     """`sources` maps each source, as the user wrote it, to its place on this machine."""
     store.create()
-    tables, read = [], 0
+    tables, read, precut = [], 0, 0
     notes: dict[str, list[dict[str, str]]] = {name: [] for name in asdict(Notes())}
     for (source, place), repeats in zip(sources.items(), data.repeats * len(sources), strict=False):
         entries, noted = list_entries(place, data.columns, skip, data.encoding)
-        for name, found in vars(noted).items():
-            notes[name] += [{"source": source, "path": as_text(path), "reason": as_text(why)} for path, why in found]
         sound = pc.equal(entries["problem"], "")
         facts, fresh = Probes(store, place).learn(entries["path"].filter(sound).combine_chunks(), workers, retry)
-        tables.append(_rows(entries, sound.to_numpy(), facts, source, repeats, data.default_caption))
-        read += fresh
+        rows, whole = _rows(entries, sound.to_numpy(), facts, source, repeats, data.default_caption)
+        noted.uncovered_times = uncovered(rows)
+        for name, found in vars(noted).items():
+            notes[name] += [{"source": source, "path": as_text(path), "reason": as_text(why)} for path, why in found]
+        tables.append(rows)
+        read, precut = read + fresh, precut + whole
     result = Scan(to_frame(pa.concat_tables(tables)), notes)
-    _announce(result, read, sources, data)
+    _announce(result, read, precut, sources, data)
     return result
 
 
 def _rows(
     entries: pa.Table, sound: np.ndarray, facts: pa.Table, source: str, repeats: int, default: str | None
-) -> pa.Table:
+) -> tuple[pa.Table, int]:
+    """Also counts the clips that were cut already."""
     facts = facts.take(pa.array(sound.cumsum() - 1, mask=~sound))
     columns = {name: facts[name].fill_null(blank) for name, blank in UNKNOWN.items()}
     captions = entries["captions"]
@@ -84,10 +89,8 @@ def _rows(
     if default is not None and pc.any(lacks).as_py():
         captions = pc.if_else(lacks, pa.scalar([default], captions.type), captions)
 
-    start, end = (entries[name].to_numpy() for name in ("start", "end"))
-    duration, is_video = columns["duration"].to_numpy(), ~columns["is_image"].to_numpy()
-    is_part = is_video & ~(np.isnan(start) & np.isnan(end))
-    start, end = np.where(is_part, np.nan_to_num(start), np.nan), np.where(is_part, end, np.nan)
+    duration = columns["duration"].to_numpy()
+    start, end, is_precut = spans_of(entries, pa.table(columns))
     reason = pa.repeat("", len(entries))
     for applies, text in [  # The last that applies counts.
         (lacks.to_numpy() & (default is None), NO_CAPTION),
@@ -107,13 +110,13 @@ def _rows(
         "reason": reason,
         "captions": captions,
         "start": start,
-        "end": np.where(is_part, np.fmin(end, duration), np.nan),
+        "end": np.where(np.isnan(start), np.nan, np.fmin(end, duration)),
         "repeats": np.full(len(entries), repeats),
     }
-    return pa.table(columns, FILES)
+    return pa.table(columns, FILES), int(is_precut.sum())
 
 
-def _announce(result: Scan, read: int, sources: Mapping[str, Path], data: Data) -> None:
+def _announce(result: Scan, read: int, precut: int, sources: Mapping[str, Path], data: Data) -> None:
     files, summary, notes = result.files, result.summary(), result.notes
     rejected = files[["path", "reason"]][files["status"] != "ok"]
     uncaptioned = rejected[rejected["reason"] == NO_CAPTION]
@@ -132,7 +135,7 @@ def _announce(result: Scan, read: int, sources: Mapping[str, Path], data: Data) 
             f"data.require_captions is true, and there is no caption for {count(len(uncaptioned), 'file')}:"
             f"{_listed(uncaptioned, '')}{hints}"
         )
-    if (data.columns.start or data.columns.end) and files["start"].isna().all():
+    if (data.columns.start or data.columns.end) and files["start"].isna().all() and not precut:
         doubts = _listed(pd.DataFrame(notes["doubts"], columns=["path", "reason"]), "")
         raise ReelmillError(f"data.columns names times, but no row has any. Correct the names, or set null.{doubts}")
     if notes["manifests"]:
@@ -148,6 +151,8 @@ def _announce(result: Scan, read: int, sources: Mapping[str, Path], data: Data) 
         f"{''.join(f', {kind}' for kind in kinds)} ({read:,} read, the rest unchanged)"
         f"{_listed(rejected, 'data/files.parquet')}{hints}"
     )
+    if precut:
+        say(f"Already cut, and used whole, as each is as long as its row's span: {count(precut, 'file')}")
     for name, title in _TOLD.items():
         if notes[name]:
             say(f"{title}: {len(notes[name]):,}{_listed(pd.DataFrame(notes[name]), 'outputs/scan.json')}")

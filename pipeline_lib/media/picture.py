@@ -40,6 +40,18 @@ def is_picture(path: Path) -> bool:
     return True
 
 
+def stored_size(path: Path) -> Size:
+    """From its header alone."""
+    with _reading(), open_source(path) as file, Image.open(file, formats=_FORMATS) as image:
+        check_size(image.height, image.width, limits.STILL_PIXELS)
+        return image.height, image.width
+
+
+def read_still(path: Path, size: Size) -> np.ndarray:
+    with _reading(), open_source(path) as file, Image.open(file, formats=_FORMATS) as image:
+        return _shown(image, size)
+
+
 class Picture:
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -66,15 +78,18 @@ class Picture:
             for index in indexes:
                 if not self.info.is_image:  # A HEIC opens at its main picture, which need not be its first.
                     image.seek(index)
-                upright, transform = ImageOps.exif_transpose(image), _to_srgb(image)
-                if transform:
-                    upright = transform.apply(upright if image.mode == "CMYK" else _to_rgb(upright))
-                pixels = np.asarray(_to_rgb(upright).resize((size[1], size[0]), Image.Resampling.BICUBIC))
-                tags = _tags(image)
-                if tags.transfer in HDR_TRANSFERS:
-                    yield from_hdr(pixels / np.float32(255), tags.transfer)
-                else:
-                    yield narrowed(pixels, tags) if tags.is_wide else pixels
+                yield _shown(image, size)
+
+
+def _shown(image: Image.Image, size: Size) -> np.ndarray:
+    upright, transform = ImageOps.exif_transpose(image), _to_srgb(image)
+    if transform:
+        upright = transform.apply(upright if image.mode == "CMYK" else _to_rgb(upright))
+    pixels = np.asarray(_to_rgb(upright).resize((size[1], size[0]), Image.Resampling.BICUBIC))
+    tags = _tags(image)
+    if tags.transfer in HDR_TRANSFERS:
+        return from_hdr(pixels / np.float32(255), tags.transfer)
+    return narrowed(pixels, tags) if tags.is_wide else pixels
 
 
 def _delay_ms(frame: Image.Image) -> float:

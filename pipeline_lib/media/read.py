@@ -11,10 +11,13 @@ import numpy as np
 from pipeline_lib.archives import open_source, source_signature
 from pipeline_lib.cadence import frames_taken, on_show
 from pipeline_lib.errors import first_line
+from pipeline_lib.media.frame_folder import FrameFolder
 from pipeline_lib.media.info import MediaError, MediaInfo, Size
 from pipeline_lib.media.picture import Picture, is_picture
 from pipeline_lib.media.video import Video
 from pipeline_lib.window import ON_SHOW, Window
+
+Media = Picture | Video | FrameFolder
 
 
 def probe(path: str | os.PathLike[str]) -> MediaInfo:
@@ -71,7 +74,7 @@ def _centred(whole: int, part: int, lean: float) -> int:
     return min(max(0, (whole - part + round(lean)) // 2), whole - part)
 
 
-def _read(media: Picture | Video, indexes: np.ndarray, resized: Size, cropped: Size, corner: Size) -> np.ndarray:
+def _read(media: Media, indexes: np.ndarray, resized: Size, cropped: Size, corner: Size) -> np.ndarray:
     frames = np.empty((len(indexes), *cropped, 3), np.uint8)
     top, left = corner
     if wanted := np.unique(indexes).tolist():
@@ -81,7 +84,7 @@ def _read(media: Picture | Video, indexes: np.ndarray, resized: Size, cropped: S
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[Picture | Video]:
+def opened(path: Path) -> Iterator[Media]:
     try:
         yield _inspect(path.absolute(), source_signature(path))
     except MediaError as error:
@@ -95,8 +98,10 @@ def opened(path: Path) -> Iterator[Picture | Video]:
 
 
 @functools.lru_cache(maxsize=32)
-def _inspect(path: Path, _signature: str) -> Picture | Video:
+def _inspect(path: Path, _signature: str) -> Media:
     """Cached, since the windows of one long video would each demux all of it."""
+    if path.is_dir():
+        return FrameFolder(path)
     with open_source(path) as file:
         head = file.read(64)
     if not head:

@@ -14,6 +14,7 @@ from av.video.stream import VideoStream
 from pipeline_lib import limits
 from pipeline_lib.archives import open_source, split_member
 from pipeline_lib.media.info import MediaError, check_size
+from pipeline_lib.media.shape import KeyFrames, Shape
 
 # Containers that hold their own frames. Playlists are left out: they open other files and URLs.
 _CONTAINERS = (
@@ -33,6 +34,7 @@ class Timeline:
     duration: float
     stamped: bool  # False if a decoded frame's timestamp says nothing of when it is shown
     has_unshown: bool  # packets that refer to frames which were cut off
+    shapes: dict[int, Shape]  # by the frame at which each begins; empty unless it changes
 
     @property
     def times(self) -> np.ndarray:
@@ -90,7 +92,7 @@ def read_timeline(
     by_dts = container.format.name == "avi"
     stamps: list[tuple[int, int]] = []  # timestamp and length, in file order
     end_s, ends_corrupt, stamped = 0.0, False, True
-    has_unshown = False
+    has_unshown, key_frames = False, KeyFrames(stream)
     may_restart, last_dts, shift, reached = container.format.name in ("mpegts", "mpeg"), None, 0, 0
     for packet in packets:
         tick = packet.dts if by_dts or packet.pts is None else packet.pts
@@ -111,6 +113,8 @@ def read_timeline(
                 shift, stamped = reached - tick, False
             tick, last_dts = tick + shift, packet.dts
         reached = max(reached, tick + (packet.duration or 1))
+        if packet.is_keyframe:
+            key_frames.add(tick, packet)
         if not packet.is_discard:
             stamps.append((tick, packet.duration or 0))
     if not stamps:
@@ -131,4 +135,6 @@ def read_timeline(
         promised_s = 0 if stream.frames == _UNKNOWN_AVI_LENGTH else stream.frames * tick_s
     if ends_corrupt or promised_s - end_s > max(_SHORTFALL_S, 2 * float(np.diff(ticks).max(initial=0)) * tick_s):
         raise MediaError(f"it is cut short: it ends at {end_s:.2f} s of {promised_s:.2f} s; fetch it again")
-    return Timeline(ticks, tick_s, round(float(ticks[-1] + last_length - ticks[0]) * tick_s, 6), stamped, has_unshown)
+    duration = round(float(ticks[-1] + last_length - ticks[0]) * tick_s, 6)
+    shapes = {int(np.searchsorted(ticks, tick)): shape for tick, shape in sorted(key_frames.shapes().items())}
+    return Timeline(ticks, tick_s, duration, stamped, has_unshown, shapes)

@@ -1,7 +1,9 @@
 """Decode chosen frames of a video, upright and with square pixels."""
 
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from fractions import Fraction
 from itertools import tee
 from pathlib import Path
 
@@ -14,8 +16,9 @@ from av.video.stream import VideoStream
 from pipeline_lib import limits
 from pipeline_lib.cadence import even_period
 from pipeline_lib.media.colour import ColourTags, ToRgb
-from pipeline_lib.media.deinterlace import deinterlaced
+from pipeline_lib.media.filters import cropped, deinterlaced
 from pipeline_lib.media.info import MediaError, MediaInfo, Size, check_size
+from pipeline_lib.media.shape import container_crop
 from pipeline_lib.media.timeline import DOLBY_VISION_5, moving_streams, open_video, read_timeline
 
 # FFmpeg's own VP8 and VP9 decoders ignore the alpha plane.
@@ -23,6 +26,7 @@ _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 _SEEK_BACKOFFS_S = (0, 2, 20)
 _WORTH_A_SEEK_S = 10
 _DOLBY_VISION_MATRICES = (2, 15)  # untagged, and IPT
+_SAME_ASPECT = 0.02  # 854×480 is 1280×720's shape.
 _MISSING_AT_END = 2  # Some encoders close a stream with packets that hold no picture.
 
 
@@ -65,17 +69,28 @@ class Video:
                 raise MediaError("no frame of it decodes; re-encode or replace it")
             if first.side_data.get("DOVI_METADATA") is not None and first.colorspace in _DOLBY_VISION_MATRICES:
                 raise MediaError(DOLBY_VISION_5)
-            self._is_interlaced = first.interlaced_frame
+            # A DVD may begin with progressive frames, and go on with interlaced ones.
+            self._may_be_interlaced = first.interlaced_frame or stream.codec_context.name == "mpeg2video"
             self._orientation = _Orientation.of(first)
-            stored = first.height, max(1, round(first.width * (stream.sample_aspect_ratio or 1)))
-            check_size(*stored, limits.VIDEO_PIXELS)
+            self._crop = top, bottom, left, right = container_crop(container, stream)
             self._timeline = read_timeline(container, stream, again, first.pts)
+            shapes = list(self._timeline.shapes.values())
+            self._pixel_aspects = [each.pixel_aspect for each in shapes]
+            # Only if it changes. The stream's is then that of whichever part FFmpeg looked at last.
+            if len(set(self._pixel_aspects)) < 2:
+                self._pixel_aspects = [stream.sample_aspect_ratio or Fraction(1)] * max(1, len(shapes))
+            height, width = max(1, first.height - top - bottom), max(1, first.width - left - right)
+            self._aspect = width * self._pixel_aspects[0] / height
+            stored = height, max(1, round(width * self._pixel_aspects[0]))
+            check_size(*stored, limits.VIDEO_PIXELS)
             periods = [float(1 / rate) for rate in (stream.guessed_rate, stream.average_rate) if rate]
             corrections = {
                 "default stream": stream.index != moving_streams(container)[0].index,
-                "deinterlaced": self._is_interlaced,
+                "deinterlaced": first.interlaced_frame,
                 "gamut": self._tags.beneath(first).is_wide,
                 "open GOP": self._timeline.has_unshown,
+                "container crop": any(self._crop),
+                "changing shape": any(not _is_near_one(each.aspect / shapes[0].aspect) for each in shapes),
             }
         height, width = self._orientation.turn(stored)
         self.times = self._timeline.times
@@ -94,13 +109,26 @@ class Video:
         to_rgb = ToRgb(self._tags)
         gaps = np.flatnonzero(np.diff(self.times[indexes]) > _WORTH_A_SEEK_S) + 1
         for run in np.split(np.array(indexes), gaps if self._timeline.stamped else []):
-            for frame in self._frames(run.tolist()):
+            frames = self._frames(run.tolist())
+            for index, frame in zip(run, cropped(frames, self._crop) if any(self._crop) else frames, strict=True):
                 if frame.is_corrupt:
                     raise MediaError("its video is damaged (a frame decodes in part); re-encode or replace it")
-                yield self._orientation.apply(to_rgb(frame, self._orientation.turn(size)))
+                yield self._orientation.apply(self._fitted(to_rgb, frame, index, self._orientation.turn(size)))
+
+    def _fitted(self, to_rgb: ToRgb, frame: VideoFrame, index: int, size: Size) -> np.ndarray:
+        """A part of another shape than the first gets black bars, as in a player. Curation crops those."""
+        part = max(0, bisect_right(list(self._timeline.shapes), index) - 1)
+        widening = float(frame.width * self._pixel_aspects[part] / frame.height / self._aspect)
+        if _is_near_one(widening):
+            return to_rgb(frame, size)
+        height, width = max(1, round(size[0] * min(1, 1 / widening))), max(1, round(size[1] * min(1, widening)))
+        top, left = (size[0] - height) // 2, (size[1] - width) // 2
+        pixels = np.zeros((*size, 3), np.uint8)
+        pixels[top : top + height, left : left + width] = to_rgb(frame, (height, width))
+        return pixels
 
     def _frames(self, indexes: list[int]) -> Iterator[VideoFrame]:
-        if self._is_interlaced:  # From the frame before, so that a frame is the same wherever the reading began.
+        if self._may_be_interlaced:  # From the frame before, so that a frame is the same wherever the reading began.
             numbered = deinterlaced(self._numbered_from(max(0, indexes[0] - 1)))
         else:
             numbered = self._numbered_from(indexes[0])
@@ -142,6 +170,10 @@ class Video:
         for frame in frames:
             if frame.pts is not None:
                 yield int(np.searchsorted(self._timeline.ticks, frame.pts, "right")) - 1, frame
+
+
+def _is_near_one(ratio: float) -> bool:
+    return abs(ratio - 1) < _SAME_ASPECT
 
 
 def _decode(stream: VideoStream, packets: Iterable[av.Packet]) -> Iterator[VideoFrame]:

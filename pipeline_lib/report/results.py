@@ -15,7 +15,7 @@ from pipeline_lib.tables import CLIPS, FILES, LATENTS, read_table
 _ORIGIN = ["source", "path"]
 _CLIP = [*_ORIGIN, "clip_id"]
 _DROPPED = [*_ORIGIN, "start", "end", "reason", "cause", "is_readable"]
-_SCAN_NOTES = ("captions_without_a_file", "duplicate_rows", "overridden_rows", "doubts")
+_SCAN_NOTES = ("captions_without_a_file", "duplicate_rows", "uncovered_times", "overridden_rows", "doubts")
 _UNREAD = ("captions", "sha256", "latent_key", "text_keys")
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pipeline_lib.cadence import SPEED_TOLERANCE, takes_those_on_show
+from pipeline_lib.cadence import FRAME_FOLDER, SPEED_TOLERANCE, takes_those_on_show
 from pipeline_lib.config.schema import Bucket, Buckets
 from pipeline_lib.randomness import ids_of, scramble
 from pipeline_lib.sampling.misfits import why_no_bucket
@@ -56,6 +56,7 @@ def plan_samples(clips: pd.DataFrame, buckets: Buckets, grid: Grid) -> Plan:
     every = completed(clips, CLIPS)
     clips = every[list(_READ)]
     clips = clips.assign(row=np.arange(len(clips)), content=ids_of(every["sha256"]))
+    clips["has_rate"] = (every["corrections"] != FRAME_FOLDER).to_numpy(bool)
     clips = _in_content_order(clips[every["kept"].to_numpy()], every)
     buckets = buckets.model_copy(update={"table": [row for row in buckets.table if grid.stills or row.frames > 1]})
     available = _available_frames(clips, buckets)
@@ -138,7 +139,7 @@ def _available_frames(clips: pd.DataFrame, buckets: Buckets) -> np.ndarray:
         stride = np.rint(ratio).clip(1)
         is_slower = (ratio < stride - 1e-6) & (ratio >= stride * (1 - SPEED_TOLERANCE))
         frames = np.where(is_slower, np.minimum(frames, (held - 1) // stride + 1), frames).astype(np.int64)
-    return np.where(held > 1, frames, 1)
+    return np.where((held > 1) & clips["has_rate"], frames, held.clip(1))
 
 
 def _fit(clips: pd.DataFrame, available: np.ndarray, bucket: Bucket, buckets: Buckets, grid: Grid) -> _Fit:
@@ -177,24 +178,22 @@ def _rows(clips: pd.DataFrame, chosen: np.ndarray, first: np.ndarray, fit: _Fit,
     rows = clips.iloc[chosen]
     height, width = fit.sizes[chosen].T
     stretch = (width / height) / (rows["width"] / rows["height"]).to_numpy()
-    if buckets.frame_interval:
-        unit, start, step = (
-            "frames",
-            rows["first_frame"].to_numpy() + first * float(buckets.frame_interval),
-            float(buckets.frame_interval),
-        )
-    else:
-        unit, start, step = "seconds", rows["start"].to_numpy() + first / buckets.fps, 1 / buckets.fps
+    by_frame = ~rows["has_rate"].to_numpy() | bool(buckets.frame_interval)
+    interval = float(buckets.frame_interval or 1)
+    start, step = rows["first_frame"].to_numpy() + first * interval, np.full(len(rows), interval)
     # A first frame is the same at any rate, and is then written the same, so that its key is too.
     is_still = fit.bucket.frames == 1
     until = np.full(len(rows), ON_SHOW)
-    if unit == "seconds" and not is_still:
-        differs = ~takes_those_on_show(rows["period"].to_numpy(), start, step, fit.bucket.frames)
-        # An end far past the window would only tie its key to the cut there.
-        until[differs] = np.minimum(rows["end"].to_numpy(), start + 2 * step * fit.bucket.frames)[differs]
+    if not buckets.frame_interval:
+        start = np.where(by_frame, start, rows["start"].to_numpy() + first / buckets.fps)
+        step[~by_frame] = step_s = 1 / buckets.fps
+        if not is_still:
+            differs = ~by_frame & ~takes_those_on_show(rows["period"].to_numpy(), start, step_s, fit.bucket.frames)
+            # An end far past the window would only tie its key to the cut there.
+            until[differs] = np.minimum(rows["end"].to_numpy(), start + 2 * step_s * fit.bucket.frames)[differs]
     return rows[["row", "clip_id", *CROP_COLUMNS]].assign(
         **fit.bucket.model_dump(),
-        unit=np.where(is_still & (start == 0), "seconds", unit),
+        unit=np.where(by_frame & ~(is_still & (start == 0)), "frames", "seconds"),
         start=start,
         until=until,
         step=0.0 if is_still else step,

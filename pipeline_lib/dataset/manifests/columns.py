@@ -19,6 +19,7 @@ _USUAL = {
     "end": ("end", "end_time", "end_s", "end_sec", "end_seconds", "end_timestamp", "stop", "stop_time"),
 }
 _TIME = re.compile(r"(?:(?:(\d+):)?(\d+):)?(\d+(?:[.,]\d*)?(?:[eE][-+]?\d{1,2})?|\.\d+)\s*s?", re.ASCII)
+_FRAME = re.compile(r"\s*\d{1,12}(\.0*)?\s*", re.ASCII)
 _LIKE_A_TIME = re.compile(r"(clip|scene)?(start|begin|end|stop)(frame|ms|milli\w*|idx|index|pts|time\w*|sec\w*)?")
 _LIKE_AN_ORDER = re.compile(r"keep|skip|exclude|use|split|cut|crop(top|bottom|left|right)?|(num)?repeats?|weight")
 _NO_TIME = ("", "na", "n/a", "nan", "none", "null")
@@ -34,6 +35,8 @@ class Row(NamedTuple):
     start: float | None = None
     end: float | None = None
     remark: str = ""  # what a user should check in the manifest that this is a row of
+    in_frames: bool = False  # whether `start` and `end` count frames
+    is_embedded: bool = False  # whether `media` is its name within the manifest
 
 
 def plain(name: object) -> str:
@@ -55,6 +58,9 @@ class Layout:
     folder: int | None = None  # WebVid's page_dir
     length: int | None = None  # in the place of an end
     spans: int | None = None  # Panda-70M's list of starts and ends, one for each of a list of captions
+    cut: int | None = None  # Open-Sora-Plan's first frame and the one after its last
+    first_frame: int | None = None
+    end_frame: int | None = None
     other_media: tuple[int, ...] = ()  # for the rows whose `media` is empty, as where videos and images are mixed
     remark: str = ""
 
@@ -82,8 +88,15 @@ class Layout:
         length = place("duration") if start is not None and end is None else None
         others = tuple(names.index(each) for each in _PLAIN["media"] if each in names and "media" not in wanted)
         absent = [role for role, name in wanted.items() if name not in names]
+        cut, first_frame, end_frame = place("cut"), place("startframe", "framestart"), place("endframe", "frameend")
+        if start is not None or end is not None:
+            cut = first_frame = end_frame = None
+        elif first_frame is None or end_frame is None:
+            first_frame = end_frame = None
         unread = [
-            header[at] for at, name in enumerate(names) if _LIKE_A_TIME.fullmatch(name) and at not in (start, end)
+            header[at]
+            for at, name in enumerate(names)
+            if _LIKE_A_TIME.fullmatch(name) and at not in (start, end, first_frame, end_frame)
         ]
         remark = ""
         if absent:
@@ -92,10 +105,12 @@ class Layout:
             remark = f"it is read without {_shown(unread)}; data.columns.start and data.columns.end name seconds"
         elif start is not None and end is None and length is None:
             remark = "it has starts and no ends, so each part runs to its file's end; data.columns.end names them"
-        if orders := [header[at] for at, name in enumerate(names) if _LIKE_AN_ORDER.fullmatch(name)]:
+        if orders := [header[at] for at, name in enumerate(names) if _LIKE_AN_ORDER.fullmatch(name) and at != cut]:
             remark = "; ".join(filter(None, [remark, f"it is read without {_shown(orders)}"]))
         caption = None if caption == media else caption
-        return cls(media, caption, start, end, folder, length, place("timestamp"), others, remark)
+        return cls(
+            media, caption, start, end, folder, length, place("timestamp"), cut, first_frame, end_frame, others, remark
+        )
 
     @property
     def places(self) -> list[int]:
@@ -116,6 +131,14 @@ class Layout:
                 raise ValueError(f"it has {len(spans)} timestamps and {len(captions)} captions. Give one for each")
             for (start, end), caption in zip(spans, captions, strict=True):
                 yield Row(media, texts(caption), _seconds(start, False), _seconds(end, False))
+            return
+        cut = [cell(self.first_frame), cell(self.end_frame)] if self.cut is None else _listed(cell(self.cut))
+        if any(str(each).strip().lower() not in _NO_TIME for each in cut):
+            if len(cut) == 2 and all(_FRAME.fullmatch(str(each)) for each in cut):
+                yield Row(media, texts(cell(self.caption)), float(cut[0]), float(cut[1]), self.remark, in_frames=True)
+            else:
+                remark = "some rows are read without their cut or frames, which are not two frame numbers"
+                yield Row(media, texts(cell(self.caption)), remark="; ".join(filter(None, [self.remark, remark])))
             return
         start = end = None
         if self.start is not None or self.end is not None:
@@ -167,7 +190,7 @@ def printed_list(cell: str) -> str | list[str]:
 def _path(cell: Any) -> str:
     path = cell.get("path") if isinstance(cell, dict) else cell
     if isinstance(path, bytes) or (isinstance(cell, dict) and not path):
-        raise ValueError("it holds the file itself, which is not read. Save the files beside it, and give their paths")
+        raise ValueError("it gives no path. Give the path of a file; only Parquet may hold the files themselves")
     return str(path or "").strip()
 
 

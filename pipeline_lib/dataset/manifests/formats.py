@@ -6,10 +6,10 @@ import json
 import re
 import warnings
 import zipfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -32,6 +32,7 @@ from pipeline_lib.dataset.manifests.columns import (
     texts,
 )
 from pipeline_lib.dataset.text import Decoder, Undecodable
+from pipeline_lib.embedded import member_name, rows_with_bytes
 from pipeline_lib.errors import ReelmillError, first_line
 from pipeline_lib.tables import is_own_table
 
@@ -190,22 +191,42 @@ def _parquet(path: Path, chosen: Columns) -> Iterator[Row]:
         names = file.schema_arrow.names
         if is_own_table(file.schema_arrow):
             raise NotAManifest("it is one of Reelmill's own tables. Give the footage's folder or manifest")
+        if not chosen.media and "video" in names and rows_with_bytes(file, "video").any():
+            chosen = chosen.model_copy(update={"media": "video"})  # Any other column only says where it came from.
         if not (layout := Layout.of(names, chosen)):
             raise no_media_column(names)
         names, remark = [names[each] for each in layout.places], layout.remark
-        layout, number = Layout.of(names, chosen), 0
+        layout = Layout.of(names, chosen)
         assert layout
-        layout = replace(layout, remark=remark)
-        # Of a file that is embedded with its path, only the path.
-        columns = [f"{name}.path" if pa.types.is_struct(file.schema_arrow.field(name).type) else name for name in names]
-        for batch in file.iter_batches(4096, columns=columns):
-            for cells in zip(
-                *(batch[name].to_pylist() if name in batch.schema.names else [None] * len(batch) for name in names),
-                strict=True,
-            ):
-                number += 1
-                place[0] = f"row {number}"
+        layout, media = replace(layout, remark=remark), names[layout.media]
+        holders = {name: rows_with_bytes(file, name) for name in [media, *(names[at] for at in layout.other_media)]}
+        holders = {name: rows for name, rows in holders.items() if rows.any()}
+        for number, cells in enumerate(_cells_without_files(file, names, holders.keys())):
+            place[0] = f"row {number + 1}"
+            holder = next((name for name, rows in holders.items() if rows[number]), None) if holders else None
+            if holder is None or (holder != media and cells[layout.media]):
                 yield from layout.rows(cells)
+                continue
+            cells = list(cells)
+            cells[layout.media] = member_name(holder, number, str(cells[names.index(holder)] or ""))
+            yield from (row._replace(is_embedded=True) for row in replace(layout, folder=None).rows(cells))
+
+
+def _cells_without_files(file: pq.ParquetFile, names: list[str], holders: Collection[str]) -> Iterator[Sequence[Any]]:
+    """Of a file that is embedded with its path, only the path is read."""
+    columns: dict[str, str] = {}
+    for name in names:
+        if pa.types.is_struct(kind := file.schema_arrow.field(name).type):
+            columns |= {name: f"{name}.path"} if kind.get_field_index("path") >= 0 else {}
+        elif name not in holders:
+            columns[name] = name
+    if not columns:
+        yield from repeat([None] * len(names), file.metadata.num_rows)
+        return
+    for batch in file.iter_batches(4096, columns=list(columns.values())):
+        table = pa.Table.from_batches([batch]).flatten()
+        values = [table[columns[name]].to_pylist() if name in columns else [None] * len(table) for name in names]
+        yield from zip(*values, strict=True)
 
 
 class _Object(dict[str, Any]):

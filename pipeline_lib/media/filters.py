@@ -1,4 +1,4 @@
-"""Make progressive frames of interlaced ones, with FFmpeg's bwdif."""
+"""Deinterlace and crop frames, with FFmpeg's filters."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -9,6 +9,8 @@ import av
 from av.filter import Graph
 from av.video.frame import VideoFrame
 
+from pipeline_lib.media.shape import Crop
+
 Numbered = tuple[int, VideoFrame]
 
 
@@ -16,7 +18,7 @@ def deinterlaced(numbered: Iterator[Numbered]) -> Iterator[Numbered]:
     """One for each, made with the help of its two neighbours. Those that are not flagged as interlaced pass."""
     for _, alike in groupby(numbered, lambda each: (each[1].width, each[1].height, each[1].format.name)):
         first = next(alike)
-        graph, waiting = _graph_for(first[1]), deque[Numbered]()
+        graph, waiting = _graph_for(first[1], "bwdif", mode="send_frame", deint="interlaced"), deque[Numbered]()
         for each in chain([first], alike, [None]):
             if each:
                 waiting.append(each)
@@ -28,12 +30,24 @@ def deinterlaced(numbered: Iterator[Numbered]) -> Iterator[Numbered]:
                     yield number, source if source.is_corrupt else result  # The filter drops that flag.
 
 
-def _graph_for(frame: VideoFrame) -> Graph:
+def cropped(frames: Iterator[VideoFrame], crop: Crop) -> Iterator[VideoFrame]:
+    top, bottom, left, right = crop
+    area = {"x": str(left), "y": str(top), "w": f"max(1,iw-{left + right})", "h": f"max(1,ih-{top + bottom})"}
+    for _, alike in groupby(frames, lambda each: (each.width, each.height, each.format.name)):
+        first = next(alike)
+        graph = _graph_for(first, "crop", exact="1", **area)
+        for frame in chain([first], alike):
+            graph.vpush(frame)
+            result = graph.vpull()
+            yield frame if frame.is_corrupt else result
+
+
+def _graph_for(frame: VideoFrame, name: str, **options: str) -> Graph:
     graph = Graph()
     graph.threads = 1  # Callers decode several files at once.
     graph.link_nodes(
         graph.add("buffer", video_size=f"{frame.width}x{frame.height}", pix_fmt=frame.format.name, time_base="1/1000"),
-        graph.add("bwdif", mode="send_frame", deint="interlaced"),
+        graph.add(name, None, **options),
         graph.add("buffersink"),
     ).configure()
     return graph

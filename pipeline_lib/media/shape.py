@@ -1,0 +1,106 @@
+"""The shape that a video is shown in: its container's crop, and changes of size or pixel aspect ratio on the way."""
+
+import re
+import threading
+from dataclasses import dataclass
+from fractions import Fraction
+
+import av
+import av.logging
+from av.container import InputContainer
+from av.video.codeccontext import VideoCodecContext
+from av.video.stream import VideoStream
+
+from pipeline_lib import limits
+from pipeline_lib.media.info import Size
+from pipeline_lib.window import NO_CROP
+
+Crop = tuple[int, int, int, int]
+"""Stored pixels off the top, bottom, left and right."""
+
+# Where a key frame states its shape. To decode them all would slow the scan, so only a change in these bytes is.
+_SHAPE_BYTES = {
+    codec: re.compile(pattern, re.DOTALL)
+    for codec, pattern in {
+        "h264": rb"\0\0(?:\x01|\0.)([\x27\x47\x67].*?)\0\0[\0\x01]",  # the sequence parameter set
+        "hevc": rb"\0\0(?:\x01|\0.)(\x42\x01.*?)\0\0[\0\x01]",
+        "mpeg1video": rb"\0\0\x01\xb3(.{4})",  # the sequence header
+        "mpeg2video": rb"\0\0\x01\xb3(.{4})",
+        "av1": rb"^(?:\x12\0)?\x0a(.{10})",
+        "vp8": rb"^.{6}(.{4})",
+        "vp9": rb"^(.{8})",
+    }.items()
+}
+_HEAD_BYTES = 2048
+_CROPPING = re.compile(r"^ +Frame Cropping: (\d+)/(\d+)/(\d+)/(\d+)$", re.MULTILINE)
+_STREAM = re.compile(r"^ +Stream #0:(\d+)", re.MULTILINE)
+_LOG_LEVEL_LOCK = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Shape:
+    size: Size  # as stored
+    pixel_aspect: Fraction
+
+    @property
+    def aspect(self) -> float:
+        return float(self.size[1] * self.pixel_aspect / self.size[0])
+
+
+class KeyFrames:
+    """Keeps those of a stream's packets that may begin another shape."""
+
+    def __init__(self, stream: VideoStream) -> None:
+        self._decoder, self._extradata = stream.codec_context.name, stream.codec_context.extradata
+        self._pattern = _SHAPE_BYTES.get(stream.codec_context.codec.canonical_name)
+        self._stated: tuple[bytes | None, bytes | None] | None = None
+        self._kept: list[tuple[int, av.Packet, bytes | None]] = []
+
+    def add(self, tick: int, packet: av.Packet) -> None:
+        if self._pattern is None:
+            return
+        if packet.has_sidedata("new_extradata"):  # as in an MP4 with several sample descriptions
+            self._extradata = bytes(packet.get_sidedata("new_extradata"))
+        found = self._pattern.search(bytes(memoryview(packet)[:_HEAD_BYTES]))
+        if self._stated is None or self._stated[0] != self._extradata or (found and self._stated[1] != found[1]):
+            self._stated = self._extradata, found[1] if found else None
+            self._kept.append((tick, packet, self._extradata))
+
+    def shapes(self) -> dict[int, Shape]:
+        """By the tick at which each begins. Empty if there is only one."""
+        if len(self._kept) < 2:
+            return {}
+        found = {tick: shape for tick, packet, extradata in self._kept if (shape := self._shape(packet, extradata))}
+        return found if len(set(found.values())) > 1 else {}
+
+    def _shape(self, packet: av.Packet, extradata: bytes | None) -> Shape | None:
+        decoder = av.CodecContext.create(self._decoder, "r")
+        assert isinstance(decoder, VideoCodecContext)
+        decoder.extradata, decoder.thread_count = extradata, 1
+        decoder.options = {"max_pixels": str(limits.VIDEO_PIXELS)}
+        try:
+            frames = [*decoder.decode(packet), *decoder.decode(None)]
+        except av.InvalidDataError:  # Curation lists the damage.
+            return None
+        if not frames:
+            return None
+        return Shape((frames[0].height, frames[0].width), decoder.sample_aspect_ratio or Fraction(1))
+
+
+def container_crop(container: InputContainer, stream: VideoStream) -> Crop:
+    """A MOV's clean aperture, or Matroska's pixel crop. PyAV shows them only in FFmpeg's description of the file."""
+    if not container.format.name.startswith(("mov", "matroska")):
+        return NO_CROP
+    with _LOG_LEVEL_LOCK:
+        level = av.logging.get_level()
+        av.logging.set_level(av.logging.INFO)
+        try:
+            parts = _STREAM.split(container.dumps_format())  # type: ignore[attr-defined]
+        finally:
+            av.logging.set_level(level)
+    described = dict(zip(parts[1::2], parts[2::2], strict=True)).get(str(stream.index), "")
+    if not (found := _CROPPING.search(described)):
+        return NO_CROP
+    left, right, top, bottom = map(int, found.groups())
+    leaves_some = top + bottom < stream.codec_context.height and left + right < stream.codec_context.width
+    return (top, bottom, left, right) if leaves_some else NO_CROP
