@@ -2,18 +2,22 @@
 
 import io
 import os
+import shlex
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
 import imageio.v3 as iio
 
 from pipeline_lib.console import say
+from pipeline_lib.errors import first_line
 from pipeline_lib.media import probe
 from pipeline_lib.media.read import read_all
 from pipeline_lib.training.job import TrainingJob
 
 _GIF_SIDE = 416
+_WANDB_WAIT_S = 10  # Its own default is 90, for which every device would stand idle.
 
 
 class Logger(Protocol):
@@ -56,17 +60,29 @@ class WeightsAndBiases:
         import wandb
 
         self._video, key = wandb.Video, job.run_folder.name
-        self._run = wandb.init(
+        wait_s = float(os.environ.get("WANDB_INIT_TIMEOUT") or _WANDB_WAIT_S)
+        start = partial(
+            wandb.init,
             project=os.environ.get("WANDB_PROJECT", "reelmill"),
             name=os.environ.get("WANDB_NAME") or os.environ.get("DVC_EXP_NAME") or key[:8],
             id=key,
             resume="allow",
             dir=job.run_folder,
             config=job.labels["settings"],
-            settings=wandb.Settings(silent=True, console="off", login_timeout=1),
+            settings=wandb.Settings(silent=True, console="off", login_timeout=1, init_timeout=wait_s),
         )
+        try:
+            self._run = start()
+        except (wandb.errors.CommError, TimeoutError) as error:
+            say(f"Warning: Weights & Biases goes offline, as its server gave no run: {first_line(error)}")
+            wandb.teardown(exit_code=0)  # Or its service would hold the id for the run that failed.
+            self._run = start(mode="offline")
         self._run.define_metric("*", step_metric="step")  # Its own steps may never go back, and a resume does.
-        say(f"Weights & Biases: {f'offline, in {job.run_folder}' if self._run.offline else self._run.url}")
+        if self._run.offline:
+            folder = shlex.quote(str(Path(self._run.dir).parent))
+            say(f"Weights & Biases: offline. To upload the run later: wandb sync {folder}")
+        else:
+            say(f"Weights & Biases: {self._run.url}")
 
     def numbers(self, step: int, values: dict[str, float]) -> None:
         self._run.log(values | {"step": step})
