@@ -108,6 +108,14 @@ def check_format(path: object, found: object, known: int) -> None:
         )
 
 
+def check_project_path(root: Path) -> None:
+    try:
+        str(root.resolve()).encode()
+    except UnicodeEncodeError as error:
+        shown = os.fsencode(root.resolve()).decode(errors="backslashreplace")
+        raise ReelmillError(f"the path {shown} is not valid UTF-8, which DVC needs. Rename that folder.") from error
+
+
 def lacks_flock(folder: Path) -> bool:
     """Whether the folder's file system refuses `flock`. False if no file can be made there to try it."""
     if sys.platform == "win32":

@@ -11,7 +11,7 @@ from pipeline_lib.config.load import ParamsError, read_params
 from pipeline_lib.config.packages import missing_packages
 from pipeline_lib.config.schema import BUILTIN, Params
 from pipeline_lib.errors import ReelmillError
-from pipeline_lib.fileio import user_path
+from pipeline_lib.fileio import check_project_path, user_path
 from pipeline_lib.hardware import usable_cores
 from pipeline_lib.models.frugality import BLOCKS_AT_ONCE
 from pipeline_lib.models.identity import ModelIdentity, identify
@@ -42,6 +42,7 @@ class Project:
     @classmethod
     def load(cls, params_file: Path, root: Path) -> "Project":
         """Raises one error that lists every problem with the params."""
+        check_project_path(root)
         params, problems = read_params(params_file)
         faulty = {problem.location[:2] for problem in problems}
         problems += store_problems(params, root)

@@ -1,9 +1,12 @@
 """A machine that sleeps, starves or flips bits costs time, and never a file or a right result."""
 
 import errno
+import os
 import re
+import socket
 import subprocess
 import time
+from types import SimpleNamespace
 
 import av
 import numpy as np
@@ -21,8 +24,10 @@ from pipeline_lib.fileio import write_text
 from pipeline_lib.hashing import digest
 from pipeline_lib.media import probe
 from pipeline_lib.parallel.leases import lease
+from pipeline_lib.project import Project
 from pipeline_lib.store import Store
 from pipeline_lib.store.file_cache import FileCache
+from pipeline_lib.training.loggers import WeightsAndBiases
 from pipeline_lib.training.summary import _last_rows
 from pipeline_lib.upkeep import doctor
 from tests.support import decoders
@@ -217,3 +222,32 @@ def test_without_flock_the_doctors_cure_lets_dvc_take_its_lock(tmp_path, monkeyp
     subprocess.run(faults()[0].fix.removeprefix("while no DVC runs, "), shell=True, check=True)
     take_lock()
     assert faults() == [of_store]
+
+
+def test_weights_and_biases_goes_offline_when_its_server_does_not_answer(tmp_path, monkeypatch, capsys):
+    import wandb
+
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        address = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        variables = {"MODE": "online", "BASE_URL": address, "API_KEY": "0" * 40, "INIT_TIMEOUT": "1"}
+        for name, value in (variables | {"ERROR_REPORTING": "false"}).items():
+            monkeypatch.setenv(f"WANDB_{name}", value)
+        wandb.teardown()
+        try:
+            logger = WeightsAndBiases(SimpleNamespace(run_folder=tmp_path, labels={"settings": {}}))
+            logger.numbers(1, {"a loss": 0.5})
+            logger.close()
+        finally:
+            wandb.teardown()
+    [record] = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    assert b"a loss" in record.read_bytes()
+    assert f"wandb sync {record.parent}" in capsys.readouterr().out
+
+
+def test_a_project_whose_path_is_not_utf_8_is_told_to_rename_it(tmp_path):
+    root = tmp_path / os.fsdecode(b"caf\xe9")
+    with pytest.raises(SystemExit, match=r"caf\\xe9 is not valid UTF-8.*Rename"):
+        main(["init", str(root)])
+    assert not any(tmp_path.iterdir())
+    with pytest.raises(ReelmillError, match="is not valid UTF-8"):
+        Project.load(root / "params.yaml", root)

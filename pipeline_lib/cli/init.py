@@ -10,7 +10,7 @@ from pipeline_lib.cli.template import IGNORE_FILES, project_files
 from pipeline_lib.cli.tracking import COMMIT_MESSAGE, start_tracking
 from pipeline_lib.console import say
 from pipeline_lib.errors import ReelmillError
-from pipeline_lib.fileio import user_path
+from pipeline_lib.fileio import check_project_path, user_path
 
 
 def init_project(folder: Path, preset: str = "demo", source: str | None = None) -> None:
@@ -29,6 +29,7 @@ def init_project(folder: Path, preset: str = "demo", source: str | None = None) 
 
 def make_project(folder: Path, preset: str = "demo", source: str | None = None) -> bool:
     """Returns whether it was committed."""
+    check_project_path(folder)
     if folder.exists() and not folder.is_dir():
         raise ReelmillError(f"{folder} is a file. Give a folder.")
     if shutil.which("git") is None:
