@@ -12,6 +12,10 @@ class ReelmillError(Exception):
     """Its message names the file or key, the cause and the fix. It is shown without a traceback."""
 
 
+class UnreadableCell(OSError):
+    """A file that is embedded in Parquet. `strerror` has the cause and the fix."""
+
+
 def nearest(word: str, choices: Iterable[str]) -> str:
     return difflib.get_close_matches(word.lower(), list(choices), n=1, cutoff=0)[0]
 

@@ -12,7 +12,6 @@ from PIL import Image
 from pipeline_lib import limits
 from pipeline_lib.config.schema import Columns, Data
 from pipeline_lib.dataset.scan import scan_sources
-from pipeline_lib.errors import ReelmillError
 from pipeline_lib.extraction.extract import extract
 from pipeline_lib.media.read import read_all, read_window
 from pipeline_lib.store import Store
@@ -159,14 +158,13 @@ def embedded(tmp_path, lengths):
     return [write_video(tmp_path / "made.mp4", clock_frames(length)).read_bytes() for length in lengths]
 
 
-@pytest.mark.parametrize("statistics", [True, False])
 @pytest.mark.parametrize("kind", ["struct", "bytes", "bytes beside a path"])
-def test_videos_in_a_parquet_file_are_read_in_place(kind, statistics, raw, tmp_path):
+def test_videos_in_a_parquet_file_are_read_in_place(kind, raw, tmp_path):
     lengths = list(range(5, 10))
     cells = [{"bytes": each, "path": "clip.mp4"} if kind == "struct" else each for each in embedded(tmp_path, lengths)]
     columns = {"path": ["gone.mp4"] * 5} if "path" in kind else {}
     table = pa.table(columns | {"video": cells, "text": [f"{each} frames" for each in lengths]})
-    pq.write_table(table, raw / "train.parquet", row_group_size=2, write_statistics=statistics)
+    pq.write_table(table, raw / "train.parquet", row_group_size=2)
     files = scanned(raw).files
     assert [(row.frames, row.captions[0]) for row in files.itertuples()] == [(n, f"{n} frames") for n in lengths]
     assert frame_numbers(read_all(raw / files["path"][3])) == list(range(8))
@@ -175,17 +173,23 @@ def test_videos_in_a_parquet_file_are_read_in_place(kind, statistics, raw, tmp_p
 
 def test_a_parquet_file_may_mix_bytes_paths_and_damage(raw, tmp_path, monkeypatch):
     write_video(raw / "beside.mp4", clock_frames(7))
-    cells = [{"bytes": None, "path": "beside.mp4"}, *({"bytes": each} for each in [*embedded(tmp_path, [5]), b"junk"])]
-    pq.write_table(pa.table({"video": cells, "text": list("abc")}), raw / "a.parquet")
+    cells = [
+        {"bytes": None, "path": "beside.mp4"},
+        {"bytes": embedded(tmp_path, [5])[0], "path": "beside.mp4"},
+        {"bytes": b"junk"},
+        {"bytes": None, "path": "gone.mp4"},
+    ]
+    pq.write_table(pa.table({"video": cells, "text": list("abcd")}), raw / "a.parquet")
     files = scanned(raw).files
-    assert files[["path", "frames", "status"]].to_numpy().tolist() == [
-        ["a.parquet/video/000001", 5, "ok"],
-        ["a.parquet/video/000002", 0, "rejected"],
-        ["beside.mp4", 7, "ok"],
+    assert files[["path", "frames"]].assign(reason=files["reason"].str[:22]).to_numpy().tolist() == [
+        ["a.parquet/video/000001-beside.mp4", 5, ""],
+        ["a.parquet/video/000002", 0, "not a video or image i"],
+        ["a.parquet/video/000003-gone.mp4", 0, "its row holds no bytes"],
+        ["beside.mp4", 7, ""],
     ]
     monkeypatch.setattr(limits, "ROW_GROUP_BYTES", 100)
-    with pytest.raises(ReelmillError, match=r"a\.parquet.*row_group_size"):
-        scanned(raw)
+    with pytest.raises(OSError, match="row_group_size"):
+        read_all(raw / "a.parquet/video/000001")
 
 
 def test_an_embedded_video_shares_its_latent_with_the_same_file_on_disk(raw, tmp_path, capsys):

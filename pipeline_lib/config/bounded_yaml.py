@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ruamel.yaml import YAML
+from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.composer import Composer, ComposerError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 
@@ -15,7 +15,10 @@ def load_yaml(content: bytes) -> Any:
     # ruamel.yaml, as in DVC: PyYAML would read 1e-5 as text and 16:9 as a number.
     yaml = YAML(typ="safe", pure=True)
     yaml.Composer = _BoundedComposer
-    return yaml.load(content)
+    try:
+        return yaml.load(content)
+    except (LookupError, TypeError, AttributeError, AssertionError, OverflowError) as error:  # as for `!!bool maybe`
+        raise YAMLError(f"a value does not suit its tag, or cannot be a key ({error})") from error
 
 
 class _BoundedComposer(Composer):
@@ -31,6 +34,9 @@ class _BoundedComposer(Composer):
         _check(self._parsed, self._open, mark)
         node = super().compose_node(parent, index)
         self._open -= 1
+        if isinstance(node, ScalarNode) and "\0" in node.value:  # as in "D:\01"
+            problem = "a text holds the character NUL; put one with backslashes in 'single quotes'"
+            raise ComposerError(problem=problem, problem_mark=mark)
         if id(node) not in self._extents:
             if node.end_mark is None:
                 raise ComposerError(problem="this alias is inside what it stands for", problem_mark=mark)

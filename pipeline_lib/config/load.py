@@ -75,7 +75,14 @@ def _read_yaml(path: Path) -> dict[Any, Any]:
     if not isinstance(raw, dict | None):
         raise ReelmillError(f"{path.name} should hold `key: value` lines. `reelmill init` writes an example.")
     _keep_as_written(raw or {}, path)
-    return raw or {}
+    return dict(_with_text_keys(raw or {}))
+
+
+def _with_text_keys(value: Any) -> Any:
+    """So that a key such as `null` is only an unknown one."""
+    if isinstance(value, dict):
+        return {str(key): _with_text_keys(each) for key, each in value.items()}
+    return [_with_text_keys(each) for each in value] if isinstance(value, list) else value
 
 
 def _keep_as_written(raw: dict[Any, Any], path: Path) -> None:

@@ -20,6 +20,7 @@ from pipeline_lib.dataset.manifests.columns import NotAManifest, Row, caption_of
 from pipeline_lib.dataset.manifests.formats import parse_json, read_manifest
 from pipeline_lib.dataset.manifests.paths import Resolver
 from pipeline_lib.dataset.text import Decoder, Undecodable, clean_caption
+from pipeline_lib.embedded import holds_bytes
 from pipeline_lib.errors import ReelmillError, first_line
 
 _SCHEMA = pa.schema(
@@ -102,20 +103,20 @@ class _Lister:
         base, rows, captioned, example = posixpath.dirname(name), 0, 0, ""
         doubts: dict[str, None] = {}
         for rows, row in enumerate(read_manifest(self._folder / name, self._columns, self._decoder), 1):
-            if row.captions and not row.is_embedded and row.media.endswith(row.captions[0]) and "." in row.captions[0]:
+            if row.captions and row.media.endswith(row.captions[0]) and "." in row.captions[0]:
                 row = row._replace(captions=[])  # A column of names, as in a listing of files.
             captioned += bool(row.captions)
             doubts[row.remark] = None
-            if row.media:
-                if row.is_embedded:
-                    self._add(file := f"{name}/{row.media}", row, "")
+            if row.media or row.cell:
+                if row.cell and self._is_embedded(row, name):
+                    self._add(file := f"{name}/{row.cell}", row, "")
                 else:
                     file = self._add_row(row, base, named)
                 several = row.captions and len(self._found.manifests) > 1
                 if several and (other := self._captioned_by.setdefault(file, name)) != name:
                     doubts[f"it captions files that {other} does too, and they are trained with both"] = None
                 if row.captions and not example:
-                    example = f", such as {row.media[-40:]} with the caption {row.captions[0][:60]!r}"
+                    example = f", such as {(row.media or row.cell)[-40:]} with the caption {row.captions[0][:60]!r}"
             elif row.captions:
                 self.notes.captions_without_a_file.append((f"{name}, row {rows}", "it names no file"))
         self.notes.doubts += [(name, doubt) for doubt in doubts if doubt]
@@ -149,6 +150,11 @@ class _Lister:
         table = pa.Table.from_batches(self._batches, _SCHEMA)
         del self._batches, self._unlisted, self._resolver, self._captioned_by
         return self._merged(table)
+
+    def _is_embedded(self, row: Row, manifest: str) -> bool:
+        """The cell is read only if its path leads to a file too, so that a scan with nothing to do reads none."""
+        is_on_disk = row.media and not self._resolver.resolve(row.media, posixpath.dirname(manifest))[1]
+        return not is_on_disk or holds_bytes(self._prefix + manifest, row.cell)
 
     def _add_row(self, row: Row, base: str, named: bool) -> str:
         name, problem = self._resolver.resolve(row.media, base)

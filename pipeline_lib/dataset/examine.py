@@ -7,7 +7,7 @@ from typing import Any
 
 from pipeline_lib import limits
 from pipeline_lib.archives import disk_files, source_sha256, source_signature
-from pipeline_lib.errors import ReelmillError
+from pipeline_lib.errors import ReelmillError, UnreadableCell
 from pipeline_lib.isolation import Lost, is_passing, isolated
 from pipeline_lib.store.file_cache import settled
 
@@ -78,6 +78,8 @@ def _examine(item: tuple[int, Path | str]) -> tuple[Facts, str | None]:
             facts["reason"] = error.reason
         if source_signature(path) != before:
             return {"reason": "it changed while it was read; run again when it is complete"}, None
+    except UnreadableCell as error:
+        return {"reason": error.strerror}, None
     except OSError as error:
         return {"reason": f"it cannot be read ({error.strerror}); check its permissions and disk"}, None
     return facts, lasting

@@ -36,7 +36,7 @@ class Row(NamedTuple):
     end: float | None = None
     remark: str = ""  # what a user should check in the manifest that this is a row of
     in_frames: bool = False  # whether `start` and `end` count frames
-    is_embedded: bool = False  # whether `media` is its name within the manifest
+    cell: str = ""  # its name within the manifest, if that may hold the file itself
 
 
 def plain(name: object) -> str:

@@ -6,7 +6,7 @@ import json
 import re
 import warnings
 import zipfile
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain, islice, repeat
@@ -32,7 +32,7 @@ from pipeline_lib.dataset.manifests.columns import (
     texts,
 )
 from pipeline_lib.dataset.text import Decoder, Undecodable
-from pipeline_lib.embedded import member_name, rows_with_bytes
+from pipeline_lib.embedded import bytes_column, member_name
 from pipeline_lib.errors import ReelmillError, first_line
 from pipeline_lib.tables import is_own_table
 
@@ -185,40 +185,36 @@ def _find_header(lines: Iterator[str], chosen: Columns) -> tuple[int, str, list[
 def _parquet(path: Path, chosen: Columns) -> Iterator[Row]:
     try:
         file = pq.ParquetFile(path)
-    except (OSError, pa.ArrowException) as error:
+    except (OSError, UnicodeError, pa.ArrowException) as error:
         raise NotAManifest(f"it is not whole Parquet ({first_line(error)}). Fetch it again") from error
     with file, _blaming(path, place := ["row 1"]):
         names = file.schema_arrow.names
         if is_own_table(file.schema_arrow):
             raise NotAManifest("it is one of Reelmill's own tables. Give the footage's folder or manifest")
-        if not chosen.media and "video" in names and rows_with_bytes(file, "video").any():
-            chosen = chosen.model_copy(update={"media": "video"})  # Any other column only says where it came from.
         if not (layout := Layout.of(names, chosen)):
             raise no_media_column(names)
+        # Beside a column of videos, one of paths may only say where they came from.
+        candidates = [*["video"] * (not chosen.media), names[layout.media]]
+        holder = next((name for name in candidates if bytes_column(file.schema_arrow, name)), None)
         names, remark = [names[each] for each in layout.places], layout.remark
         layout = Layout.of(names, chosen)
         assert layout
-        layout, media = replace(layout, remark=remark), names[layout.media]
-        holders = {name: rows_with_bytes(file, name) for name in [media, *(names[at] for at in layout.other_media)]}
-        holders = {name: rows for name, rows in holders.items() if rows.any()}
-        for number, cells in enumerate(_cells_without_files(file, names, holders.keys())):
+        layout = replace(layout, remark=remark)
+        files = [names[each] for each in (layout.media, *layout.other_media)]
+        files = [name for name in files if bytes_column(file.schema_arrow, name)]
+        for number, cells in enumerate(_cells_without_files(file, names, files)):
             place[0] = f"row {number + 1}"
-            holder = next((name for name, rows in holders.items() if rows[number]), None) if holders else None
-            if holder is None or (holder != media and cells[layout.media]):
-                yield from layout.rows(cells)
-                continue
-            cells = list(cells)
-            cells[layout.media] = member_name(holder, number, str(cells[names.index(holder)] or ""))
-            yield from (row._replace(is_embedded=True) for row in replace(layout, folder=None).rows(cells))
+            for row in layout.rows(cells):
+                yield row._replace(cell=member_name(holder, number, row.media)) if holder else row
 
 
-def _cells_without_files(file: pq.ParquetFile, names: list[str], holders: Collection[str]) -> Iterator[Sequence[Any]]:
+def _cells_without_files(file: pq.ParquetFile, names: list[str], files: list[str]) -> Iterator[Sequence[Any]]:
     """Of a file that is embedded with its path, only the path is read."""
     columns: dict[str, str] = {}
     for name in names:
         if pa.types.is_struct(kind := file.schema_arrow.field(name).type):
             columns |= {name: f"{name}.path"} if kind.get_field_index("path") >= 0 else {}
-        elif name not in holders:
+        elif name not in files:
             columns[name] = name
     if not columns:
         yield from repeat([None] * len(names), file.metadata.num_rows)
