@@ -71,6 +71,7 @@ def locked_copy(folder: Path, name: str, md5: str) -> Iterator[Path | None]:
     with tempfile.TemporaryDirectory(prefix="reelmill-locked-") as scratch:
         path = Path(scratch, "output")
         with suppress(subprocess.TimeoutExpired):
-            command = [sys.executable, "-m", "dvc", "get", ".", name, "--out", str(path)]
+            # Without a revision it would give the workspace's file.
+            command = [sys.executable, "-m", "dvc", "get", ".", name, "--rev", "HEAD", "--out", str(path)]
             subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, timeout=_FETCH_SECONDS)
         yield path if path.is_file() and file_md5(path) == md5 else None

@@ -95,7 +95,7 @@ def test_editing_a_prompt_retrains_nothing(workspace):
 
 
 def test_an_experiment_that_stops_early_has_its_own_figures(workspace):
-    workspace.dvc("exp", "run", "-S", "curate.enabled=true", "-S", "curate.min_seconds=0.5", "curate")
+    workspace.dvc("exp", "run", "-S", "curate.enabled=true", "-S", "curate.min_motion=0.9", "curate")
     kept = workspace.table("clips")["kept"]
     assert not kept.all()
     [_, head] = json.loads(workspace.dvc("exp", "show", "--json"))
@@ -161,10 +161,11 @@ def test_an_old_commit_retrains_as_documented_and_a_plain_run_names_the_footage_
 
     clone = Workspace.at(tmp_path / "retrained")  # It has no footage at all.
     follow(clone, " pull", tmp_path / "remote")
-    shutil.rmtree(clone.root / "outputs")
+    shutil.rmtree(clone.root / "outputs/train")
     follow(clone, "dvc repro", tmp_path / "remote")
     assert clone.saved_steps()[-1] == 6
     assert clone.trained_files() == workspace.trained_files()
+    assert "outputs/train/weights" not in clone.dvc("diff")
     assert "there is no folder or file" in clone.dvc("repro", fails=True)
 
     clone = Workspace.at(tmp_path / "plain")  # It has not pulled, so the lock's table comes from the remote.
