@@ -10,8 +10,10 @@ import os
 import posixpath
 import re
 import stat
+import statistics
 import tarfile
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -19,6 +21,7 @@ from pipeline_lib.hashing import digest, file_sha256, signature, stat_signature
 
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".avif", ".heic", ".heif")
 _HOLDER = re.compile(r"\.(tar|parquet)(?=/)", re.IGNORECASE)
+_MOST_STEPS = 4  # from one frame's number to the next; a few may have been dropped
 _NUMBER = re.compile(r"(\d+)", re.ASCII)
 
 
@@ -85,9 +88,19 @@ def frame_files(folder: str | Path) -> list[Path]:
     return [file for name in sorted(names, key=order) if (file := Path(folder, name)).is_file()]
 
 
-def unnumbered(name: str) -> str:
-    """The same for all frames of a sequence."""
-    return _NUMBER.sub("0", name)
+def sequence_problem(names: list[str]) -> str:
+    """Why these pictures are not the frames of one video, or nothing."""
+    parts = [_NUMBER.split(name) for name in names]
+    if odd := [name for name, each in zip(names, parts, strict=True) if each[::2] != parts[0][::2]]:
+        return f"{names[0]} and {odd[0]} differ in more than a number"
+    counters = [each for each in zip(*(each[1::2] for each in parts), strict=True) if len(set(each)) > 1]
+    if len(counters) > 1:
+        return "its pictures' names differ in more than one number"
+    numbers = sorted(map(int, counters[0])) if counters else []
+    steps = [after - before for before, after in pairwise(numbers)]
+    if steps and max(steps) > _MOST_STEPS * max(1, statistics.median_low(steps)):
+        return f"the pictures after number {numbers[steps.index(max(steps))]} are missing"
+    return ""
 
 
 def disk_files(path: str | Path) -> list[Path]:

@@ -33,16 +33,15 @@ def bytes_column(schema: pa.Schema, column: str) -> str | None:
     kind = schema.field(column).type
     if pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0:
         column, kind = f"{column}.bytes", kind.field("bytes").type
-    return column if pa.types.is_binary(kind) or pa.types.is_large_binary(kind) else None
+    return column if kind in (pa.binary(), pa.large_binary(), pa.binary_view()) else None
 
 
-def holds_bytes(path: str, member: str) -> bool:
-    """This reads the cell's row group."""
+def embedded_size(path: str, member: str) -> int:
+    """0 if it is empty or cannot be read. This reads the cell's row group."""
     try:
-        read_embedded(path, member)
-    except UnreadableCell as error:
-        return error.errno != errno.ENOENT
-    return True
+        return len(read_embedded(path, member))
+    except UnreadableCell:
+        return 0
 
 
 def read_embedded(path: str, member: str) -> bytes:
@@ -76,7 +75,7 @@ def _row_groups(path: str, _signature: str) -> tuple[np.ndarray, list[int]]:
     return np.cumsum([0, *(each.num_rows for each in groups)]), [each.total_byte_size for each in groups]
 
 
-@functools.lru_cache(maxsize=1)
+@functools.lru_cache(maxsize=2)  # for a column of videos and one of images
 def _cells(path: str, _signature: str, column: str, group: int) -> pa.ChunkedArray | None:
     with pq.ParquetFile(path) as file:
         leaf = bytes_column(file.schema_arrow, column)

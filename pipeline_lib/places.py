@@ -69,6 +69,8 @@ def source_problems(params: Params, root: Path, may_be_absent: Collection[str] =
             messages.append(f"{place} is a file, but no manifest or .tar. Give the folder that holds the videos")
         elif "://" in source:
             messages.append(f"{source} is a URL, and none is opened. Download it, and give its folder")
+        elif source not in may_be_absent and place.with_name(f"{place.name}.dvc").is_file():
+            messages.append(f"there is no folder or file {place}, which DVC tracks. Fetch it with `dvc pull`")
         elif source not in may_be_absent:
             others = [
                 path for path in place.parent.glob("[!.]*") if path.is_dir() or path.name.lower().endswith(SOURCE_FILES)

@@ -83,6 +83,18 @@ def test_spans_in_frames_give_each_shot_its_caption(name, text, raw):
     assert result.notes["doubts"] == result.notes["uncovered_times"] == []
 
 
+def test_spans_in_frames_follow_a_variable_rate_and_are_read_once(raw, monkeypatch):
+    write_video(raw / "a.mp4", clock_frames(32), ticks=[*range(16), *range(16, 64, 3)])
+    write_video(raw / "cut.mp4", clock_frames(8))
+    (raw / "list.csv").write_text("path,text,start_frame,end_frame\na,x,0,16\na,y,16,24\ncut,z,600,660\n")
+    right = [("a.mp4", (0, 2)), ("a.mp4", (2, 5)), ("cut.mp4", (-1, -1))]
+    result = scanned(raw)
+    assert spans(result) == right
+    assert [each["path"] for each in result.notes["already_cut"]] == ["cut.mp4"]
+    monkeypatch.delattr("pipeline_lib.dataset.spans.isolated")
+    assert spans(scanned(raw)) == right
+
+
 def test_a_cut_that_is_no_pair_of_frames_is_named_among_the_doubts(raw):
     write_video(raw / "a.mp4", clock_frames(8))
     (raw / "list.csv").write_text("path,text,cut\na.mp4,a clock,hard\n")
@@ -126,22 +138,39 @@ def test_a_folder_of_frames_is_one_video(named_by, raw):
 
 
 def test_pictures_stay_stills_unless_their_folder_is_a_captioned_sequence(raw):
-    for name in ("plain", "captioned", "named", "sizes", "mixed"):
+    stills = ["captioned", "in a manifest", "listed", "named", "plain"]
+    for name in [*stills, "sizes"]:
         write_frames(raw / name, 2)
-    for name in ("captioned", "captioned/0", "named", "sizes"):
+    for name in ("captioned", "captioned/0", "in a manifest", "named", "sizes"):
         (raw / f"{name}.txt").write_text("a caption")
+    (raw / "listed.txt").write_text("0\n1\n")
     (raw / "named/1.png").rename(raw / "named/cat.png")
-    (raw / "mixed/1.png").rename(raw / "mixed/0_mask.png")
     Image.new("RGB", (32, 32)).save(raw / "sizes/1.png")
-    (raw / "list.csv").write_text("path,text\nmixed,a walk\n")
+    (raw / "list.csv").write_text("path,text\nin a manifest/0.png,a clock\n")
     files = scanned(raw, default_caption="x").files.set_index("path")
-    assert sorted({path.partition("/")[0] for path in files.index[files["is_image"]]}) == [
-        "captioned",
-        "named",
-        "plain",
-    ]
+    assert sorted({path.partition("/")[0] for path in files.index[files["is_image"]]}) == stills
+    assert files.index[~files["is_image"]].tolist() == ["sizes"]
     assert "1.png: its size is not the first's" in files["reason"]["sizes"]
-    assert "differ in more than a number" in files["reason"]["mixed"]
+
+
+@pytest.mark.parametrize(
+    ("names", "reason"),
+    [
+        ("0 1 3", ""),
+        ("0 0_mask 1", "differ in more than a number"),
+        ("cam1_0 cam1_1 cam2_0", "differ in more than one number"),
+        ("0 1 60", "after number 1 are missing"),
+    ],
+)
+def test_a_folder_that_is_not_one_run_of_frames_is_refused(names, reason, raw):
+    write_frames(raw / "frames/walk", 3, "x{}.png")
+    for number, name in enumerate(names.split()):
+        (raw / f"frames/walk/x{number}.png").rename(raw / f"frames/walk/{name}.png")
+    write_video(raw / "z.mp4", clock_frames(2))
+    (raw / "list.csv").write_text("path,text\nwalk,a walk\nz,a clock\n")
+    row = scanned(raw).files.iloc[0]
+    assert (row.path, row.status) == ("frames/walk", "rejected" if reason else "ok")
+    assert reason in row.reason
 
 
 @pytest.mark.parametrize(("settings", "taken"), [({"buckets.fps": 8}, 1), ({"buckets.frame_interval": 2}, 2)])
@@ -190,6 +219,22 @@ def test_a_parquet_file_may_mix_bytes_paths_and_damage(raw, tmp_path, monkeypatc
     monkeypatch.setattr(limits, "ROW_GROUP_BYTES", 100)
     with pytest.raises(OSError, match="row_group_size"):
         read_all(raw / "a.parquet/video/000001")
+
+
+def test_a_row_takes_the_cell_that_is_filled_but_no_thumbnail_and_no_second_copy(raw, tmp_path):
+    write_frames(tmp_path / "stills", 1)
+    still, [video] = (tmp_path / "stills/0.png").read_bytes(), embedded(tmp_path, [5])
+    (raw / "both.mp4").write_bytes(video)
+    rows = [("a.mp4", video, still), ("b.png", None, still), ("both.mp4", video, None), ("gone.mp4", None, still)]
+    names, videos, stills = zip(*rows, strict=True)
+    columns = {"file_name": names, "Video": pa.array(videos, pa.binary_view()), "image": stills, "text": list("abcd")}
+    pq.write_table(pa.table(columns), raw / "a.parquet")
+    assert scanned(raw, default_caption="x").files[["path", "frames"]].to_numpy().tolist() == [
+        ["a.parquet/Video/000000-a.mp4", 5],
+        ["a.parquet/Video/000003-gone.mp4", 0],
+        ["a.parquet/image/000001-b.png", 1],
+        ["both.mp4", 5],
+    ]
 
 
 def test_an_embedded_video_shares_its_latent_with_the_same_file_on_disk(raw, tmp_path, capsys):

@@ -95,6 +95,8 @@ def test_a_containers_crop_is_applied(suffix, tmp_path):
         ("a.ts", "libx264", (96, 160, 2)),
         ("a.ts", "libx265", (96, 96, 1)),
         ("a.ts", "mpeg2video", (96, 96, 1)),
+        ("a.ts", "mpeg4", (96, 96, 1)),
+        ("a.ts", "mpeg4", (96, 160, 2)),
         ("a.mkv", "libx264", (64, 192, 1)),
         ("a.mp4", "libx264", (160, 96, 1)),
         ("a.webm", "libvpx", (160, 96, 1)),
@@ -123,13 +125,42 @@ def test_curation_cuts_where_the_shape_changes_and_crops_the_bars(tmp_path):
     assert clips[["start", "end", "height", "width"]].to_numpy().tolist() == [[0, 2, 96, 160], [2, 4, 96, 58]]
 
 
-def test_interlaced_frames_after_a_progressive_start_are_deinterlaced(tmp_path):
+def combed():
     frames = np.zeros((8, 64, 128, 3), np.uint8)
     for number, frame in enumerate(frames):
         frame[::2, 8 * number : 8 * number + 24] = frame[1::2, 8 * number + 4 : 8 * number + 28] = 200
+    return frames
+
+
+def combing(frames):
+    return abs(np.diff(frames.astype(int), axis=1)).mean((1, 2, 3))
+
+
+@pytest.mark.parametrize("codec", ["mpeg2video", "libx264"])
+def test_interlaced_frames_after_a_progressive_start_are_deinterlaced(codec, tmp_path):
     parts = [
-        write_video(tmp_path / f"{name}.ts", frames, 8, "mpeg2video", options={"b": "8M"} | flags)
+        write_video(tmp_path / f"{name}.ts", combed(), 8, codec, options={"b": "8M", "bf": "0"} | flags)
         for name, flags in (("title", {}), ("film", {"flags": "+ildct+ilme"}))
     ]
-    combing = abs(np.diff(read_all(copied(parts, tmp_path / "dvd.ts")).astype(int), axis=1)).mean((1, 2, 3))
-    assert combing[9:].max() < combing[:8].min() / 3
+    path = copied(parts, tmp_path / "broadcast.ts")
+    assert probe(path).corrections == "deinterlaced"
+    assert combing(read_all(path)[9:]).max() < combing(read_all(path)[:8]).min() / 3
+
+
+@pytest.mark.parametrize("codec", ["libx264", "mpeg4"])
+def test_video_that_only_its_container_flags_is_deinterlaced(codec, tmp_path):
+    def top_field_first(stream):
+        stream.codec_context.field_order = 2
+
+    path = write_video(tmp_path / "a.mkv", combed(), 8, codec, options={"b": "8M"}, prepare=top_field_first)
+    assert probe(path).corrections == "deinterlaced"
+    assert combing(read_all(path)).max() < combing(combed()).min() / 3
+
+
+def test_a_crop_within_a_chroma_sample_keeps_the_colours(tmp_path):
+    def ten_bits(stream):
+        stream.pix_fmt = "yuv422p10le"
+
+    frames = np.broadcast_to(np.uint8([220, 40, 40]), (2, 64, 96, 3))
+    path = with_clean_aperture(write_video(tmp_path / "a.mov", frames, prepare=ten_bits), 78, 62, 0, 0)
+    assert abs(read_all(path).astype(int) - frames[:, :62, :78]).max() <= 4

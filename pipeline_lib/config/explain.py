@@ -98,6 +98,8 @@ def _message(location: Location, found: list[ErrorDetails]) -> str:
     if kind == "missing":
         return "is missing. Add it"
     shown = json.dumps(value, ensure_ascii=False, default=str, skipkeys=True)[:80]
+    if kind == "int_parsing_size":
+        return f"{shown} is far too large. See docs/params.md for its bound"
     if kind == "model_type":
         return f"{shown} should be a group of `key: value` lines, indented under it"
     wishes = " or ".join(re.sub(r"^(Value error, |\w+ )?should (be )?", "", each["msg"]) for each in found)

@@ -6,11 +6,11 @@ Names are relative to the folder, with forward slashes. They are plain text, as 
 import os
 import posixpath
 import unicodedata
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pipeline_lib.archives import PICTURE_SUFFIXES, read_archive, unnumbered
+from pipeline_lib.archives import PICTURE_SUFFIXES, read_archive, sequence_problem
 
 MANIFEST_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx", ".xls", ".ods", ".numbers")
 VIDEO_LIST, PROMPT_LISTS = "videos.txt", ("prompts.txt", "prompt.txt")
@@ -55,25 +55,17 @@ class Found:
             elif others[name].endswith(_SIDECARS[:2]) and not (has_list and others[name] in PROMPT_LISTS):
                 self.orphans.append(prefix + name)
 
-    def gather_frames(self) -> None:
-        """A folder of numbered pictures is one video if a caption names it, and none names a picture."""
+    def sequences(self) -> Iterator[tuple[str, str, list[str]]]:
+        """Each folder of numbered pictures that has a caption where they have none: it, that caption, and they."""
         captions = {name.rpartition(".")[0]: name for name in reversed(self.orphans)}
         held: dict[str, list[str]] = {}
         for name in self.media if captions else ():
             if (folder := name.rpartition("/")[0]) in captions and ".tar/" not in name.lower():
                 held.setdefault(folder, []).append(name)
-        frames, used = set[str](), set[str]()
         for folder, names in held.items():
-            kinds = set(map(unnumbered, names))
-            is_sequence = len(names) > 1 and len(kinds) == 1 and _suffix(names[0]) in PICTURE_SUFFIXES
-            if is_sequence and not any(name in self.sidecars for name in names):
-                self.sidecars[folder] = captions[folder]
-                self.media.append(folder)
-                frames.update(names)
-                used.add(captions[folder])
-        if frames:
-            self.media = [name for name in self.media if name not in frames]
-            self.orphans = [name for name in self.orphans if name not in used]
+            are_frames = len(names) > 1 and _suffix(names[0]) in PICTURE_SUFFIXES and not sequence_problem(names)
+            if are_frames and not any(name in self.sidecars for name in names):
+                yield folder, captions[folder], names
 
     def add_archive(self, folder: Path, name: str) -> None:
         try:
@@ -121,7 +113,6 @@ def discover(folder: Path, skip: Collection[Path] = ()) -> Found:
             elif _suffix(entry.name) not in _NOT_MEDIA:
                 found.problems[prefix + entry.name] = "it is a broken link or not a regular file"
         found.add_folder(prefix, files)
-    found.gather_frames()
     return found
 
 

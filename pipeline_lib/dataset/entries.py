@@ -12,15 +12,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline_lib import limits
-from pipeline_lib.archives import PICTURE_SUFFIXES, open_source
+from pipeline_lib.archives import PICTURE_SUFFIXES, disk_files, open_source
 from pipeline_lib.config.schema import Columns
 from pipeline_lib.console import count
 from pipeline_lib.dataset.discover import Found, discover
 from pipeline_lib.dataset.manifests.columns import NotAManifest, Row, caption_of
 from pipeline_lib.dataset.manifests.formats import parse_json, read_manifest
-from pipeline_lib.dataset.manifests.paths import Resolver
+from pipeline_lib.dataset.manifests.paths import MISSING, Resolver
 from pipeline_lib.dataset.text import Decoder, Undecodable, clean_caption
-from pipeline_lib.embedded import holds_bytes
+from pipeline_lib.embedded import embedded_size
 from pipeline_lib.errors import ReelmillError, first_line
 
 _SCHEMA = pa.schema(
@@ -45,6 +45,7 @@ class Notes:
 
     captions_without_a_file: list[tuple[str, str]] = field(default_factory=list)
     duplicate_rows: list[tuple[str, str]] = field(default_factory=list)
+    already_cut: list[tuple[str, str]] = field(default_factory=list)
     uncovered_times: list[tuple[str, str]] = field(default_factory=list)
     overridden_rows: list[tuple[str, str]] = field(default_factory=list)
     doubts: list[tuple[str, str]] = field(default_factory=list)
@@ -93,7 +94,7 @@ class _Lister:
         self._batches: list[pa.RecordBatch] = []
         self._unlisted, self._with_sidecar = set(found.media), set[str]()
         self._folders = {name.rpartition("/")[0] for name in found.media} if found.manifests else set()
-        self._frame_folders: set[str] = set()  # those that a row names
+        self._frame_folders: set[str] = set()  # those that a row or a caption names
         self._captioned_by: dict[str, str] = {}  # where there are several manifests
         self._live: dict[str, list[str]] = {stem: [] for stem in _live_photos(found.media)}  # with their captions
         self.notes = Notes(captions_without_a_file=[(name, "no file has its name") for name in found.orphans])
@@ -107,16 +108,16 @@ class _Lister:
                 row = row._replace(captions=[])  # A column of names, as in a listing of files.
             captioned += bool(row.captions)
             doubts[row.remark] = None
-            if row.media or row.cell:
-                if row.cell and self._is_embedded(row, name):
-                    self._add(file := f"{name}/{row.cell}", row, "")
+            if row.media or row.cells:
+                if row.cells and (cell := self._cell_of(row, name)):
+                    self._add(file := f"{name}/{cell}", row, "")
                 else:
                     file = self._add_row(row, base, named)
                 several = row.captions and len(self._found.manifests) > 1
                 if several and (other := self._captioned_by.setdefault(file, name)) != name:
                     doubts[f"it captions files that {other} does too, and they are trained with both"] = None
                 if row.captions and not example:
-                    example = f", such as {(row.media or row.cell)[-40:]} with the caption {row.captions[0][:60]!r}"
+                    example = f", such as {(row.media or file)[-40:]} with the caption {row.captions[0][:60]!r}"
             elif row.captions:
                 self.notes.captions_without_a_file.append((f"{name}, row {rows}", "it names no file"))
         self.notes.doubts += [(name, doubt) for doubt in doubts if doubt]
@@ -129,6 +130,7 @@ class _Lister:
     def finish(self) -> pa.Table:
         for name, problem in self._found.problems.items():
             self._add(name, Row(name, []), problem)
+        self._add_captioned_folders()
         if self._frame_folders:
             within = (name for name in self._unlisted if name.rpartition("/")[0] in self._frame_folders)
             self._unlisted -= {name for name in within if name.lower().endswith(PICTURE_SUFFIXES)}
@@ -151,10 +153,32 @@ class _Lister:
         del self._batches, self._unlisted, self._resolver, self._captioned_by
         return self._merged(table)
 
-    def _is_embedded(self, row: Row, manifest: str) -> bool:
-        """The cell is read only if its path leads to a file too, so that a scan with nothing to do reads none."""
-        is_on_disk = row.media and not self._resolver.resolve(row.media, posixpath.dirname(manifest))[1]
-        return not is_on_disk or holds_bytes(self._prefix + manifest, row.cell)
+    def _add_captioned_folders(self) -> None:
+        used = set()
+        for folder, sidecar, names in self._found.sequences():
+            captions, problem = self._read_sidecar(sidecar)
+            # A list of the pictures, or a line of notes on each, is no caption.
+            is_list = any(
+                names[0].rpartition("/")[2] in each or each.count("\n") + 1 >= len(names) for each in captions
+            )
+            if self._unlisted.issuperset(names) and not is_list and folder not in self._frame_folders:
+                self._add(folder, Row(folder, captions), problem)
+                self._frame_folders.add(folder)
+                used.add(sidecar)
+        self.notes.captions_without_a_file = [
+            each for each in self.notes.captions_without_a_file if each[0] not in used
+        ]
+
+    def _cell_of(self, row: Row, manifest: str) -> str | None:
+        """The one that holds its file, unless that file is on disk too. Cells are read only where there is a choice."""
+        name, problem = self._resolver.resolve(row.media, posixpath.dirname(manifest)) if row.media else ("", MISSING)
+        if problem and len(row.cells) == 1:
+            return row.cells[0]
+        sizes = {cell: size for cell in row.cells if (size := embedded_size(self._prefix + manifest, cell))}
+        if problem:
+            return next(iter(sizes), row.cells[0])
+        on_disk = sum(each.stat().st_size for each in disk_files(self._folder / name))
+        return None if on_disk in sizes.values() else next(iter(sizes), None)
 
     def _add_row(self, row: Row, base: str, named: bool) -> str:
         name, problem = self._resolver.resolve(row.media, base)

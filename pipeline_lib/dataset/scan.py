@@ -12,10 +12,10 @@ import pyarrow.compute as pc
 
 from pipeline_lib.config.schema import Data
 from pipeline_lib.console import count, listing, say
-from pipeline_lib.dataset.entries import Notes, as_text, list_entries
+from pipeline_lib.dataset.entries import Notes, as_text, folder_of, list_entries
 from pipeline_lib.dataset.manifests.paths import MISSING
 from pipeline_lib.dataset.probes import UNKNOWN, Probes
-from pipeline_lib.dataset.spans import spans_of, uncovered
+from pipeline_lib.dataset.spans import FrameClock, spans_of, uncovered
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.store import Store
 from pipeline_lib.tables import FILES, to_frame
@@ -26,6 +26,7 @@ _TOLD = {
     "doubts": "Check these",
     "captions_without_a_file": "Captions without a file",
     "duplicate_rows": "Duplicate rows",
+    "already_cut": "Files that were cut already, and are used whole",
     "uncovered_times": "Files with time that is not used, as no row covers it",
     "overridden_rows": "Rows whose caption gives way to a sidecar's (name the manifest in data.source to prefer it)",
 }
@@ -61,27 +62,35 @@ def scan_sources(
 ) -> Scan:
     """`sources` maps each source, as the user wrote it, to its place on this machine."""
     store.create()
-    tables, read, precut = [], 0, 0
+    tables, read = [], 0
     notes: dict[str, list[dict[str, str]]] = {name: [] for name in asdict(Notes())}
     for (source, place), repeats in zip(sources.items(), data.repeats * len(sources), strict=False):
         entries, noted = list_entries(place, data.columns, skip, data.encoding)
         sound = pc.equal(entries["problem"], "")
         facts, fresh = Probes(store, place).learn(entries["path"].filter(sound).combine_chunks(), workers, retry)
-        rows, whole = _rows(entries, sound.to_numpy(), facts, source, repeats, data.default_caption)
+        clock = FrameClock(folder_of(place), store, workers)
+        rows, precut = _rows(entries, sound.to_numpy(), facts, clock, source, repeats, data.default_caption)
+        noted.already_cut = [(name, "its row's span is in the original") for name in precut]
         noted.uncovered_times = uncovered(rows)
         for name, found in vars(noted).items():
             notes[name] += [{"source": source, "path": as_text(path), "reason": as_text(why)} for path, why in found]
         tables.append(rows)
-        read, precut = read + fresh, precut + whole
+        read += fresh
     result = Scan(to_frame(pa.concat_tables(tables)), notes)
-    _announce(result, read, precut, sources, data)
+    _announce(result, read, sources, data)
     return result
 
 
 def _rows(
-    entries: pa.Table, sound: np.ndarray, facts: pa.Table, source: str, repeats: int, default: str | None
-) -> tuple[pa.Table, int]:
-    """Also counts the clips that were cut already."""
+    entries: pa.Table,
+    sound: np.ndarray,
+    facts: pa.Table,
+    clock: FrameClock,
+    source: str,
+    repeats: int,
+    default: str | None,
+) -> tuple[pa.Table, list[str]]:
+    """Also names the files that were cut already."""
     facts = facts.take(pa.array(sound.cumsum() - 1, mask=~sound))
     columns = {name: facts[name].fill_null(blank) for name, blank in UNKNOWN.items()}
     captions = entries["captions"]
@@ -90,14 +99,13 @@ def _rows(
         captions = pc.if_else(lacks, pa.scalar([default], captions.type), captions)
 
     duration = columns["duration"].to_numpy()
-    start, end, is_precut = spans_of(entries, pa.table(columns))
+    start, end, is_precut = spans_of(entries, pa.table(columns), clock)
+    is_past = (start >= duration) | (end > duration + _END_SLACK_S)
     reason = pa.repeat("", len(entries))
     for applies, text in [  # The last that applies counts.
         (lacks.to_numpy() & (default is None), NO_CAPTION),
-        (
-            (start >= duration) | (end > duration + _END_SLACK_S),
-            "its row's times lie past its end; give them in seconds",
-        ),
+        (is_past, "its row's times lie past its end; give them in seconds"),
+        (entries["in_frames"].to_numpy() & is_past, "its row's frames lie past its last; correct the manifest"),
         (end <= start, "its row's end is not after its start; correct the manifest"),
         (pc.not_equal(columns["reason"], ""), columns["reason"]),
         (~sound, entries["problem"]),
@@ -113,10 +121,10 @@ def _rows(
         "end": np.where(np.isnan(start), np.nan, np.fmin(end, duration)),
         "repeats": np.full(len(entries), repeats),
     }
-    return pa.table(columns, FILES), int(is_precut.sum())
+    return pa.table(columns, FILES), entries["path"].filter(is_precut).to_pylist()
 
 
-def _announce(result: Scan, read: int, precut: int, sources: Mapping[str, Path], data: Data) -> None:
+def _announce(result: Scan, read: int, sources: Mapping[str, Path], data: Data) -> None:
     files, summary, notes = result.files, result.summary(), result.notes
     rejected = files[["path", "reason"]][files["status"] != "ok"]
     uncaptioned = rejected[rejected["reason"] == NO_CAPTION]
@@ -135,7 +143,7 @@ def _announce(result: Scan, read: int, precut: int, sources: Mapping[str, Path],
             f"data.require_captions is true, and there is no caption for {count(len(uncaptioned), 'file')}:"
             f"{_listed(uncaptioned, '')}{hints}"
         )
-    if (data.columns.start or data.columns.end) and files["start"].isna().all() and not precut:
+    if (data.columns.start or data.columns.end) and files["start"].isna().all() and not notes["already_cut"]:
         doubts = _listed(pd.DataFrame(notes["doubts"], columns=["path", "reason"]), "")
         raise ReelmillError(f"data.columns names times, but no row has any. Correct the names, or set null.{doubts}")
     if notes["manifests"]:
@@ -151,8 +159,6 @@ def _announce(result: Scan, read: int, precut: int, sources: Mapping[str, Path],
         f"{''.join(f', {kind}' for kind in kinds)} ({read:,} read, the rest unchanged)"
         f"{_listed(rejected, 'data/files.parquet')}{hints}"
     )
-    if precut:
-        say(f"Already cut, and used whole, as each is as long as its row's span: {count(precut, 'file')}")
     for name, title in _TOLD.items():
         if notes[name]:
             say(f"{title}: {len(notes[name]):,}{_listed(pd.DataFrame(notes[name]), 'outputs/scan.json')}")

@@ -1,24 +1,84 @@
 """The parts of files that a manifest's rows name, and the time that they leave out."""
 
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+
+from pipeline_lib.archives import source_sha256
+from pipeline_lib.dataset.examine import probing_seconds
+from pipeline_lib.isolation import isolated
+from pipeline_lib.store import Store
 
 _PRECUT_SLACK_S = 0.5  # by which a clip that was cut may differ from the span that was asked for
 _LEAST_GAP_S = 0.5
 
 
-def spans_of(entries: pa.Table, facts: pa.Table) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+@dataclass(frozen=True)
+class FrameClock:
+    """When frames begin in files of a variable rate. Those files are opened once more, and the answers are kept."""
+
+    folder: Path
+    store: Store
+    workers: int
+
+    def times(self, names: list[str], hashes: list[str], numbers: list[int]) -> np.ndarray:
+        """In seconds; NaN where the file can no longer be read, which a later stage lists."""
+        if not names:
+            return np.zeros(0)
+        cache = self.store.file_cache("frame-times", self.folder)
+        lacking: dict[tuple[str, str], list[int]] = {}
+        for name, sha256, number in zip(names, hashes, numbers, strict=True):
+            if cache.get(f"{name} {number}", sha256) is None:
+                lacking.setdefault((name, sha256), []).append(number)
+        if lacking:
+            jobs = ((self.folder, *file, wanted) for file, wanted in lacking.items())
+            workers = min(self.workers, len(lacking))
+            results = isolated(_frame_times, jobs, lambda job: probing_seconds(job[0] / job[1]), workers, 16 * workers)
+            with closing(results):
+                for (_, name, sha256, _), found in results:
+                    for number, seconds in found.items() if isinstance(found, dict) else ():
+                        cache.put(f"{name} {number}", sha256, seconds)
+            cache.save()
+        asked = zip(names, hashes, numbers, strict=True)
+        return np.array([cache.get(f"{name} {number}", sha256) for name, sha256, number in asked], float)
+
+
+def _frame_times(job: tuple[Path, str, str, list[int]]) -> dict[int, float]:
+    from pipeline_lib.media import MediaError  # Only workers need the decoders.
+    from pipeline_lib.media.read import opened
+
+    folder, name, sha256, numbers = job
+    with suppress(MediaError, OSError), opened(folder / name) as media:
+        if source_sha256(folder / name) == sha256:
+            return {number: round(float(media.times[number]), 6) for number in numbers}
+    return {}
+
+
+def spans_of(entries: pa.Table, facts: pa.Table, clock: FrameClock) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each row's start and end in seconds, NaN for a whole file; and whether its file was cut to its span already."""
     start, end, in_frames = (entries[name].to_numpy() for name in ("start", "end", "in_frames"))
     duration, frames, period = (facts[name].to_numpy() for name in ("duration", "frames", "period"))
+    is_video = ~facts["is_image"].to_numpy()
+    is_elsewhere = in_frames & (start >= frames)  # in an original of any rate
     if in_frames.any():
         frame_s = np.where(period > 0, period, duration / frames.clip(1))
-        start, end = (np.where(in_frames, np.round(each * frame_s, 6), each) for each in (start, end))
-    is_part = ~facts["is_image"].to_numpy() & ~(np.isnan(start) & np.isnan(end))
+        numbers = np.stack([start, end], 1)
+        seconds = np.where(in_frames[:, None], np.round(numbers * frame_s[:, None], 6), numbers)
+        is_inside = in_frames[:, None] & (numbers > 0) & (numbers < frames[:, None])
+        rows, sides = np.nonzero(is_inside & (is_video & (period == 0))[:, None])
+        names, hashes = entries["path"].take(rows).to_pylist(), facts["sha256"].take(rows).to_pylist()
+        exact = clock.times(names, hashes, numbers[rows, sides].astype(int).tolist())
+        seconds[rows, sides] = np.where(np.isnan(exact), seconds[rows, sides], exact)
+        start, end = seconds.T
+    is_part = is_video & ~(np.isnan(start) & np.isnan(end))
     # Its times are then those in the original: they fit its length better than they fit its end.
     misfit = abs(end - start - duration)
-    is_precut = is_part & (start > 0) & (misfit <= _PRECUT_SLACK_S) & (2 * misfit < end - duration)
+    fits = (start > 0) & (misfit <= _PRECUT_SLACK_S) & (2 * misfit < end - duration)
+    is_precut = is_part & (duration > 0) & (fits | is_elsewhere)
     if is_precut.any():
         begins = _begins_a_file(entries["path"])
         is_precut &= begins & np.roll(begins, -1)  # Several rows are parts of one file, which may be cut short.

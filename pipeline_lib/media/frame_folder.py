@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline_lib.archives import frame_files, unnumbered
+from pipeline_lib.archives import frame_files, sequence_problem
 from pipeline_lib.cadence import FRAME_FOLDER
 from pipeline_lib.media.info import MediaError, MediaInfo, Size
 from pipeline_lib.media.picture import Picture, read_still, stored_size
@@ -19,11 +19,8 @@ class FrameFolder:
         self._files = frame_files(path)
         if not self._files:
             raise MediaError("it is a folder with no pictures in it; name a file, or a folder of frames")
-        if odd := [each for each in self._files if unnumbered(each.name) != unnumbered(self._files[0].name)]:
-            raise MediaError(
-                f"it is a folder, and {self._files[0].name} and {odd[0].name} differ in more than a number; "
-                "keep one video's frames in it, or name each picture"
-            )
+        if problem := sequence_problem([each.name for each in self._files]):
+            raise MediaError(f"it is a folder, and {problem}; keep one video's frames in it, or name each picture")
         sizes = set()
         for file in self._files:
             with _naming(file):

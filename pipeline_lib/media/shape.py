@@ -1,4 +1,4 @@
-"""The shape that a video is shown in: its container's crop, and changes of size or pixel aspect ratio on the way."""
+"""The shape that a video is shown in: its container's crop, and changes of size, pixel aspect or scan on the way."""
 
 import re
 import threading
@@ -18,6 +18,9 @@ from pipeline_lib.window import NO_CROP
 Crop = tuple[int, int, int, int]
 """Stored pixels off the top, bottom, left and right."""
 
+Statement = tuple[bytes | None, tuple[object, ...]]
+"""The stream's extradata at a key frame, and those of the frame's own bytes that state its shape."""
+
 # Where a key frame states its shape. To decode them all would slow the scan, so only a change in these bytes is.
 _SHAPE_BYTES = {
     codec: re.compile(pattern, re.DOTALL)
@@ -25,7 +28,9 @@ _SHAPE_BYTES = {
         "h264": rb"\0\0(?:\x01|\0.)([\x27\x47\x67].*?)\0\0[\0\x01]",  # the sequence parameter set
         "hevc": rb"\0\0(?:\x01|\0.)(\x42\x01.*?)\0\0[\0\x01]",
         "mpeg1video": rb"\0\0\x01\xb3(.{4})",  # the sequence header
-        "mpeg2video": rb"\0\0\x01\xb3(.{4})",
+        "mpeg2video": rb"\0\0\x01\xb3(.{4})|\0\0\x01\xb5[\x80-\x8f]...(.)",  # and whether it is progressive
+        "mpeg4": rb"\0\0\x01[\x20-\x2f](.*?)\0\0\x01",  # the video object layer
+        "mjpeg": rb"JFIF\0...(.{4})|\xff[\xc0-\xc2]\0[\x0b\x11]\x08(.{4})",  # the density, and the size
         "av1": rb"^(?:\x12\0)?\x0a(.{10})",
         "vp8": rb"^.{6}(.{4})",
         "vp9": rb"^(.{8})",
@@ -41,6 +46,7 @@ _LOG_LEVEL_LOCK = threading.Lock()
 class Shape:
     size: Size  # as stored
     pixel_aspect: Fraction
+    is_interlaced: bool
 
     @property
     def aspect(self) -> float:
@@ -53,24 +59,26 @@ class KeyFrames:
     def __init__(self, stream: VideoStream) -> None:
         self._decoder, self._extradata = stream.codec_context.name, stream.codec_context.extradata
         self._pattern = _SHAPE_BYTES.get(stream.codec_context.codec.canonical_name)
-        self._stated: tuple[bytes | None, bytes | None] | None = None
-        self._kept: list[tuple[int, av.Packet, bytes | None]] = []
+        self._changes: list[tuple[int, Statement]] = []
+        self._packets: dict[Statement, av.Packet] = {}  # the first with each
 
     def add(self, tick: int, packet: av.Packet) -> None:
         if self._pattern is None:
             return
         if packet.has_sidedata("new_extradata"):  # as in an MP4 with several sample descriptions
             self._extradata = bytes(packet.get_sidedata("new_extradata"))
-        found = self._pattern.search(bytes(memoryview(packet)[:_HEAD_BYTES]))
-        if self._stated is None or self._stated[0] != self._extradata or (found and self._stated[1] != found[1]):
-            self._stated = self._extradata, found[1] if found else None
-            self._kept.append((tick, packet, self._extradata))
+        stated = self._extradata, tuple(self._pattern.findall(bytes(memoryview(packet)[:_HEAD_BYTES])))
+        last = self._changes[-1][1] if self._changes else None
+        if last is None or last[0] != stated[0] or (stated[1] and last != stated):
+            self._changes.append((tick, stated))
+            self._packets.setdefault(stated, packet)
 
     def shapes(self) -> dict[int, Shape]:
         """By the tick at which each begins. Empty if there is only one."""
-        if len(self._kept) < 2:
+        if len(self._packets) < 2:
             return {}
-        found = {tick: shape for tick, packet, extradata in self._kept if (shape := self._shape(packet, extradata))}
+        decoded = {stated: self._shape(packet, stated[0]) for stated, packet in self._packets.items()}
+        found = {tick: shape for tick, stated in self._changes if (shape := decoded[stated])}
         return found if len(set(found.values())) > 1 else {}
 
     def _shape(self, packet: av.Packet, extradata: bytes | None) -> Shape | None:
@@ -84,7 +92,9 @@ class KeyFrames:
             return None
         if not frames:
             return None
-        return Shape((frames[0].height, frames[0].width), decoder.sample_aspect_ratio or Fraction(1))
+        return Shape(
+            (frames[0].height, frames[0].width), decoder.sample_aspect_ratio or Fraction(1), frames[0].interlaced_frame
+        )
 
 
 def container_crop(container: InputContainer, stream: VideoStream) -> Crop:

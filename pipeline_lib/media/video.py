@@ -26,6 +26,8 @@ _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 _SEEK_BACKOFFS_S = (0, 2, 20)
 _WORTH_A_SEEK_S = 10
 _DOLBY_VISION_MATRICES = (2, 15)  # untagged, and IPT
+_WITH_FIELD_ORDER = ("mov", "matroska", "avi", "mxf")
+_PARITIES = {2: "tff", 3: "bff", 4: "tff", 5: "bff"}  # by FFmpeg's field order
 _SAME_ASPECT = 0.02  # 854×480 is 1280×720's shape.
 _MISSING_AT_END = 2  # Some encoders close a stream with packets that hold no picture.
 
@@ -61,6 +63,7 @@ class Video:
         self._path = path
         with open_video(path) as (container, stream):
             self._tags = ColourTags.of(stream.codec_context)  # Decoding overwrites them.
+            field_order = stream.codec_context.field_order
             # One pass: the packets that the first frame takes are kept for the timeline.
             packets, again = tee(container.demux())
             first = next(_decode(stream, (each for each in packets if each.stream.index == stream.index)), None)
@@ -69,12 +72,16 @@ class Video:
                 raise MediaError("no frame of it decodes; re-encode or replace it")
             if first.side_data.get("DOVI_METADATA") is not None and first.colorspace in _DOLBY_VISION_MATRICES:
                 raise MediaError(DOLBY_VISION_5)
-            # A DVD may begin with progressive frames, and go on with interlaced ones.
-            self._may_be_interlaced = first.interlaced_frame or stream.codec_context.name == "mpeg2video"
             self._orientation = _Orientation.of(first)
             self._crop = top, bottom, left, right = container_crop(container, stream)
             self._timeline = read_timeline(container, stream, again, first.pts)
             shapes = list(self._timeline.shapes.values())
+            # A DVD's frames each say whether they are interlaced. For many codecs, only the container can.
+            is_mpeg2 = stream.codec_context.name == "mpeg2video"
+            is_flagged = first.interlaced_frame or any(each.is_interlaced for each in shapes)
+            is_believed = container.format.name.startswith(_WITH_FIELD_ORDER) and not (is_flagged or is_mpeg2)
+            self._parity = _PARITIES.get(field_order) if is_believed else None
+            self._may_be_interlaced = is_flagged or is_mpeg2 or bool(self._parity)
             self._pixel_aspects = [each.pixel_aspect for each in shapes]
             # Only if it changes. The stream's is then that of whichever part FFmpeg looked at last.
             if len(set(self._pixel_aspects)) < 2:
@@ -86,7 +93,7 @@ class Video:
             periods = [float(1 / rate) for rate in (stream.guessed_rate, stream.average_rate) if rate]
             corrections = {
                 "default stream": stream.index != moving_streams(container)[0].index,
-                "deinterlaced": first.interlaced_frame,
+                "deinterlaced": is_flagged or self._parity,
                 "gamut": self._tags.beneath(first).is_wide,
                 "open GOP": self._timeline.has_unshown,
                 "container crop": any(self._crop),
@@ -129,7 +136,7 @@ class Video:
 
     def _frames(self, indexes: list[int]) -> Iterator[VideoFrame]:
         if self._may_be_interlaced:  # From the frame before, so that a frame is the same wherever the reading began.
-            numbered = deinterlaced(self._numbered_from(max(0, indexes[0] - 1)))
+            numbered = deinterlaced(self._numbered_from(max(0, indexes[0] - 1)), self._parity)
         else:
             numbered = self._numbered_from(indexes[0])
         number, shown = next(numbered, (0, None))

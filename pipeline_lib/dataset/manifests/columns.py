@@ -36,7 +36,7 @@ class Row(NamedTuple):
     end: float | None = None
     remark: str = ""  # what a user should check in the manifest that this is a row of
     in_frames: bool = False  # whether `start` and `end` count frames
-    cell: str = ""  # its name within the manifest, if that may hold the file itself
+    cells: tuple[str, ...] = ()  # the names, within the manifest, of those that may hold the file itself
 
 
 def plain(name: object) -> str:
@@ -134,10 +134,10 @@ class Layout:
             return
         cut = [cell(self.first_frame), cell(self.end_frame)] if self.cut is None else _listed(cell(self.cut))
         if any(str(each).strip().lower() not in _NO_TIME for each in cut):
-            if len(cut) == 2 and all(_FRAME.fullmatch(str(each)) for each in cut):
+            if len(cut) == 2 and all(_FRAME.fullmatch(str(each)) for each in cut) and float(cut[0]) < float(cut[1]):
                 yield Row(media, texts(cell(self.caption)), float(cut[0]), float(cut[1]), self.remark, in_frames=True)
             else:
-                remark = "some rows are read without their cut or frames, which are not two frame numbers"
+                remark = "some rows are read without their cut or frames, which are not two rising frame numbers"
                 yield Row(media, texts(cell(self.caption)), remark="; ".join(filter(None, [self.remark, remark])))
             return
         start = end = None
@@ -189,6 +189,8 @@ def printed_list(cell: str) -> str | list[str]:
 
 def _path(cell: Any) -> str:
     path = cell.get("path") if isinstance(cell, dict) else cell
+    if isinstance(path, list) and any(isinstance(each, dict | bytes) for each in path):
+        raise ValueError("it holds a list of files. Give each a row, or join them into a video")
     if isinstance(path, bytes) or (isinstance(cell, dict) and not path):
         raise ValueError("it gives no path. Give the path of a file; only Parquet may hold the files themselves")
     return str(path or "").strip()

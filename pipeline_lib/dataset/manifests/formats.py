@@ -18,6 +18,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pipeline_lib import limits
+from pipeline_lib.archives import PICTURE_SUFFIXES
 from pipeline_lib.config.schema import Columns
 from pipeline_lib.console import count, printable
 from pipeline_lib.dataset.discover import PROMPT_LISTS, VIDEO_LIST
@@ -28,6 +29,7 @@ from pipeline_lib.dataset.manifests.columns import (
     caption_of,
     names_files,
     no_media_column,
+    plain,
     printed_list,
     texts,
 )
@@ -193,19 +195,22 @@ def _parquet(path: Path, chosen: Columns) -> Iterator[Row]:
             raise NotAManifest("it is one of Reelmill's own tables. Give the footage's folder or manifest")
         if not (layout := Layout.of(names, chosen)):
             raise no_media_column(names)
-        # Beside a column of videos, one of paths may only say where they came from.
-        candidates = [*["video"] * (not chosen.media), names[layout.media]]
-        holder = next((name for name in candidates if bytes_column(file.schema_arrow, name)), None)
         names, remark = [names[each] for each in layout.places], layout.remark
         layout = Layout.of(names, chosen)
         assert layout
         layout = replace(layout, remark=remark)
-        files = [names[each] for each in (layout.media, *layout.other_media)]
+        files = [names[each] for each in dict.fromkeys([layout.media, *layout.other_media])]
         files = [name for name in files if bytes_column(file.schema_arrow, name)]
+        # Beside the path of a video, a picture is only its thumbnail.
+        videos = [name for name in files if name == names[layout.media] or plain(name) != "image"]
         for number, cells in enumerate(_cells_without_files(file, names, files)):
             place[0] = f"row {number + 1}"
             for row in layout.rows(cells):
-                yield row._replace(cell=member_name(holder, number, row.media)) if holder else row
+                if files:
+                    holders = files if not row.media or row.media.lower().endswith(PICTURE_SUFFIXES) else videos
+                    yield row._replace(cells=tuple(member_name(name, number, row.media) for name in holders))
+                else:
+                    yield row
 
 
 def _cells_without_files(file: pq.ParquetFile, names: list[str], files: list[str]) -> Iterator[Sequence[Any]]:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
-from pipeline_lib.archives import read_archive, split_member
+from pipeline_lib.archives import PICTURE_SUFFIXES, read_archive, split_member
 from pipeline_lib.dataset.discover import Found, folded
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
@@ -70,8 +70,14 @@ class Resolver:
     @cached_property
     def _by_file_name(self) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {}
+        folders = set()
         for name in self._all_media():
-            found.setdefault(name.rpartition("/")[2], []).append(name)
+            folder, _, file = name.rpartition("/")
+            found.setdefault(file, []).append(name)
+            if file.lower().endswith(PICTURE_SUFFIXES):
+                folders.add(folder)
+        for folder in sorted(folders - {""}):  # It may be a video's frames.
+            found.setdefault(folder.rpartition("/")[2], []).append(folder)
         return found
 
     def _by_tail(self, parts: list[str], base: str) -> str | None:
