@@ -41,6 +41,7 @@ _QUICK = {
     "plan",
     "sampler",
     "store",
+    "transitions",
 }
 # These launch DVC or several ranks in most tests. The longest come first, so that both test processes end together.
 _SLOW = (

@@ -10,7 +10,7 @@ import numpy as np
 from pipeline_lib.cadence import TIME_SLACK_S
 from pipeline_lib.config.schema import Curate
 from pipeline_lib.dataset.duplicates import fingerprint
-from pipeline_lib.dataset.measures import LONGEST_SIDE, Measures
+from pipeline_lib.dataset.measures import LONGEST_SIDE, Measures, Transition
 from pipeline_lib.window import NO_CROP
 
 _STRAIGHT = 0.5  # the share of a line that must be lit, in some frame, for the black beside it to be a bar
@@ -44,10 +44,14 @@ def clips_of(file: Any, measures: Measures, settings: Curate) -> Iterator[tuple[
     stop = max(first + 1, int(np.searchsorted(frames["time"], file.end - TIME_SLACK_S)))
     part = frames[first:stop]
     begins = part["decodes"][1:] != part["decodes"][:-1]
+    transition = part["transition"] * (settings.split_scenes and settings.drop_transitions)
+    begins |= transition[1:] != transition[:-1]
     if settings.split_scenes:
-        begins |= part["cut"][1:] >= settings.cut_threshold
+        begins |= (part["cut"][1:] >= settings.cut_threshold) & (transition[1:] == Transition.NONE)
     bounds = [first, *(first + 1 + np.flatnonzero(begins)).tolist(), stop]
-    usual_crop = _bars(part, file, settings) if len(bounds) > 2 else NO_CROP
+    # A shot that only fades in or out is still its file's one scene, however short.
+    has_scenes = np.count_nonzero(transition[np.array(bounds[:-1]) - first] == Transition.NONE) > 1
+    usual_crop = _bars(part[transition == Transition.NONE], file, settings) if has_scenes else NO_CROP
     for begin, end in pairwise(bounds):
         own = frames[begin:end]
         start_s = file.start if begin == first else float(own["time"][0])
@@ -55,10 +59,14 @@ def clips_of(file: Any, measures: Measures, settings: Curate) -> Iterator[tuple[
         if not own["decodes"][0]:
             yield Clip(start_s, end_s, begin, len(own), damaged), None
             continue
+        if kind := transition[begin - first]:
+            reason = f"transition (curate.drop_transitions): a {Transition(kind).name.lower()}"
+            yield Clip(start_s, end_s, begin, len(own), reason), None
+            continue
         # A dark scene may not show the bars that the rest of its film does.
         top, bottom, left, right = np.maximum(_bars(own, file, settings), usual_crop).tolist()
         clip = Clip(start_s, end_s, begin, len(own), "", top, bottom, left, right, *_scores(own, begin))
-        is_sliver = len(bounds) > 2 and end_s - start_s < settings.min_seconds - TIME_SLACK_S
+        is_sliver = has_scenes and end_s - start_s < settings.min_seconds - TIME_SLACK_S
         reason = "too short between cuts (curate.min_seconds)" if is_sliver else _verdict(clip, settings)
         yield clip._replace(reason=reason), None if reason else fingerprint(own, start_s, end_s)
 

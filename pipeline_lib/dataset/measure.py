@@ -12,6 +12,7 @@ from scenedetect.detectors import AdaptiveDetector
 from pipeline_lib.archives import source_signature
 from pipeline_lib.dataset.examine import Scanned
 from pipeline_lib.dataset.measures import FRAME, LONGEST_SIDE, Measures
+from pipeline_lib.dataset.transitions import TransitionMarker
 from pipeline_lib.media import MediaError
 from pipeline_lib.media.read import opened, shrunk
 
@@ -61,6 +62,7 @@ def measure(path: Path) -> Measures:
 def _measure_run(pictures: Iterator[np.ndarray], frames: np.ndarray, first: int) -> Iterator[int]:
     """Fills `frames` from `first`, and yields how far it has come."""
     cuts, reference, reference_number = _Cuts(frames), None, first
+    transitions = TransitionMarker(frames, first)
     try:
         for number, picture in enumerate(pictures, first):
             picture, frame = np.ascontiguousarray(picture), frames[number]
@@ -74,6 +76,7 @@ def _measure_run(pictures: Iterator[np.ndarray], frames: np.ndarray, first: int)
             inside = _measure_bars(picture, np.flatnonzero(rows), np.flatnonzero(columns), frame)
             _measure_picture(picture[inside], luma[inside], frame)
             is_new = cuts.add(number, picture, coarse, _share_within_bars(rows, columns))
+            transitions.add(coarse)
 
             if reference is not None:
                 changed = np.count_nonzero(cv2.absdiff(coarse, reference) > _CHANGED) / coarse.size
@@ -84,6 +87,7 @@ def _measure_run(pictures: Iterator[np.ndarray], frames: np.ndarray, first: int)
             yield number + 1
     finally:
         cuts.finish()
+        transitions.finish()
 
 
 def _share_within_bars(lit_rows: np.ndarray, lit_columns: np.ndarray) -> float:

@@ -1,10 +1,11 @@
 """What curation knows of each frame of a file."""
 
 from dataclasses import dataclass
+from enum import IntEnum
 
 import numpy as np
 
-RECIPE = 1  # Raise it when a change to the code gives other measures, or another layout of them.
+RECIPE = 2  # Raise it when a change to the code gives other measures, or another layout of them.
 LONGEST_SIDE = 256
 
 FRAME = np.dtype(
@@ -12,6 +13,7 @@ FRAME = np.dtype(
         ("time", "<f8"),
         ("decodes", "?"),
         ("cut", "<f4"),  # how many times more it differs from the last frame than its neighbours do; 0 if only a little
+        ("transition", "u1"),  # the `Transition` that it is part of
         ("motion", "<f4"),  # the share of the picture that has changed since...
         ("compared_with", "<u4"),  # ...this frame, which is never before a cut
         ("sharpness", "<f4"),
@@ -23,6 +25,13 @@ FRAME = np.dtype(
         ("thumbnail", "u1", 96),  # 8×8 of luma, and 4×4 of two chromas
     ]
 )
+
+
+class Transition(IntEnum):
+    NONE = 0
+    FADE = 1
+    DISSOLVE = 2
+    WIPE = 3
 
 
 @dataclass(frozen=True)

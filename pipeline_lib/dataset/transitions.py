@@ -1,0 +1,337 @@
+"""Find fades, dissolves and wipes, in small grey pictures from the one decoding pass.
+
+A transition differs from motion only over its whole length, so each kind is sought in two steps. A cheap signal
+proposes spans, and then the pictures of each must show that no motion or change of light explains it.
+The thresholds are set so that `python -m tests.survey_transitions` finds no false ones.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from pipeline_lib.dataset.measures import Transition
+
+_SIDE = 64  # of the pictures, whatever their shape was
+_BLACK = 20  # the highest level of a bar or a blank frame; with a wrong range tag they are at 16
+_LONGEST_S = 4.0
+_HELD_FRAMES = 4096  # A longer video is searched in parts, which overlap by a quarter.
+_MARGIN = 0.06  # of its length is added to each end of a dissolve or a wipe, which are faint there
+_SAME_SPAN = 0.7  # the overlap at which two proposals count as one
+_LEAST_DETAIL = 0.7  # levels
+_MOST_ALIKE = 0.35  # the correlation of two shots' details
+
+
+class Span(NamedTuple):
+    """The last frame before a transition, and the first one after it."""
+
+    before: int
+    after: int
+
+    @property
+    def length(self) -> int:
+        return self.after - self.before
+
+
+class TransitionMarker:
+    """Takes the luma of each frame from `first` on, once the frame is measured, and fills in its `transition`."""
+
+    def __init__(self, frames: np.ndarray, first: int) -> None:
+        self._frames, self._first = frames, first
+        self._pictures: list[np.ndarray] = []
+
+    def add(self, luma: np.ndarray) -> None:
+        self._pictures.append(cv2.resize(luma, (_SIDE, _SIDE)))
+        if len(self._pictures) == _HELD_FRAMES:
+            self.finish()
+            done = _HELD_FRAMES * 3 // 4
+            self._first += done
+            del self._pictures[:done]
+
+    def finish(self) -> None:
+        if len(self._pictures) < 3:
+            return
+        frames = self._frames[self._first : self._first + len(self._pictures)]
+        pictures = _within_bars(np.stack(self._pictures))
+        period_s = max(float(frames["time"][-1] - frames["time"][0]) / (len(frames) - 1), 1e-3)
+        longest = round(_LONGEST_S / period_s)
+        marks = frames["transition"]
+        for span in _fades(frames, pictures):
+            marks[span.before + 1 : span.after] = Transition.FADE
+        for kind, find in [(Transition.DISSOLVE, _dissolves), (Transition.WIPE, _wipes)]:
+            for span in find(pictures, longest):
+                if not (marks[span.before + 1 : span.after] == Transition.FADE).any():
+                    margin = round(_MARGIN * span.length)
+                    marks[max(0, span.before - margin) : span.after + margin + 1] = kind
+
+
+def _within_bars(pictures: np.ndarray) -> np.ndarray:
+    lit = pictures.max(0) > _BLACK
+    rows, columns = np.flatnonzero(lit.any(1)), np.flatnonzero(lit.any(0))
+    if min(len(rows), len(columns)) < _SIDE // 8 or len(rows) == len(columns) == _SIDE:
+        return pictures
+    inside = pictures[:, rows[0] + 1 : rows[-1], columns[0] + 1 : columns[-1]]
+    return np.stack([cv2.resize(picture, (_SIDE, _SIDE)) for picture in inside])
+
+
+def _lengths(longest: int, step: float) -> np.ndarray:
+    """The lengths to try, in frames. Each is about `step` times the last."""
+    lengths, length = [], 4
+    while length <= longest:
+        lengths.append(length)
+        length = max(length + 1, round(length * step))
+    return np.array(lengths, int)
+
+
+def _confirmed(
+    before: np.ndarray, after: np.ndarray, scores: np.ndarray, confirms: Callable[[Span, int], bool]
+) -> Iterator[Span]:
+    """Tries the proposed spans, the best first. `confirms` is given a span and its place in the arrays."""
+    waiting = np.argsort(-scores, kind="stable")
+    while len(waiting):
+        span = Span(int(before[waiting[0]]), int(after[waiting[0]]))
+        shared = np.minimum(after[waiting], span.after) - np.maximum(before[waiting], span.before)
+        if confirms(span, int(waiting[0])):
+            yield span
+            waiting = waiting[shared <= 0]
+        else:
+            waiting = waiting[shared < _SAME_SPAN * np.maximum(after[waiting] - before[waiting], span.length)]
+
+
+def _detail(picture: np.ndarray) -> np.ndarray:
+    """Without noise, and without the broad shading in which unrelated pictures are often alike."""
+    levels = picture.astype(np.float32)
+    return cv2.GaussianBlur(levels, (7, 7), 1.1) - cv2.GaussianBlur(levels, (19, 19), 3.3)
+
+
+def _is_flat(detail: np.ndarray) -> bool:
+    """As a wall or the sky is, where motion cannot be seen."""
+    return bool(np.median(abs(detail)) < _LEAST_DETAIL)
+
+
+def _are_alike(first: np.ndarray, second: np.ndarray) -> bool:
+    """A change of light leaves the edges where they were, though it may turn them from dark to bright."""
+    return abs(_correlation(first, second)) > _MOST_ALIKE
+
+
+def _correlation(first: np.ndarray, second: np.ndarray) -> float:
+    """Of two details, whose means are about 0."""
+    return float(np.vdot(first, second)) / max(cv2.norm(first) * cv2.norm(second), 1e-6)
+
+
+# Fades. A frame's depth is how far its levels reach from black, or from white.
+_NEARLY_BLANK = 100  # A short fade may skip its blank frame, and come only this near.
+_LEAST_DEPTH = 40  # that a fade adds
+_LEAST_CONTRAST = 5  # the standard deviation of the shot's levels
+_LEVELLED = 0.25  # A fade is over once its pace is this share of what it was...
+_PACE_S = 0.15  # ...for this long.
+_LARGEST_STEP = 0.75  # of the whole change; more in one frame is a cut
+_OUT_OF_STEP = 0.15
+
+
+def _fades(frames: np.ndarray, pictures: np.ndarray) -> Iterator[Span]:
+    """Each holds the blank frames that the fade leads from or to."""
+    times = frames["time"]
+    for depth in (frames["highlights"].astype(int), 255 - frames["shadows"].astype(int)):
+        if depth.min() > _NEARLY_BLANK or np.ptp(depth) < _LEAST_DEPTH:
+            continue
+        around = np.pad(depth, 2, constant_values=255)
+        is_dip = (depth <= np.minimum(around[1:-3], around[3:-1])) & (depth < 0.6 * np.minimum(around[:-4], around[4:]))
+        is_blank = (depth <= _BLACK) | (is_dip & (depth <= _NEARLY_BLANK))
+        for first, stop in np.flatnonzero(np.diff(is_blank, prepend=False, append=False)).reshape(-1, 2).tolist():
+            blankest = first + np.flatnonzero(depth[first:stop] <= depth[first:stop].min() + 2)
+            low, high = int(blankest[0]), int(blankest[-1])
+            fade_out = _fade_length(depth[low::-1], pictures[low::-1], times[low] - times[low::-1])
+            fade_in = _fade_length(depth[high:], pictures[high:], times[high:] - times[high])
+            if fade_out or fade_in:
+                yield Span(
+                    low - (fade_out or _brief_rise(depth[low::-1])), high + (fade_in or _brief_rise(depth[high:]))
+                )
+
+
+def _brief_rise(depth: np.ndarray) -> int:
+    """For the other side of a fade's blank frames, which may be too quick to show as a fade itself."""
+    return 2 if len(depth) > 2 and depth[1] < 0.95 * depth[2] else 1
+
+
+def _fade_length(depth: np.ndarray, pictures: np.ndarray, seconds: np.ndarray) -> int:
+    """The frames from the first, which is blank, to the shot at full strength; 0 if that is no fade."""
+    if len(depth) < 3 or depth[0] > _BLACK + 1.3 * np.diff(depth[:3]).max():
+        return 0
+    stop = int(np.searchsorted(seconds, _LONGEST_S + 2 * _PACE_S))
+    risen, seconds = depth[:stop] - depth[0], seconds[:stop]
+    coming = np.maximum(np.interp(seconds + _PACE_S, seconds, risen), np.append(risen[1:], 0)) - risen
+    is_over = (coming * seconds <= _LEVELLED * _PACE_S * risen) & (risen >= _LEAST_DEPTH / 2)
+    end = int(is_over.argmax())
+    while end + 1 < stop and (risen[end + 1] - risen[end]) * end > _LEVELLED * risen[end] > 0:
+        end += 1
+    if risen[end] < max(_LEAST_DEPTH, depth[0]) or seconds[end] > _LONGEST_S + _PACE_S:
+        return 0
+    strength = risen[: end + 1] / risen[end]
+    if np.diff(strength).max() > _LARGEST_STEP or np.diff(strength).min() < -0.1:
+        return 0
+    # A thing that enters a blank picture raises its depth too, but not its mean and its contrast in step with that.
+    mean, contrast = pictures[: end + 1].mean((1, 2)), pictures[: end + 1].std((1, 2))
+    if depth[0] > _BLACK and (
+        _is_flat(_detail(pictures[end])) or contrast[0] * depth[end] < contrast[end] * depth[0] / 2
+    ):
+        return 0  # A frame that is not quite blank must show the shot, faintly.
+    for levels in (abs(mean - mean[0]), contrast - contrast[0]):
+        if levels[-1] < _LEAST_CONTRAST or abs(levels / levels[-1] - strength).mean() > _OUT_OF_STEP:
+            return 0
+    return end
+
+
+# Dissolves. Two unrelated pictures, mixed a to 1 - a, have a² and (1 - a)² of their edges' energy, however they move.
+_LEAST_ENERGY = 2.0  # in squared levels
+_ENERGY_ERROR = 0.16  # the root mean square of the log of the energy over what is expected
+_BLOCK, _BLOCK_PLACES = 24, (8, 20, 32)
+_LEAST_MIXED = 0.095  # Plain footage reaches 0.08.
+
+
+def _dissolves(pictures: np.ndarray, longest: int) -> Iterator[Span]:
+    energy = np.array([_edge_energy(picture) for picture in pictures], np.float32) + _LEAST_ENERGY
+    lengths = _lengths(longest, 1.12)
+    before, which = np.nonzero(np.arange(len(energy))[:, None] + lengths < len(energy))
+    length = lengths[which]
+    inner = np.rint(np.linspace(1 / 8, 7 / 8, 7)[:, None] * length).astype(int).clip(1, length - 1)
+    mix = inner / length
+    expected = (1 - mix) ** 2 * energy[before] + mix**2 * energy[before + length]
+    error = np.sqrt((np.log(energy[before + inner] / expected) ** 2).mean(0))
+    fits = error < _ENERGY_ERROR
+    return _confirmed(before[fits], (before + length)[fits], -error[fits], lambda span, _: _is_dissolve(pictures, span))
+
+
+def _edge_energy(picture: np.ndarray) -> float:
+    smooth = cv2.GaussianBlur(picture, (5, 5), 0)
+    down, across = cv2.norm(smooth[3:], smooth[:-3]), cv2.norm(smooth[:, 3:], smooth[:, :-3])
+    return (down**2 + across**2) / smooth.size
+
+
+def _is_dissolve(pictures: np.ndarray, span: Span) -> bool:
+    if _are_alike(_detail(pictures[span.before]), _detail(pictures[span.after])):
+        return False
+    # Some way into a dissolve each shot still dominates, and it has less far to move to the middle.
+    far = _mixture(pictures, span, inset=0.2)
+    return far >= _LEAST_MIXED / 2 and (far + _mixture(pictures, span, inset=0.3)) / 2 >= _LEAST_MIXED
+
+
+def _mixture(pictures: np.ndarray, span: Span, inset: float) -> float:
+    """How much better blocks of the middle picture match a sum of blocks from both sides than one alone.
+
+    It is 0.5 for an even mixture of still pictures. A picture that is blurred or dimmed matches either side alone.
+    """
+    frames = int(inset * span.length)
+    first, last = _detail(pictures[span.before + frames]), _detail(pictures[span.after - frames])
+    even = np.clip(first.std() / (first.std() + last.std() + 1e-6), 0.43, 0.57)  # towards the fainter shot
+    middle = _detail(pictures[span.before + round(even * span.length)])
+    mixed = []
+    for top in _BLOCK_PLACES:
+        for left in _BLOCK_PLACES:
+            block = middle[top : top + _BLOCK, left : left + _BLOCK]
+            one, other = _best_match(block, first), _best_match(block, last)
+            p, q, r = _correlation(block, one), _correlation(block, other), _correlation(one, other)
+            explained = (p**2 + q**2 - 2 * p * q * r) / max(1 - r**2, 1e-3)  # R² of the regression on both
+            mixed.append(explained * (explained - max(p, q) ** 2))
+    return float(np.mean(mixed))
+
+
+def _best_match(block: np.ndarray, picture: np.ndarray) -> np.ndarray:
+    left, top = cv2.minMaxLoc(cv2.matchTemplate(picture, block, cv2.TM_CCORR_NORMED))[3]
+    return picture[top : top + _BLOCK, left : left + _BLOCK]
+
+
+# Wipes. The picture is divided into strips along the edge, and each changes far more while the edge crosses it.
+_STRIPS, _CELL = 16, 4
+_REPEATED = 3  # levels; no cell of a repeated frame changes by more
+_LEAST_BURST = 0.55  # the log of a strip's change over what is usual, in each quarter of the way
+_LEAST_UNEXPLAINED = 3.5  # how many times more change is left after motion compensation at the edge than beside it
+_QUICK_FRAMES, _LEAST_UNEXPLAINED_IF_QUICK = 12, 5.5  # Optical flow loses a thing that passes in fewer frames.
+
+
+@cache
+def _wipe_shapes() -> np.ndarray:
+    """[shapes, side, side]: the share of a wipe's length at which its edge reaches each pixel."""
+    y, x = (np.indices((_SIDE, _SIDE)) + 0.5) / _SIDE
+    straight = [x, y, (x + y) / 2, (x + 1 - y) / 2]
+    corners = [np.maximum(across, down) for across in (x, 1 - x) for down in (y, 1 - y)]
+    centred = [abs(2 * x - 1), abs(2 * y - 1), np.hypot(x - 0.5, y - 0.5) * 2**0.5]
+    shapes = np.stack(straight + corners + centred)
+    return np.concatenate([shapes, 1 - shapes])
+
+
+@cache
+def _strip_weights() -> np.ndarray:
+    """[cells, strips × shapes], which averages cells over each strip."""
+    is_in = (_wipe_shapes() * _STRIPS).astype(int) == np.arange(_STRIPS)[:, None, None, None]
+    cells = _SIDE // _CELL
+    pixels = is_in.reshape(-1, cells, _CELL, cells, _CELL).sum((2, 4)).reshape(-1, cells**2)
+    return (pixels / pixels.sum(1, keepdims=True)).T.astype(np.float32)
+
+
+def _wipes(pictures: np.ndarray, longest: int) -> Iterator[Span]:
+    cells = cv2.resize(pictures.reshape(-1, _SIDE), None, fx=1 / _CELL, fy=1 / _CELL, interpolation=cv2.INTER_AREA)
+    steps = abs(np.diff(cells.reshape(len(pictures), -1).astype(np.float32), axis=0))
+    moving = np.flatnonzero(steps.max(1) > _REPEATED)  # Repeats would halt the edge.
+    if not len(lengths := _lengths(min(longest, len(moving)), 1.06)):
+        return
+    change = np.log1p(steps[moving] @ _strip_weights())
+    burst = change - cv2.blur(change, (1, 2 * max(3, longest // 10) + 1))
+    burst = burst.reshape(len(moving), _STRIPS, -1)
+    burst -= np.sort(burst, 1)[:, _STRIPS // 2, None]  # what all strips share is the camera's doing
+
+    # From each burst in the middle strip, follow the edge at every speed.
+    midway, shape = np.nonzero(burst[:, _STRIPS // 2] > _LEAST_BURST)
+    crossings = ((np.arange(_STRIPS) + 0.5) / _STRIPS * lengths[:, None]).astype(int)
+    first = midway[:, None] - crossings[:, _STRIPS // 2]
+    seed, which = np.nonzero((first >= 0) & (first + lengths <= len(moving)))
+    first, shape, score = first[seed, which], shape[seed], np.zeros(len(seed))
+    for strips in np.arange(_STRIPS).reshape(4, -1):
+        quarter = burst[first[:, None] + crossings[:, strips][which], strips, shape[:, None]].mean(1)
+        goes_on = quarter > _LEAST_BURST
+        first, which, shape, score = first[goes_on], which[goes_on], shape[goes_on], (score + quarter)[goes_on]
+
+    distinct = pictures[np.append(moving, moving[-1] + 1)]
+
+    def confirms(span: Span, place: int) -> bool:
+        return _is_wipe(distinct, span, _wipe_shapes()[shape[place]])
+
+    for span in _confirmed(first, first + lengths[which], score, confirms):
+        before, after = int(moving[span.before]), int(moving[span.after - 1]) + 1
+        if after - before <= longest:
+            yield Span(before, after)
+
+
+def _is_wipe(pictures: np.ndarray, span: Span, reached: np.ndarray) -> bool:
+    """Whether the edge uncovers what no motion brings there. The edge of a thing that passes moves with the thing."""
+    first, last = _detail(pictures[span.before]), _detail(pictures[span.after])
+    if _is_flat(first) or _is_flat(last) or _are_alike(first, last):
+        return False
+    apart = max(1, round(span.length / 12))
+    at_edge, beside = [], []
+    for at in np.unique(np.linspace(0.15 * span.length, 0.85 * span.length - apart, 5).round().astype(int)):
+        unexplained = _unexplained(pictures[span.before + at], pictures[span.before + at + apart])
+        behind, ahead = at / span.length - reached, reached - (at + apart) / span.length
+        sides = [unexplained[(away > 0.05) & (away < 0.3)] for away in (behind, ahead)]
+        at_edge.append(unexplained[(behind <= 0) & (ahead <= 0)].mean())
+        beside.append(max(side.mean() for side in sides if side.size))
+    least = _LEAST_UNEXPLAINED if span.length >= _QUICK_FRAMES else _LEAST_UNEXPLAINED_IF_QUICK
+    if np.median(at_edge / np.add(beside, 1)) < least:
+        return False
+    # A thing that passes was on its way before, or goes on afterwards.
+    for at in (span.before - 1 - apart, span.after + 1):
+        if 0 <= at < len(pictures) - apart:
+            outside = _unexplained(pictures[at], pictures[at + apart]).mean()
+            beside = [max(each, outside) for each in beside]
+    return bool(np.median(at_edge / np.add(beside, 1)) >= least)
+
+
+def _unexplained(earlier: np.ndarray, later: np.ndarray) -> np.ndarray:
+    """Each pixel's change that is left after motion compensation."""
+    matcher = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_ULTRAFAST)
+    matcher.setFinestScale(1)
+    sources = matcher.calc(later, earlier, None) + np.indices(later.shape, np.float32)[::-1].transpose(1, 2, 0)
+    moved = cv2.remap(earlier, sources[..., 0], sources[..., 1], cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
+    return np.minimum(cv2.absdiff(later, moved), cv2.absdiff(later, earlier))
