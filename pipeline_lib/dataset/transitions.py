@@ -2,7 +2,7 @@
 
 A transition differs from motion only over its whole length, so each kind is sought in two steps. A cheap signal
 proposes spans, and then the pictures of each must show that no motion or change of light explains it.
-The thresholds are set so that `python -m tests.survey_transitions` finds no false ones.
+A false transition is worse than a missed one; `python -m tests.survey_transitions` counts both.
 """
 
 from collections.abc import Callable, Iterator
@@ -19,8 +19,9 @@ _BLACK = 20  # the highest level of a bar or a blank frame; with a wrong range t
 _LONGEST_S = 4.0
 _HELD_FRAMES = 4096  # A longer video is searched in parts, which overlap by a quarter.
 _MARGIN = 0.06  # of its length is added to each end of a dissolve or a wipe, which are faint there
-_SAME_SPAN = 0.7  # the overlap at which two proposals count as one
+_SAME_SPAN = 0.2  # Proposals count as one if their ends differ by this share of their length.
 _LEAST_DETAIL = 0.7  # levels
+_CHANGED, _LEAST_CHANGED = 8, 0.4  # levels, and a share of the picture
 _MOST_ALIKE = 0.35  # the correlation of two shots' details
 
 
@@ -33,6 +34,15 @@ class Span(NamedTuple):
     @property
     def length(self) -> int:
         return self.after - self.before
+
+
+class Proposals(NamedTuple):
+    """Spans that may be transitions, as arrays of one length."""
+
+    before: np.ndarray
+    after: np.ndarray
+    shapes: np.ndarray  # places in `_wipe_shapes`; 0 for a dissolve
+    scores: np.ndarray
 
 
 class TransitionMarker:
@@ -85,19 +95,19 @@ def _lengths(longest: int, step: float) -> np.ndarray:
     return np.array(lengths, int)
 
 
-def _confirmed(
-    before: np.ndarray, after: np.ndarray, scores: np.ndarray, confirms: Callable[[Span, int], bool]
-) -> Iterator[Span]:
-    """Tries the proposed spans, the best first. `confirms` is given a span and its place in the arrays."""
+def _confirmed(proposals: Proposals, confirms: Callable[[Span, int], bool]) -> Iterator[Span]:
+    """Tries them, the best first. `confirms` is given a span and its shape."""
+    before, after, shapes, scores = proposals
     waiting = np.argsort(-scores, kind="stable")
     while len(waiting):
-        span = Span(int(before[waiting[0]]), int(after[waiting[0]]))
-        shared = np.minimum(after[waiting], span.after) - np.maximum(before[waiting], span.before)
-        if confirms(span, int(waiting[0])):
+        span, shape = Span(int(before[waiting[0]]), int(after[waiting[0]])), int(shapes[waiting[0]])
+        if confirms(span, shape):
             yield span
-            waiting = waiting[shared <= 0]
+            is_settled = (before[waiting] < span.after) & (after[waiting] > span.before)
         else:
-            waiting = waiting[shared < _SAME_SPAN * np.maximum(after[waiting] - before[waiting], span.length)]
+            apart = abs(before[waiting] - span.before) + abs(after[waiting] - span.after)
+            is_settled = (apart <= _SAME_SPAN * span.length) & (shapes[waiting] == shape)
+        waiting = waiting[~is_settled]
 
 
 def _detail(picture: np.ndarray) -> np.ndarray:
@@ -106,14 +116,15 @@ def _detail(picture: np.ndarray) -> np.ndarray:
     return cv2.GaussianBlur(levels, (7, 7), 1.1) - cv2.GaussianBlur(levels, (19, 19), 3.3)
 
 
-def _is_flat(detail: np.ndarray) -> bool:
+def _is_flat(picture: np.ndarray) -> bool:
     """As a wall or the sky is, where motion cannot be seen."""
-    return bool(np.median(abs(detail)) < _LEAST_DETAIL)
+    return bool(np.median(abs(_detail(picture))) < _LEAST_DETAIL)
 
 
-def _are_alike(first: np.ndarray, second: np.ndarray) -> bool:
-    """A change of light leaves the edges where they were, though it may turn them from dark to bright."""
-    return abs(_correlation(first, second)) > _MOST_ALIKE
+def _are_two_shots(first: np.ndarray, second: np.ndarray) -> bool:
+    """Much of the picture must differ, and so must its edges, which a change of light leaves where they were."""
+    changed = np.count_nonzero(cv2.absdiff(first, second) > _CHANGED) / first.size
+    return changed >= _LEAST_CHANGED and abs(_correlation(_detail(first), _detail(second))) <= _MOST_ALIKE
 
 
 def _correlation(first: np.ndarray, second: np.ndarray) -> float:
@@ -138,7 +149,8 @@ def _fades(frames: np.ndarray, pictures: np.ndarray) -> Iterator[Span]:
         if depth.min() > _NEARLY_BLANK or np.ptp(depth) < _LEAST_DEPTH:
             continue
         around = np.pad(depth, 2, constant_values=255)
-        is_dip = (depth <= np.minimum(around[1:-3], around[3:-1])) & (depth < 0.6 * np.minimum(around[:-4], around[4:]))
+        nearest, further = np.sort([around[1:-3], around[3:-1]], 0), np.minimum(around[:-4], around[4:])
+        is_dip = (depth <= nearest[0]) & (depth < 0.8 * nearest[1]) & (depth < 0.6 * further)
         is_blank = (depth <= _BLACK) | (is_dip & (depth <= _NEARLY_BLANK))
         for first, stop in np.flatnonzero(np.diff(is_blank, prepend=False, append=False)).reshape(-1, 2).tolist():
             blankest = first + np.flatnonzero(depth[first:stop] <= depth[first:stop].min() + 2)
@@ -174,9 +186,7 @@ def _fade_length(depth: np.ndarray, pictures: np.ndarray, seconds: np.ndarray) -
         return 0
     # A thing that enters a blank picture raises its depth too, but not its mean and its contrast in step with that.
     mean, contrast = pictures[: end + 1].mean((1, 2)), pictures[: end + 1].std((1, 2))
-    if depth[0] > _BLACK and (
-        _is_flat(_detail(pictures[end])) or contrast[0] * depth[end] < contrast[end] * depth[0] / 2
-    ):
+    if depth[0] > _BLACK and (_is_flat(pictures[end]) or contrast[0] * depth[end] < contrast[end] * depth[0] / 2):
         return 0  # A frame that is not quite blank must show the shot, faintly.
     for levels in (abs(mean - mean[0]), contrast - contrast[0]):
         if levels[-1] < _LEAST_CONTRAST or abs(levels / levels[-1] - strength).mean() > _OUT_OF_STEP:
@@ -201,7 +211,8 @@ def _dissolves(pictures: np.ndarray, longest: int) -> Iterator[Span]:
     expected = (1 - mix) ** 2 * energy[before] + mix**2 * energy[before + length]
     error = np.sqrt((np.log(energy[before + inner] / expected) ** 2).mean(0))
     fits = error < _ENERGY_ERROR
-    return _confirmed(before[fits], (before + length)[fits], -error[fits], lambda span, _: _is_dissolve(pictures, span))
+    proposals = Proposals(before[fits], (before + length)[fits], np.zeros(fits.sum(), int), -error[fits])
+    return _confirmed(proposals, lambda span, _: _is_dissolve(pictures, span))
 
 
 def _edge_energy(picture: np.ndarray) -> float:
@@ -211,7 +222,7 @@ def _edge_energy(picture: np.ndarray) -> float:
 
 
 def _is_dissolve(pictures: np.ndarray, span: Span) -> bool:
-    if _are_alike(_detail(pictures[span.before]), _detail(pictures[span.after])):
+    if not _are_two_shots(pictures[span.before], pictures[span.after]):
         return False
     # Some way into a dissolve each shot still dominates, and it has less far to move to the middle.
     far = _mixture(pictures, span, inset=0.2)
@@ -246,7 +257,10 @@ def _best_match(block: np.ndarray, picture: np.ndarray) -> np.ndarray:
 # Wipes. The picture is divided into strips along the edge, and each changes far more while the edge crosses it.
 _STRIPS, _CELL = 16, 4
 _REPEATED = 3  # levels; no cell of a repeated frame changes by more
-_LEAST_BURST = 0.55  # the log of a strip's change over what is usual, in each quarter of the way
+_LEAST_BURST, _LEAST_SLOW_BURST = (
+    0.55,
+    0.25,
+)  # the log of a strip's change over what is usual, in each quarter of the way
 _LEAST_UNEXPLAINED = 3.5  # how many times more change is left after motion compensation at the edge than beside it
 _QUICK_FRAMES, _LEAST_UNEXPLAINED_IF_QUICK = 12, 5.5  # Optical flow loses a thing that passes in fewer frames.
 
@@ -282,44 +296,48 @@ def _wipes(pictures: np.ndarray, longest: int) -> Iterator[Span]:
     burst = burst.reshape(len(moving), _STRIPS, -1)
     burst -= np.sort(burst, 1)[:, _STRIPS // 2, None]  # what all strips share is the camera's doing
 
-    # From each burst in the middle strip, follow the edge at every speed.
-    midway, shape = np.nonzero(burst[:, _STRIPS // 2] > _LEAST_BURST)
-    crossings = ((np.arange(_STRIPS) + 0.5) / _STRIPS * lengths[:, None]).astype(int)
-    first = midway[:, None] - crossings[:, _STRIPS // 2]
-    seed, which = np.nonzero((first >= 0) & (first + lengths <= len(moving)))
-    first, shape, score = first[seed, which], shape[seed], np.zeros(len(seed))
-    for strips in np.arange(_STRIPS).reshape(4, -1):
-        quarter = burst[first[:, None] + crossings[:, strips][which], strips, shape[:, None]].mean(1)
-        goes_on = quarter > _LEAST_BURST
-        first, which, shape, score = first[goes_on], which[goes_on], shape[goes_on], (score + quarter)[goes_on]
-
+    is_slow = lengths >= 2 * _STRIPS  # The edge then stays in each strip for several frames, and stands out less.
+    smooth = cv2.blur(burst.reshape(len(moving), -1), (1, 3)).reshape(burst.shape)
+    quick = _edge_paths(burst, lengths[~is_slow], _LEAST_BURST)
+    slow = _edge_paths(smooth, lengths[is_slow], _LEAST_SLOW_BURST)
+    proposals = Proposals(*map(np.concatenate, zip(quick, slow, strict=True)))
     distinct = pictures[np.append(moving, moving[-1] + 1)]
-
-    def confirms(span: Span, place: int) -> bool:
-        return _is_wipe(distinct, span, _wipe_shapes()[shape[place]])
-
-    for span in _confirmed(first, first + lengths[which], score, confirms):
+    for span in _confirmed(proposals, lambda span, shape: _is_wipe(distinct, span, _wipe_shapes()[shape])):
         before, after = int(moving[span.before]), int(moving[span.after - 1]) + 1
         if after - before <= longest:
             yield Span(before, after)
 
 
+def _edge_paths(burst: np.ndarray, lengths: np.ndarray, least: float) -> Proposals:
+    """The paths of an edge that meet a burst in every strip. `burst` is [steps, strips, shapes]."""
+    midway, shape = np.nonzero(burst[:, _STRIPS // 2] > least)
+    crossings = ((np.arange(_STRIPS) + 0.5) / _STRIPS * lengths[:, None]).astype(int)
+    first = midway[:, None] - crossings[:, _STRIPS // 2]
+    seed, which = np.nonzero((first >= 0) & (first + lengths <= len(burst)))
+    first, shape, score = first[seed, which], shape[seed], np.zeros(len(seed))
+    for strips in np.arange(_STRIPS).reshape(4, -1):
+        quarter = burst[first[:, None] + crossings[:, strips][which], strips, shape[:, None]].mean(1)
+        goes_on = quarter > least
+        first, which, shape, score = first[goes_on], which[goes_on], shape[goes_on], (score + quarter)[goes_on]
+    return Proposals(first, first + lengths[which], shape, score)
+
+
 def _is_wipe(pictures: np.ndarray, span: Span, reached: np.ndarray) -> bool:
     """Whether the edge uncovers what no motion brings there. The edge of a thing that passes moves with the thing."""
-    first, last = _detail(pictures[span.before]), _detail(pictures[span.after])
-    if _is_flat(first) or _is_flat(last) or _are_alike(first, last):
+    first, last = pictures[span.before], pictures[span.after]
+    if not _are_two_shots(first, last) or _is_flat(first) or _is_flat(last):
         return False
     apart = max(1, round(span.length / 12))
+    least = _LEAST_UNEXPLAINED if span.length >= _QUICK_FRAMES else _LEAST_UNEXPLAINED_IF_QUICK
     at_edge, beside = [], []
-    for at in np.unique(np.linspace(0.15 * span.length, 0.85 * span.length - apart, 5).round().astype(int)):
+    for at in dict.fromkeys(round(share * (span.length - apart)) for share in (0.5, 0.33, 0.67, 0.16, 0.84)):
         unexplained = _unexplained(pictures[span.before + at], pictures[span.before + at + apart])
         behind, ahead = at / span.length - reached, reached - (at + apart) / span.length
         sides = [unexplained[(away > 0.05) & (away < 0.3)] for away in (behind, ahead)]
         at_edge.append(unexplained[(behind <= 0) & (ahead <= 0)].mean())
         beside.append(max(side.mean() for side in sides if side.size))
-    least = _LEAST_UNEXPLAINED if span.length >= _QUICK_FRAMES else _LEAST_UNEXPLAINED_IF_QUICK
-    if np.median(at_edge / np.add(beside, 1)) < least:
-        return False
+        if np.mean(at_edge / np.add(beside, 1)) < least / 2:
+            return False
     # A thing that passes was on its way before, or goes on afterwards.
     for at in (span.before - 1 - apart, span.after + 1):
         if 0 <= at < len(pictures) - apart:
