@@ -76,7 +76,7 @@ def assert_marked(frames, kind, start_s, seconds):
     assert not marks[(progress < -0.35) | (progress > 1.35)].any()
 
 
-@pytest.mark.parametrize(("fps", "seconds"), [(8, 2), (12, 1), (24, 0.5), (25, 1), (30, 1.5)])
+@pytest.mark.parametrize(("fps", "seconds"), [(8, 2), (12, 1), (24, 0.5), (25, 1), (30, 1.2)])
 @pytest.mark.parametrize(
     ("effect", "kind"),
     [

@@ -20,7 +20,7 @@ _LONGEST_S = 4.0
 _HELD_FRAMES = 4096  # A longer video is searched in parts, which overlap by a quarter.
 _MARGIN = 0.06  # of its length is added to each end of a dissolve or a wipe, which are faint there
 _SAME_SPAN = 0.2  # Proposals count as one if their ends differ by this share of their length.
-_LEAST_DETAIL = 0.7  # levels
+_LEAST_DETAIL = 1.4  # levels
 _CHANGED, _LEAST_CHANGED = 8, 0.4  # levels, and a share of the picture
 _MOST_ALIKE = 0.35  # the correlation of two shots' details
 
@@ -103,7 +103,10 @@ def _confirmed(proposals: Proposals, confirms: Callable[[Span, int], bool]) -> I
         span, shape = Span(int(before[waiting[0]]), int(after[waiting[0]])), int(shapes[waiting[0]])
         if confirms(span, shape):
             yield span
-            is_settled = (before[waiting] < span.after) & (after[waiting] > span.before)
+            shared = np.minimum(after[waiting], span.after) - np.maximum(before[waiting], span.before)
+            is_around = (shared >= 0.8 * span.length) & (after[waiting] - before[waiting] > 1.5 * span.length)
+            # Half of a straight wipe may pass for a wipe of another shape.
+            is_settled = (shared > 0) & ~(is_around & (shapes[waiting] != shape))
         else:
             apart = abs(before[waiting] - span.before) + abs(after[waiting] - span.after)
             is_settled = (apart <= _SAME_SPAN * span.length) & (shapes[waiting] == shape)
@@ -158,9 +161,9 @@ def _fades(frames: np.ndarray, pictures: np.ndarray) -> Iterator[Span]:
             fade_out = _fade_length(depth[low::-1], pictures[low::-1], times[low] - times[low::-1])
             fade_in = _fade_length(depth[high:], pictures[high:], times[high:] - times[high])
             if fade_out or fade_in:
-                yield Span(
-                    low - (fade_out or _brief_rise(depth[low::-1])), high + (fade_in or _brief_rise(depth[high:]))
-                )
+                before = low - (fade_out or _brief_rise(depth[low::-1]))
+                after = high + (fade_in or _brief_rise(depth[high:]))
+                yield Span(before, after)
 
 
 def _brief_rise(depth: np.ndarray) -> int:
@@ -198,7 +201,7 @@ def _fade_length(depth: np.ndarray, pictures: np.ndarray, seconds: np.ndarray) -
 _LEAST_ENERGY = 2.0  # in squared levels
 _ENERGY_ERROR = 0.16  # the root mean square of the log of the energy over what is expected
 _BLOCK, _BLOCK_PLACES = 24, (8, 20, 32)
-_LEAST_MIXED = 0.095  # Plain footage reaches 0.08.
+_LEAST_MIXED = 0.095  # Plain footage reaches about 0.08.
 
 
 def _dissolves(pictures: np.ndarray, longest: int) -> Iterator[Span]:
@@ -257,17 +260,15 @@ def _best_match(block: np.ndarray, picture: np.ndarray) -> np.ndarray:
 # Wipes. The picture is divided into strips along the edge, and each changes far more while the edge crosses it.
 _STRIPS, _CELL = 16, 4
 _REPEATED = 3  # levels; no cell of a repeated frame changes by more
-_LEAST_BURST, _LEAST_SLOW_BURST = (
-    0.55,
-    0.25,
-)  # the log of a strip's change over what is usual, in each quarter of the way
+_LEAST_BURST = 0.55  # the log of a strip's change over what is usual, in each quarter of the way
+_LEAST_SLOW_BURST = 0.25
 _LEAST_UNEXPLAINED = 3.5  # how many times more change is left after motion compensation at the edge than beside it
 _QUICK_FRAMES, _LEAST_UNEXPLAINED_IF_QUICK = 12, 5.5  # Optical flow loses a thing that passes in fewer frames.
 
 
 @cache
 def _wipe_shapes() -> np.ndarray:
-    """[shapes, side, side]: the share of a wipe's length at which its edge reaches each pixel."""
+    """[shapes, side, side]: the share of a wipe's length at which its edge reaches each pixel; then each reversed."""
     y, x = (np.indices((_SIDE, _SIDE)) + 0.5) / _SIDE
     straight = [x, y, (x + y) / 2, (x + 1 - y) / 2]
     corners = [np.maximum(across, down) for across in (x, 1 - x) for down in (y, 1 - y)]
@@ -278,11 +279,12 @@ def _wipe_shapes() -> np.ndarray:
 
 @cache
 def _strip_weights() -> np.ndarray:
-    """[cells, strips × shapes], which averages cells over each strip."""
-    is_in = (_wipe_shapes() * _STRIPS).astype(int) == np.arange(_STRIPS)[:, None, None, None]
+    """[strips, shapes, cells], which averages cells over each strip. The reversed shapes are left out."""
+    forwards, _ = np.split(_wipe_shapes(), 2)
+    is_in = (forwards * _STRIPS).astype(int) == np.arange(_STRIPS)[:, None, None, None]
     cells = _SIDE // _CELL
-    pixels = is_in.reshape(-1, cells, _CELL, cells, _CELL).sum((2, 4)).reshape(-1, cells**2)
-    return (pixels / pixels.sum(1, keepdims=True)).T.astype(np.float32)
+    pixels = is_in.reshape(-1, cells, _CELL, cells, _CELL).sum((2, 4)).reshape(_STRIPS, -1, cells**2)
+    return (pixels / pixels.sum(2, keepdims=True)).astype(np.float32)
 
 
 def _wipes(pictures: np.ndarray, longest: int) -> Iterator[Span]:
@@ -291,21 +293,25 @@ def _wipes(pictures: np.ndarray, longest: int) -> Iterator[Span]:
     moving = np.flatnonzero(steps.max(1) > _REPEATED)  # Repeats would halt the edge.
     if not len(lengths := _lengths(min(longest, len(moving)), 1.06)):
         return
-    change = np.log1p(steps[moving] @ _strip_weights())
-    burst = change - cv2.blur(change, (1, 2 * max(3, longest // 10) + 1))
-    burst = burst.reshape(len(moving), _STRIPS, -1)
+    # Not a matrix product, for which every worker would start a thread on every core.
+    change = np.log1p(np.einsum("tc,ksc->tks", steps[moving], _strip_weights()))
+    burst = change - _moving_average(change, 2 * max(3, longest // 10) + 1)
     burst -= np.sort(burst, 1)[:, _STRIPS // 2, None]  # what all strips share is the camera's doing
+    burst = np.concatenate([burst, burst[:, ::-1]], 2)
 
     is_slow = lengths >= 2 * _STRIPS  # The edge then stays in each strip for several frames, and stands out less.
-    smooth = cv2.blur(burst.reshape(len(moving), -1), (1, 3)).reshape(burst.shape)
     quick = _edge_paths(burst, lengths[~is_slow], _LEAST_BURST)
-    slow = _edge_paths(smooth, lengths[is_slow], _LEAST_SLOW_BURST)
+    slow = _edge_paths(_moving_average(burst, 3), lengths[is_slow], _LEAST_SLOW_BURST)
     proposals = Proposals(*map(np.concatenate, zip(quick, slow, strict=True)))
     distinct = pictures[np.append(moving, moving[-1] + 1)]
     for span in _confirmed(proposals, lambda span, shape: _is_wipe(distinct, span, _wipe_shapes()[shape])):
         before, after = int(moving[span.before]), int(moving[span.after - 1]) + 1
         if after - before <= longest:
             yield Span(before, after)
+
+
+def _moving_average(values: np.ndarray, steps: int) -> np.ndarray:
+    return cv2.blur(values.reshape(len(values), -1), (1, steps)).reshape(values.shape)
 
 
 def _edge_paths(burst: np.ndarray, lengths: np.ndarray, least: float) -> Proposals:
