@@ -76,7 +76,7 @@ def assert_marked(frames, kind, start_s, seconds):
     assert not marks[(progress < -0.35) | (progress > 1.35)].any()
 
 
-@pytest.mark.parametrize(("fps", "seconds"), [(8, 2), (12, 1), (24, 0.5), (25, 1), (30, 1.2)])
+@pytest.mark.parametrize(("fps", "seconds"), [(8, 2), (12, 1), (24, 0.5), (25, 1), (30, 1)])
 @pytest.mark.parametrize(
     ("effect", "kind"),
     [
@@ -86,6 +86,12 @@ def assert_marked(frames, kind, start_s, seconds):
 )
 def test_wipes_and_dissolves_between_moving_shots_are_found(measured, effect, kind, fps, seconds):
     assert_marked(measured(two_shots(effect, fps, seconds), fps), kind, 1.5, seconds)
+
+
+@pytest.mark.parametrize(("effect", "kind"), [("wipeup", Transition.WIPE), ("fade", Transition.DISSOLVE)])
+def test_slow_ones_are_found_too(measured, effect, kind):
+    """A wipe this slow can be missed if it goes along the pan, and not across it."""
+    assert_marked(measured(two_shots(effect, seconds=2)), kind, 1.5, 2)
 
 
 @pytest.mark.parametrize(("fps", "seconds"), [(8, 0.5), (24, 0.25), (30, 1), (60, 2)])

@@ -127,7 +127,7 @@ def _is_flat(picture: np.ndarray) -> bool:
 def _are_two_shots(first: np.ndarray, second: np.ndarray) -> bool:
     """Much of the picture must differ, and so must its edges, which a change of light leaves where they were."""
     changed = np.count_nonzero(cv2.absdiff(first, second) > _CHANGED) / first.size
-    return changed >= _LEAST_CHANGED and abs(_correlation(_detail(first), _detail(second))) <= _MOST_ALIKE
+    return bool(changed >= _LEAST_CHANGED) and abs(_correlation(_detail(first), _detail(second))) <= _MOST_ALIKE
 
 
 def _correlation(first: np.ndarray, second: np.ndarray) -> float:
@@ -142,7 +142,7 @@ _LEAST_CONTRAST = 5  # the standard deviation of the shot's levels
 _LEVELLED = 0.25  # A fade is over once its pace is this share of what it was...
 _PACE_S = 0.15  # ...for this long.
 _LARGEST_STEP = 0.75  # of the whole change; more in one frame is a cut
-_OUT_OF_STEP = 0.15
+_OUT_OF_STEP = 0.09  # how far the mean and the contrast may stray from the depth, as shares of their rise
 
 
 def _fades(frames: np.ndarray, pictures: np.ndarray) -> Iterator[Span]:
@@ -201,7 +201,7 @@ def _fade_length(depth: np.ndarray, pictures: np.ndarray, seconds: np.ndarray) -
 _LEAST_ENERGY = 2.0  # in squared levels
 _ENERGY_ERROR = 0.16  # the root mean square of the log of the energy over what is expected
 _BLOCK, _BLOCK_PLACES = 24, (8, 20, 32)
-_LEAST_MIXED = 0.095  # Plain footage reaches about 0.08.
+_LEAST_MIXED = 0.095  # Plain footage seldom passes 0.08.
 
 
 def _dissolves(pictures: np.ndarray, longest: int) -> Iterator[Span]:
