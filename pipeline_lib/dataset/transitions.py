@@ -200,6 +200,7 @@ def _fade_length(depth: np.ndarray, pictures: np.ndarray, seconds: np.ndarray) -
 # Dissolves. Two unrelated pictures, mixed a to 1 - a, have a² and (1 - a)² of their edges' energy, however they move.
 _LEAST_ENERGY = 2.0  # in squared levels
 _ENERGY_ERROR = 0.16  # the root mean square of the log of the energy over what is expected
+_SLOW_FRAMES, _SLOW_ENERGY_ERROR = 40, 0.2  # In a longer dissolve, the shots' own energy drifts more.
 _BLOCK, _BLOCK_PLACES = 24, (8, 20, 32)
 _LEAST_MIXED = 0.095  # Plain footage seldom passes 0.08.
 
@@ -213,7 +214,7 @@ def _dissolves(pictures: np.ndarray, longest: int) -> Iterator[Span]:
     mix = inner / length
     expected = (1 - mix) ** 2 * energy[before] + mix**2 * energy[before + length]
     error = np.sqrt((np.log(energy[before + inner] / expected) ** 2).mean(0))
-    fits = error < _ENERGY_ERROR
+    fits = error < np.where(length < _SLOW_FRAMES, _ENERGY_ERROR, _SLOW_ENERGY_ERROR)
     proposals = Proposals(before[fits], (before + length)[fits], np.zeros(fits.sum(), int), -error[fits])
     return _confirmed(proposals, lambda span, _: _is_dissolve(pictures, span))
 
