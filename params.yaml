@@ -133,7 +133,7 @@ curate:
   split_scenes: true      # make each scene a clip of its own
   cut_threshold: 3.0      # how many times more a frame must change than its neighbours, to be a cut
   min_seconds: 0.2        # shorter pieces between cuts are dropped
-  drop_transitions: true  # also split scenes at fades, dissolves and wipes, and drop those frames
+  drop_transitions: auto  # split scenes at fades, dissolves and wipes too; auto decodes no file again for that
   crop_bars: true         # crop black bars
   min_bar: 0.01           # thinner ones stay; a share of the picture's side
   drop_static: true       # drop videos in which nothing moves

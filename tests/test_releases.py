@@ -11,13 +11,19 @@ from PIL import Image
 from pipeline_lib.cli.main import main
 from pipeline_lib.config import Params, load_params
 from pipeline_lib.config.inheritance import flattened
+from pipeline_lib.dataset.curate import curate_files
+from pipeline_lib.dataset.measure import measure
+from pipeline_lib.dataset.measurer import Measurer
+from pipeline_lib.dataset.scan import scan
 from pipeline_lib.fileio import read_json
+from pipeline_lib.hashing import digest
 from pipeline_lib.models.identity import ModelIdentity
 from pipeline_lib.project import Project
 from pipeline_lib.tables import CLIPS, FILES, LATENTS, SAMPLES, read_table
 from pipeline_lib.training.run import train
 from tests.releases import FOLDER, PINS, run_case, unpack
-from tests.support.projects import REPOSITORY, Workspace, stages_run
+from tests.support.footage import add_clip
+from tests.support.projects import REPOSITORY, Workspace, load_project, stages_run
 from tests.support.training import assert_same_run
 
 RELEASES = {path.parent.name: read_json(path) for path in sorted(FOLDER.glob(f"*/{PINS}"))}
@@ -67,6 +73,42 @@ def test_its_stages_run_its_project_to_the_end_and_encode_nothing(release, tmp_p
         after = read_table(workspace.root / f"data/{name}.parquet", TABLES[name])
         stored = [column for column in before if column != "period"]  # which only a new scan can know
         assert after[stored].to_json() == before[stored].to_json()
+
+
+def test_release_1s_measures_are_reused_unless_transitions_are_asked_for(tmp_path, capsys):
+    project = load_project(tmp_path, {"curate.enabled": True})
+    path = add_clip(tmp_path / "data/raw", "a.mp4", 0)
+    files = scan(project.sources, project.store, None, 1, [])
+    fields = [
+        "time",
+        "decodes",
+        "cut",
+        "motion",
+        "compared_with",
+        "sharpness",
+        "highlights",
+        "shadows",
+        "dark",
+        "edge",
+        "blend",
+        "thumbnail",
+    ]
+    layout = np.dtype(
+        {"names": fields, "formats": ["<f8", "?", "<f4", "<f4", "<u4", "<f4", "u1", "u1", "4u1", "4u1", "4u1", "96u1"]}
+    )
+    with project.store.measures.writer({}) as writer:
+        writer.add(
+            digest("measures", 1, files["sha256"][0]), b"\0" + measure(path).frames[fields].astype(layout).tobytes()
+        )
+    project.store.refresh()
+    tables, said = [], []
+    for wish in ("auto", True, "auto"):
+        settings = project.params.curate.model_copy(update={"drop_transitions": wish})
+        tables.append(curate_files(files, settings, 0, Measurer(project.sources, project.store, 1)).to_json())
+        output = capsys.readouterr().out
+        said.append(("Measured 0 files" in output, "Not searched" in output))
+    assert said == [(True, True), (False, False), (True, False)]
+    assert len(set(tables)) == 1
 
 
 @pytest.mark.parametrize(("release", "run"), each_of("runs"))

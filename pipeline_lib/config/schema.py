@@ -284,7 +284,7 @@ class Curate(Section):
     split_scenes: bool = True
     cut_threshold: Annotated[float, Field(gt=1, le=_LARGEST_REAL), _NUMBER] = 3.0
     min_seconds: Amount = 0.2
-    drop_transitions: bool = True
+    drop_transitions: Auto | bool = "auto"
     crop_bars: bool = True
     min_bar: Annotated[float, Field(ge=0, le=0.5), _NUMBER] = 0.01
     drop_static: bool = True

@@ -44,7 +44,7 @@ def clips_of(file: Any, measures: Measures, settings: Curate) -> Iterator[tuple[
     stop = max(first + 1, int(np.searchsorted(frames["time"], file.end - TIME_SLACK_S)))
     part = frames[first:stop]
     begins = part["decodes"][1:] != part["decodes"][:-1]
-    transition = part["transition"] * (settings.split_scenes and settings.drop_transitions)
+    transition = part["transition"] * bool(settings.split_scenes and settings.drop_transitions)
     begins |= transition[1:] != transition[:-1]
     if settings.split_scenes:
         begins |= (part["cut"][1:] >= settings.cut_threshold) & (transition[1:] == Transition.NONE)

@@ -30,10 +30,16 @@ def curate_files(files: pd.DataFrame, settings: Curate, seed: int, measurer: Mea
     usable = completed(files[files["status"] == "ok"], FILES).reset_index(drop=True)
     usable = usable.assign(start=usable["start"].fillna(0), end=usable["end"].fillna(usable["duration"]))
     if settings.enabled and measurer:
+        measurer = measurer.under(settings)
         measured = measurer.prepare(usable)
         clips, prints = _cut(usable, settings, measurer)
         clips, copy_of = _with_duplicates(clips, prints, settings)
         say(f"Measured {count(measured, 'file')}; the rest were known")
+        if settings.split_scenes and settings.drop_transitions == "auto" and (old := measurer.unsearched(usable)):
+            say(
+                f"Not searched for fades, dissolves and wipes: {count(old, 'video')} that an earlier release measured. "
+                "curate.drop_transitions: true decodes them once more."
+            )
     else:
         clips = completed(_whole(usable), CLIPS)
         copy_of = np.arange(len(clips))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +10,10 @@ import pandas as pd
 
 from pipeline_lib import limits
 from pipeline_lib.archives import source_signature
+from pipeline_lib.config.schema import Curate
 from pipeline_lib.console import progress
 from pipeline_lib.dataset.examine import Scanned, probing_seconds
-from pipeline_lib.dataset.measures import FRAME, RECIPE, Measures
+from pipeline_lib.dataset.measures import FIRST_RECIPE, FRAME, RECIPE, Measures
 from pipeline_lib.dataset.probes import Probes
 from pipeline_lib.hashing import digest
 from pipeline_lib.isolation import Lost, is_passing, isolated
@@ -32,6 +33,10 @@ class Measurer:
     store: Store
     workers: int
     retry: bool = False  # whether to read again the files that could not be read
+    takes_earlier: bool = True  # whether release 1's measures will do, which mark no transitions
+
+    def under(self, settings: Curate) -> "Measurer":
+        return replace(self, takes_earlier=not (settings.split_scenes and settings.drop_transitions is True))
 
     def prepare(self, files: pd.DataFrame) -> int:
         """Measure those of these rows that the store lacks. Returns how many files that took."""
@@ -45,8 +50,11 @@ class Measurer:
         return len(missing)
 
     def read(self, files: pd.DataFrame, sha256: str, corrections: str) -> Measures:
-        key = _key(sha256, corrections)
+        key, earlier = _key(sha256, corrections), _key(sha256, corrections, FIRST_RECIPE)
         try:
+            has_current, has_earlier = self.store.measures.lookup([key, earlier])[0]
+            if self.takes_earlier and has_earlier and not has_current:
+                return Measures.from_bytes(self.store.measures.read(earlier), FIRST_RECIPE)
             return Measures.from_bytes(self.store.measures.read(key))
         except LostItem:
             self.store.measures.refresh()
@@ -54,6 +62,18 @@ class Measurer:
             return Measures.from_bytes(self.store.measures.read(key))
 
     def missing(self, files: pd.DataFrame) -> pd.DataFrame:
+        files = self._without_current(files)
+        return files[~self._have_earlier(files)] if self.takes_earlier else files
+
+    def unsearched(self, files: pd.DataFrame) -> int:
+        """How many of these files have only measures that mark no transitions."""
+        videos = self._without_current(files[~files["is_image"]].drop_duplicates("sha256"))
+        return int(self._have_earlier(videos).sum())
+
+    def _have_earlier(self, files: pd.DataFrame) -> np.ndarray:
+        return self.store.measures.lookup(_keys(files, FIRST_RECIPE))[0]
+
+    def _without_current(self, files: pd.DataFrame) -> pd.DataFrame:
         present, failed = self.store.measures.lookup(_keys(files))
         failed[failed] = [not self.retry and self._is_to_blame(key) for key in _keys(files[failed])]
         return files[~(present | failed)]
@@ -93,12 +113,12 @@ class Measurer:
         self.store.measures.refresh()
 
 
-def _key(sha256: str, corrections: str) -> str:
-    return digest("measures", RECIPE, sha256, *filter(None, [corrections]))
+def _key(sha256: str, corrections: str, recipe: int = RECIPE) -> str:
+    return digest("measures", recipe, sha256, *filter(None, [corrections]))
 
 
-def _keys(files: pd.DataFrame) -> list[str]:
-    return list(map(_key, files["sha256"].tolist(), files["corrections"].tolist()))
+def _keys(files: pd.DataFrame, recipe: int = RECIPE) -> list[str]:
+    return [_key(*file, recipe) for file in zip(files["sha256"].tolist(), files["corrections"].tolist(), strict=True)]
 
 
 def _seconds(job: Job) -> float:

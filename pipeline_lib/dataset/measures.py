@@ -25,6 +25,9 @@ FRAME = np.dtype(
         ("thumbnail", "u1", 96),  # 8×8 of luma, and 4×4 of two chromas
     ]
 )
+FIRST_RECIPE = 1  # Release 1's, which marks no transitions.
+_FIRST_FIELDS = [name for name in FRAME.names or () if name != "transition"]
+_FIRST_FRAME = np.dtype([(name, FRAME[name]) for name in _FIRST_FIELDS])
 
 
 class Transition(IntEnum):
@@ -43,6 +46,12 @@ class Measures:
         return self.problem.encode(errors="backslashreplace") + b"\0" + self.frames.tobytes()
 
     @classmethod
-    def from_bytes(cls, content: bytes) -> "Measures":
+    def from_bytes(cls, content: bytes, recipe: int = RECIPE) -> "Measures":
         end = content.index(0)
-        return cls(np.frombuffer(content, FRAME, offset=end + 1), content[:end].decode())
+        if recipe == FIRST_RECIPE:
+            stored = np.frombuffer(content, _FIRST_FRAME, offset=end + 1)
+            frames = np.zeros(len(stored), FRAME)
+            frames[_FIRST_FIELDS] = stored
+        else:
+            frames = np.frombuffer(content, FRAME, offset=end + 1)
+        return cls(frames, content[:end].decode())

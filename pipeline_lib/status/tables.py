@@ -58,7 +58,7 @@ class DryRun:
         if (clips := self._as_locked("curate", _CLIPS, CLIPS)) is not None:
             return clips
         project, params = self._project, self._project.params
-        measurer = Measurer(project.sources, project.store, project.workers)
+        measurer = Measurer(project.sources, project.store, project.workers).under(params.curate)
         unmeasured = files[:0]
         if params.curate.enabled:
             unmeasured = measurer.missing(files[files["status"] == "ok"])
