@@ -1,3 +1,4 @@
+import os
 import signal
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from pipeline_lib.lifetime import deferred_stop
 from pipeline_lib.parallel.launch import launch
 from pipeline_lib.parallel.leases import lease
 from tests.support.failing import fail_on_the_second_rank
+from tests.support.projects import wait_for
 
 GPUS = ["gpu-a", "gpu-b", "gpu-c"]
 HOLDER = """
@@ -65,3 +67,27 @@ def test_a_late_second_signal_does_not_interrupt_a_worker_that_is_already_stoppi
         assert launch(stop_twice, [None] * 2, [torch.device("cpu")] * 2) == [True, True]
     except KeyboardInterrupt:
         pytest.fail("the second signal interrupted it")
+
+
+@pytest.mark.skipif(sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="needs two cores of Linux")
+def test_openmp_stops_spinning_while_another_process_has_a_core(monkeypatch):
+    def has_idle_pool():
+        return any(each.name == "idle pool" for each in threading.enumerate())
+
+    def work(_worker, _job):
+        with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
+            try:
+                wait_for(has_idle_pool, seconds=60)
+            finally:
+                neighbour.kill()
+
+    for name in ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, sorted(cores)[:2])
+    try:
+        launch(work, [None], [torch.device("cpu")])
+    finally:
+        os.sched_setaffinity(0, cores)
+    assert not has_idle_pool()

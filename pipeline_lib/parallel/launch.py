@@ -19,6 +19,7 @@ from pipeline_lib.errors import ReelmillError
 from pipeline_lib.hardware import usable_cores
 from pipeline_lib.lifetime import SECONDS_TO_SAVE, STOP_SIGNALS, Stop, deferred_stop, stop_with
 from pipeline_lib.parallel.meeting import Meeting
+from pipeline_lib.parallel.spinning import polite_spinning
 from pipeline_lib.parallel.worker import Work, Worker
 
 _SECONDS_TO_LEAVE = 20
@@ -27,7 +28,8 @@ _SECONDS_TO_LEAVE = 20
 def launch(work: Work, jobs: Sequence[object], devices: Sequence[torch.device]) -> list[Any]:
     """Each rank's result. If any fails, the rest are ended and the first real error is raised."""
     if len(devices) == 1:
-        return [work(Worker(0, 1, devices[0]), jobs[0])]
+        with polite_spinning(devices[0]):
+            return [work(Worker(0, 1, devices[0]), jobs[0])]
     if os.name == "nt":
         raise ReelmillError("on Windows a stage runs on one device. Set runtime.processes to 1, or use WSL2.")
     with tempfile.TemporaryDirectory(prefix="reelmill-") as name, deferred_stop(announced=True) as stop:
@@ -67,7 +69,8 @@ def _run(meeting: Meeting, worker: Worker, launcher_pid: int) -> None:
     quiet_libraries()
     stop_with(launcher_pid)
     torch.set_num_threads(max(1, min(torch.get_num_threads(), usable_cores() // worker.neighbours)))
-    meeting.attend(worker)
+    with polite_spinning(worker.device):
+        meeting.attend(worker)
 
 
 def _wait(processes: list[BaseProcess], stop: Stop) -> dict[int, int]:
