@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from decimal import Context, Decimal
 from typing import Any, get_args
 
 from pydantic import ValidationError
@@ -98,8 +99,8 @@ def _message(location: Location, found: list[ErrorDetails]) -> str:
     if kind == "missing":
         return "is missing. Add it"
     shown = json.dumps(value, ensure_ascii=False, default=str, skipkeys=True)[:80]
-    if kind == "int_parsing_size":
-        return f"{shown} is far too large. See docs/params.md for its bound"
+    if isinstance(value, int) and abs(value) >= 2**63:
+        shown = f"{Decimal(value).normalize(Context(prec=6)):g}"
     if kind == "model_type":
         return f"{shown} should be a group of `key: value` lines, indented under it"
     wishes = " or ".join(re.sub(r"^(Value error, |\w+ )?should (be )?", "", each["msg"]) for each in found)

@@ -9,6 +9,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 def _not_a_switch(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("should be a number")
+    if isinstance(value, float) and value.is_integer() and abs(value) >= 2**63:
+        return int(value)  # Or pydantic would fail to convert it, and name no bound.
     return value
 
 
