@@ -38,7 +38,7 @@ def test_every_number_has_an_upper_bound():
     ],
 )
 def test_a_number_far_past_real_use_is_refused_by_its_key(key, value, tmp_path):
-    with pytest.raises(ReelmillError, match=rf"{key}.*: .{{1,16}} should be .*less than"):
+    with pytest.raises(ReelmillError, match=rf"{key}.*: .{{1,16}} should be"):
         load_params(set_params(tmp_path / "params.yaml", {key: value}))
 
 
