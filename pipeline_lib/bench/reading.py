@@ -76,7 +76,7 @@ def _count_by_decoding(path: Path) -> int:
 
 def _with_imageio(path: Path, window: Window) -> np.ndarray:
     """float [T, H, W, 3]. It stops at the last frame that is wanted, and resizes only those."""
-    wanted = np.floor(np.arange(window.frames) * window.step * FPS + 1e-6).astype(int)
+    wanted = np.ceil(np.arange(window.frames) * window.step * FPS - 0.501).astype(int)  # the nearest, or the earlier
     size = window.height, round(_WIDTH * window.height / _HEIGHT)
     resized, left = [], (size[1] - window.width) // 2
     for number, frame in zip(range(wanted[-1] + 1), iio.imiter(path, plugin="pyav", thread_count=1), strict=False):
