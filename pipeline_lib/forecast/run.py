@@ -6,14 +6,12 @@ from pathlib import Path
 import pandas as pd
 import psutil
 
-from pipeline_lib.config.schema import DEMO
 from pipeline_lib.console import say
 from pipeline_lib.dataset.curate import curate_files
-from pipeline_lib.dataset.demo import ensure_demo
 from pipeline_lib.dataset.measurer import Measurer
-from pipeline_lib.dataset.scan import scan_sources
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.fileio import write_json
+from pipeline_lib.footage import scan_project
 from pipeline_lib.forecast.machine import Machine
 from pipeline_lib.forecast.needs import Needs
 from pipeline_lib.forecast.summary import details, figures, summary
@@ -44,10 +42,7 @@ def forecast(root: Path, gpu_gib: float | None, gpus: int, json_file: Path | Non
 def _planned(project: Project) -> pd.DataFrame:
     """As the stages would, which then find the footage's probes and measures in the store."""
     params, store, sources, retry = project.params, project.store, project.sources, project.params.runtime.retry_failed
-    if DEMO in sources:
-        ensure_demo(sources[DEMO], store.lock_file(DEMO))
-    own_folders = [store.folder, project.root / "outputs", project.source_folder(DEMO)]
-    files = scan_sources(sources, store, params.data, project.workers, own_folders, retry).files
+    files = scan_project(project).files
     clips = curate_files(files, params.curate, params.data.seed, Measurer(sources, store, project.workers, retry))
     plan = plan_samples(clips, params.buckets, project.model.spec.grid)
     announce_plan(plan.summary())

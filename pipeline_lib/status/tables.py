@@ -8,14 +8,12 @@ import pandas as pd
 import pyarrow as pa
 
 from pipeline_lib.config.inheritance import flattened
-from pipeline_lib.config.schema import DEMO
 from pipeline_lib.dataset.changes import TABLE
 from pipeline_lib.dataset.curate import curate_files
-from pipeline_lib.dataset.demo import ensure_demo
 from pipeline_lib.dataset.measurer import Measurer
-from pipeline_lib.dataset.scan import scan_sources
 from pipeline_lib.dvc_files import LockedStage, local_copy
 from pipeline_lib.fileio import read_json, write_json
+from pipeline_lib.footage import scan_project
 from pipeline_lib.hashing import file_md5
 from pipeline_lib.models.identity import ModelIdentity
 from pipeline_lib.project import Project
@@ -44,12 +42,7 @@ class DryRun:
             self._expect(name, _stamp_change(read_json(before), stamp) if before else "its params or code have changed")
 
     def scan(self) -> pd.DataFrame:
-        project, store, sources = self._project, self._project.store, self._project.sources
-        if DEMO in sources:
-            ensure_demo(sources[DEMO], store.lock_file(DEMO))
-        own_folders = [store.folder, project.root / "outputs", project.source_folder(DEMO)]
-        data, retry = project.params.data, project.params.runtime.retry_failed
-        scan = scan_sources(sources, store, data, project.workers, own_folders, retry)
+        scan = scan_project(self._project)
         self._expect_table(TABLE, scan.files, FILES, "the footage has changed")
         self._expect_json("outputs/scan.json", scan.summary(), "the footage has changed")
         return scan.files
