@@ -132,8 +132,12 @@ class Layout:
             for (start, end), caption in zip(spans, captions, strict=True):
                 yield Row(media, texts(caption), _seconds(start, False), _seconds(end, False))
             return
-        cut = [cell(self.first_frame), cell(self.end_frame)] if self.cut is None else _listed(cell(self.cut))
-        if any(str(each).strip().lower() not in _NO_TIME for each in cut):
+        cut = []
+        if self.cut is not None:
+            cut = _listed(cell(self.cut))
+        elif self.first_frame is not None:
+            cut = [cell(self.first_frame), cell(self.end_frame)]
+        if cut and any(str(each).strip().lower() not in _NO_TIME for each in cut):
             if len(cut) == 2 and all(_FRAME.fullmatch(str(each)) for each in cut) and float(cut[0]) < float(cut[1]):
                 yield Row(media, texts(cell(self.caption)), float(cut[0]), float(cut[1]), self.remark, in_frames=True)
             else:
