@@ -109,6 +109,10 @@ def disk_files(path: str | Path) -> list[Path]:
     return frame_files(file) if file.is_dir() else [file]
 
 
+def disk_size(path: str | Path) -> int:
+    return sum(each.stat().st_size for each in disk_files(path))
+
+
 def source_signature(path: str | Path) -> str:
     found = os.stat(split_member(path)[0])  # noqa: PTH116
     if stat.S_ISDIR(found.st_mode):

@@ -107,8 +107,7 @@ def test_packs(has_its_checksum, tmp_path):
     assert 0 < found < ROUNDS * len(items)
 
 
-def test_params(tmp_path, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+def test_params(tmp_path):
     lines = (line.partition(b" #")[0] for line in (REPOSITORY / "params.yaml").read_bytes().splitlines())
     sound = b"\n".join(line for line in lines if line.strip() and not line.startswith(b"#")) + b"\n"
     rng, read = random.Random(SEED), 0

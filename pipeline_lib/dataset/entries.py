@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline_lib import limits
-from pipeline_lib.archives import PICTURE_SUFFIXES, disk_files, open_source
+from pipeline_lib.archives import PICTURE_SUFFIXES, disk_size, open_source
 from pipeline_lib.config.schema import Columns
 from pipeline_lib.console import count
 from pipeline_lib.dataset.discover import Found, discover
@@ -177,8 +177,7 @@ class _Lister:
         sizes = {cell: size for cell in row.cells if (size := embedded_size(self._prefix + manifest, cell))}
         if problem:
             return next(iter(sizes), row.cells[0])
-        on_disk = sum(each.stat().st_size for each in disk_files(self._folder / name))
-        return None if on_disk in sizes.values() else next(iter(sizes), None)
+        return None if disk_size(self._folder / name) in sizes.values() else next(iter(sizes), None)
 
     def _add_row(self, row: Row, base: str, named: bool) -> str:
         name, problem = self._resolver.resolve(row.media, base)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline_lib import limits
-from pipeline_lib.archives import disk_files, source_sha256, source_signature
+from pipeline_lib.archives import disk_files, disk_size, source_sha256, source_signature
 from pipeline_lib.errors import ReelmillError, UnreadableCell
 from pipeline_lib.isolation import Lost, is_passing, isolated
 from pipeline_lib.store.file_cache import settled
@@ -51,9 +51,7 @@ class Scanned:
 
 def probing_seconds(path: Path | str) -> float:
     try:
-        return (
-            limits.PROBING_SECONDS + sum(each.stat().st_size for each in disk_files(path)) / limits.SLOWEST_BYTES_PER_S
-        )
+        return limits.PROBING_SECONDS + disk_size(path) / limits.SLOWEST_BYTES_PER_S
     except OSError:
         return limits.PROBING_SECONDS
 

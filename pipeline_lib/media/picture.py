@@ -42,20 +42,20 @@ def is_picture(path: Path) -> bool:
 
 def stored_size(path: Path) -> Size:
     """From its header alone."""
-    with _reading(), open_source(path) as file, Image.open(file, formats=_FORMATS) as image:
+    with _opened(path) as image:
         check_size(image.height, image.width, limits.STILL_PIXELS)
         return image.height, image.width
 
 
 def read_still(path: Path, size: Size) -> np.ndarray:
-    with _reading(), open_source(path) as file, Image.open(file, formats=_FORMATS) as image:
+    with _opened(path) as image:
         return _shown(image, size)
 
 
 class Picture:
     def __init__(self, path: Path) -> None:
         self._path = path
-        with _reading(), open_source(path) as file, Image.open(file, formats=_FORMATS) as image:
+        with _opened(path) as image:
             check_size(image.height, image.width, limits.STILL_PIXELS)
             animated = image.format in _ANIMATED and getattr(image, "is_animated", False)
             width, height = ImageOps.exif_transpose(image).size
@@ -74,7 +74,7 @@ class Picture:
 
     def pictures(self, indexes: list[int], size: Size) -> Iterator[np.ndarray]:
         """The frames at rising `indexes`, resized to `size`."""
-        with _reading(), open_source(self._path) as file, Image.open(file, formats=_FORMATS) as image:
+        with _opened(self._path) as image:
             for index in indexes:
                 if not self.info.is_image:  # A HEIC opens at its main picture, which need not be its first.
                     image.seek(index)
@@ -131,6 +131,12 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         return Image.fromarray(on_black(np.asarray(image.convert("RGBA"))))
     return image.convert("RGB")
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    with _reading(), open_source(path) as file, Image.open(file, formats=_FORMATS) as image:
+        yield image
 
 
 @contextmanager

@@ -69,14 +69,15 @@ class HeldOut:
     @property
     def key(self) -> str:
         """Two losses compare if they were measured under the same."""
-        items = self.rows["latent_key"].tolist(), self.rows["text_keys"].map(list).tolist()
-        return digest(*items, len(self.sigmas), self._project.params.exports_ema)
+        return digest(*self._item_keys(), len(self.sigmas), self._project.params.exports_ema)
 
     @property
     def set_key(self) -> str:
         """The same for any two models, which may differ in whether their EMA is measured."""
-        items = self.rows["latent_key"].tolist(), self.rows["text_keys"].map(list).tolist()
-        return digest(*items, self.sigmas.tolist(), self.mask)
+        return digest(*self._item_keys(), self.sigmas.tolist(), self.mask)
+
+    def _item_keys(self) -> tuple[list[str], list[list[str]]]:
+        return self.rows["latent_key"].tolist(), self.rows["text_keys"].map(list).tolist()
 
     def check_items(self) -> None:
         """Raise now if the store has lost one."""
