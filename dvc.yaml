@@ -51,7 +51,7 @@ stages:
     # No stage depends on outputs/progress, since it holds this machine's timings. The report shows it.
     outs: [outputs/train/weights, outputs/train/log.csv, outputs/progress, outputs/metrics/train.json]
   evaluate:
-    desc: Measure the held-out loss, and sample
+    desc: Measure the validation loss, and sample
     cmd: python -m stages.evaluate
     deps: [data/stamps/evaluate.json, data/latents.parquet, data/model.json, outputs/train/weights]
     outs: [outputs/eval, outputs/metrics/evaluate.json]
@@ -85,13 +85,13 @@ plots:
   - Training loss:
       x: step
       y: {outputs/train/log.csv: loss}
-  - Held-out loss:
+  - Validation loss:
       x: step
       y: {outputs/progress/held_out.csv: loss}
   - Gradient norm:
       x: step
       y: {outputs/train/log.csv: grad_norm}
-  - Held-out loss by noise level:
+  - Validation loss by noise level:
       x: sigma
       y: {outputs/eval/loss_by_noise.csv: [base, trained]}
       y_label: loss

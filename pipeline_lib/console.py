@@ -1,7 +1,8 @@
-"""What a stage says in the terminal."""
+"""Logging, progress bars and the formatting of messages. All goes through the logger `pipeline_lib`."""
 
 import functools
 import io
+import logging
 import os
 import sys
 import threading
@@ -10,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import TYPE_CHECKING, Any, TextIO
 
-from pipeline_lib.environment import use_expandable_segments
+from pipeline_lib.utils.environment import use_expandable_segments
 
 if TYPE_CHECKING:
     from tqdm import tqdm
@@ -18,28 +19,60 @@ if TYPE_CHECKING:
 _LISTED = 10
 
 
+class _TerminalHandler(logging.Handler):
+    """Writes to stdout, above any progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        has_bars = "tqdm" in sys.modules and sys.stderr.isatty()
+        write = prepare_bars().write if has_bars else print
+        try:
+            write(prefix + record.getMessage())
+            sys.stdout.flush()
+        except BrokenPipeError:  # Its reader has had enough, as `head` does. The work goes on.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+_LOGGER = logging.getLogger("pipeline_lib")
+_TERMINAL = _TerminalHandler()
+
+
 def say(message: str) -> None:
-    try:
-        (prepare_bars().write if "tqdm" in sys.modules and sys.stderr.isatty() else print)(message)
-        sys.stdout.flush()
-    except BrokenPipeError:  # Its reader has had enough, as `head` does. The work goes on.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    """Log at INFO level. In a program that has set up no logging, it goes to the terminal."""
+    _log(logging.INFO, message)
 
 
-def count(number: int, noun: str) -> str:
+def warn(message: str) -> None:
+    """Log at WARNING level. In a program that has set up no logging, it goes to the terminal."""
+    _log(logging.WARNING, message)
+
+
+def _log(level: int, message: str) -> None:
+    if _LOGGER.hasHandlers():
+        _LOGGER.log(level, message)
+    elif level >= _LOGGER.level and level > _LOGGER.manager.disable:
+        _TERMINAL.handle(_LOGGER.makeRecord(_LOGGER.name, level, "", 0, message, (), None))
+
+
+def log_to_terminal() -> None:
+    """For Reelmill's own processes, whatever logging a library that they import sets up."""
+    _LOGGER.addHandler(_TERMINAL)
+    _LOGGER.setLevel(logging.INFO)
+    _LOGGER.propagate = False
+
+
+def pluralize(number: int, noun: str) -> str:
     plural = "es" if noun.endswith(("ch", "s")) else "s"
     return f"{number:,} {noun}{'' if number == 1 else plural}"
 
 
-def gib(size: float) -> str:
+def format_bytes(size: float) -> str:
     """Bytes, in the unit that suits them."""
-    return (
-        f"{size / 2**30:,.1f} GiB"
-        if size >= 2**30
-        else f"{size / 2**20:,.0f} MiB"
-        if size >= 2**20
-        else f"{size / 2**10:.0f} KiB"
-    )
+    if size >= 2**30:
+        return f"{size / 2**30:,.1f} GiB"
+    if size >= 2**20:
+        return f"{size / 2**20:,.0f} MiB"
+    return f"{size / 2**10:.0f} KiB"
 
 
 def listing(paths: Sequence[str], reasons: Sequence[str], full_list: str) -> str:
@@ -117,7 +150,9 @@ def silenced(progress: bool = False) -> Iterator[None]:
 
 def quiet_libraries() -> None:
     """Keep the model libraries' advice out of the terminal, unless the user has set their variables."""
-    use_expandable_segments()  # Here, since every stage, of any release, calls this before it imports torch.
+    # These two are here since every stage, of any release, calls this before it imports torch.
+    use_expandable_segments()
+    log_to_terminal()
     os.environ.setdefault("DIFFUSERS_VERBOSITY", "error")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")

@@ -6,6 +6,7 @@ import io
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 
 class ReelmillError(Exception):
@@ -16,7 +17,7 @@ class UnreadableCell(OSError):
     """A file that is embedded in Parquet. `strerror` has the cause and the fix."""
 
 
-def nearest(word: str, choices: Iterable[str]) -> str:
+def closest_match(word: str, choices: Iterable[str]) -> str:
     return difflib.get_close_matches(word.lower(), list(choices), n=1, cutoff=0)[0]
 
 
@@ -67,3 +68,27 @@ def plain_errors(program: str) -> Iterator[None]:
     except KeyboardInterrupt:
         print(f"{program}: interrupted. Run again to go on from the work that was saved.", file=sys.stderr)
         sys.exit(130)
+
+
+Location = tuple[str | int, ...]
+
+
+@dataclass(frozen=True)
+class Problem:
+    location: Location
+    message: str
+
+    def __str__(self) -> str:
+        key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in self.location)
+        return f"{key.removeprefix('.')}: {self.message}"
+
+
+class KeyProblem(ReelmillError):
+    """For code that cannot go on past a problem with one key."""
+
+    def __init__(self, key: str, message: str) -> None:
+        super().__init__(key, message)
+        self.problem = Problem(tuple(key.split(".")), message)
+
+    def __str__(self) -> str:
+        return str(self.problem)

@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from pipeline_lib.console import say
 from pipeline_lib.errors import ReelmillError, naming
 
 PARTIAL_SUFFIX = ".partial"
@@ -147,7 +148,7 @@ def locked(path: Path, waiting: str) -> Iterator[None]:
     try:
         lock.acquire(timeout=0)
     except Timeout:
-        print(waiting, flush=True)
+        say(waiting)
         lock.acquire(poll_interval=0.5)
     try:
         yield

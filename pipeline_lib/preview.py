@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pipeline_lib.console import count, say
-from pipeline_lib.extraction.items import read_tensor
+from pipeline_lib.console import pluralize, say
 from pipeline_lib.extraction.repair import with_repairs
 from pipeline_lib.fileio import safe_name, write_json
 from pipeline_lib.media.read import read_window
 from pipeline_lib.media.write import write_mp4
 from pipeline_lib.models.identity import ModelIdentity
+from pipeline_lib.models.latents import sample_posterior
 from pipeline_lib.models.precision import encoding_dtype
 from pipeline_lib.models.registry import open_family
-from pipeline_lib.models.tensors import draw_latents
 from pipeline_lib.parallel.devices import claim_devices
 from pipeline_lib.project import Project
+from pipeline_lib.store.tensors import read_tensor
 from pipeline_lib.window import Window
 
 _PERFECT_DB = 99.0  # JSON has no infinity.
@@ -32,7 +32,7 @@ def preview(project: Project, latents: pd.DataFrame, identity: ModelIdentity, fo
     mean = float(np.mean([entry["psnr"] for entry in entries])) if entries else None
     write_json(folder / "preview.json", {"psnr": mean, "clips": entries})
     if entries:
-        say(f"{count(len(entries), 'clip')} beside their reconstructions in {folder}: PSNR {mean:.1f} dB")
+        say(f"{pluralize(len(entries), 'clip')} beside their reconstructions in {folder}: PSNR {mean:.1f} dB")
 
 
 def psnr_db(first: np.ndarray, second: np.ndarray) -> float:
@@ -51,11 +51,11 @@ def _reconstruct(project: Project, rows: pd.DataFrame, identity: ModelIdentity, 
     project.check_identity(identity)
     entries = []
     with claim_devices(1, most=1) as [device]:
-        codec = open_family(project.model).codec(device, encoding_dtype(project.params.extract.precision, device))
+        vae = open_family(project.model).vae(device, encoding_dtype(project.params.extract.precision, device))
         for number, row in enumerate(rows.itertuples()):
             source = read_window(project.source_folder(row.source) / row.path, Window.of(row))
             moments = read_tensor(project.store.latents, row.latent_key)
-            decoded = codec.decode(draw_latents(moments[None]))[0].cpu().numpy()
+            decoded = vae.decode(sample_posterior(moments[None]))[0].cpu().numpy()
             name = f"{number:02}-{safe_name(Path(row.path).stem)}.mp4"
             write_mp4(folder / name, np.concatenate([source, decoded], axis=2), project.params.buckets.fps)
             shape = f"{row.height}×{row.width}×{row.frames}"

@@ -5,22 +5,21 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from pipeline_lib.checkpoint.init_from import InitSource
 from pipeline_lib.conditioning import MaskGenerator
-from pipeline_lib.config.explain import KeyProblem
+from pipeline_lib.config.checks import missing_packages
 from pipeline_lib.config.load import ParamsError, read_params
-from pipeline_lib.config.packages import missing_packages
 from pipeline_lib.config.schema import BUILTIN, Params
-from pipeline_lib.errors import ReelmillError
+from pipeline_lib.errors import KeyProblem, ReelmillError
 from pipeline_lib.fileio import check_project_path, user_path
-from pipeline_lib.hardware import usable_cores
-from pipeline_lib.models.frugality import BLOCKS_AT_ONCE
+from pipeline_lib.models.constraints import model_problems, model_warnings
 from pipeline_lib.models.identity import ModelIdentity, identify
-from pipeline_lib.models.limits import model_problems, model_warnings
 from pipeline_lib.models.locate import LocatedModel, locate
+from pipeline_lib.models.optimizations.policy import BLOCKS_AT_ONCE
 from pipeline_lib.models.spec import ALL_SIGMAS
-from pipeline_lib.places import origin_problems, source_place, source_problems, store_problems
+from pipeline_lib.preflight import origin_problems, source_place, source_problems, store_problems
 from pipeline_lib.store import Store
-from pipeline_lib.store.origin import Origin
+from pipeline_lib.utils.hardware import usable_cores
 
 # Above these, fine-tuning is likely to wreck a pretrained model.
 _HIGHEST_SENSIBLE_LR = {"lora": 1e-3, "full": 1e-4}
@@ -64,10 +63,10 @@ class Project:
         return Store(user_path(self.params.runtime.store, self.root))
 
     @cached_property
-    def origin(self) -> Origin | None:
+    def origin(self) -> InitSource | None:
         """The earlier run that training starts from."""
         name = self.params.train.init_from
-        return Origin.find(name, self.root, self.store) if name else None
+        return InitSource.find(name, self.root, self.store) if name else None
 
     @property
     def sources(self) -> dict[str, Path]:
@@ -88,9 +87,9 @@ class Project:
         workers = self.params.runtime.workers
         return min(usable_cores(), 32) if workers == "auto" else workers
 
-    def decoders(self, neighbours: int) -> int:
+    def decoders(self, local_world_size: int) -> int:
         """For each of this many processes that encode on one machine."""
-        automatic = max(1, min(_AUTOMATIC_DECODERS, self.workers // neighbours))
+        automatic = max(1, min(_AUTOMATIC_DECODERS, self.workers // local_world_size))
         return automatic if self.params.runtime.workers == "auto" else self.workers
 
     @property

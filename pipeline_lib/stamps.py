@@ -16,11 +16,11 @@ from typing import Any
 
 import pipeline_lib
 from pipeline_lib.config.schema import CARD_SECTIONS
-from pipeline_lib.console import say
+from pipeline_lib.console import warn
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.fileio import read_json, write_json
-from pipeline_lib.hashing import digest
 from pipeline_lib.project import Project
+from pipeline_lib.utils.hashing import digest
 
 _LIBRARY = Path(pipeline_lib.__file__).parent
 _IMPORT = re.compile(r"\b(?:from\s+([\w.]+)\s+)?import\s+(\([^)]*\)|(?:\\\r?\n|.)+)")
@@ -87,7 +87,7 @@ def outdated_stages(scripts: Path) -> str | None:
 
 def write_stamps(project: Project, folder: Path, scripts: Path) -> None:
     if warning := outdated_stages(scripts):
-        say(f"Warning: {warning}")
+        warn(warning)
     for stage in STAGE_KEYS:
         write_json(folder / f"{stage}.json", stamp_of(project, scripts, stage))
 

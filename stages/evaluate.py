@@ -1,4 +1,4 @@
-"""Measure the held-out loss before and after training, and sample."""
+"""Measure the validation loss before and after training, and sample."""
 
 from pipeline_lib.evaluation.evaluate import evaluate
 from pipeline_lib.fileio import read_json

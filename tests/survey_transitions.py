@@ -17,7 +17,7 @@ import cv2
 import numpy as np
 
 from pipeline_lib.config.schema import Curate
-from pipeline_lib.dataset.measure import measure
+from pipeline_lib.dataset.frame_analysis import measure
 from tests.support.editing import faded, joined
 from tests.support.footage import write_video
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline_lib.cadence import even_period, frames_taken, on_show, takes_those_on_show
+from pipeline_lib.window import even_period, frames_taken, on_show, takes_those_on_show
 
 RATES = st.sampled_from([8, 10, 12, 15, 24000 / 1001, 24, 25, 30000 / 1001, 30, 48, 50, 60000 / 1001, 60, 120])
 BUCKET_RATES = st.sampled_from([8, 12, 15, 16, 24, 25, 30])

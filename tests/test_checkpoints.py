@@ -16,18 +16,18 @@ from hypothesis import strategies as st
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.testing import assert_close
 
+from pipeline_lib.checkpoint.dcp import ShardReader, write_shards
+from pipeline_lib.checkpoint.folders import Checkpoint
+from pipeline_lib.checkpoint.reader import SavedState
+from pipeline_lib.checkpoint.shard import FlatShard
+from pipeline_lib.checkpoint.weights import write_weights
 from pipeline_lib.errors import ReelmillError, explain_os_error
 from pipeline_lib.fileio import read_json
-from pipeline_lib.hashing import file_sha256
-from pipeline_lib.parallel.pieces import Piece
-from pipeline_lib.store.checkpoints import Checkpoint
 from pipeline_lib.store.pack import read_index
 from pipeline_lib.tables import usable_rows
-from pipeline_lib.training import saver
+from pipeline_lib.training import checkpointer
 from pipeline_lib.training.run import train
-from pipeline_lib.training.saved import Saved
-from pipeline_lib.training.shards import ShardReader, write_shards
-from pipeline_lib.training.weights import write_weights
+from pipeline_lib.utils.hashing import file_sha256
 from tests.support.damage import room_for
 from tests.support.projects import wait_for
 from tests.support.training import LORA, METHODS, assert_same_run, log_of, on, weights_of
@@ -134,7 +134,7 @@ def test_training_goes_on_while_a_checkpoint_of_the_step_before_is_written(bench
         return write_shards(*arguments)
 
     expected = bench.train({"train.steps": 3})
-    monkeypatch.setattr(saver, "write_shards", slow_write)
+    monkeypatch.setattr(checkpointer, "write_shards", slow_write)
     bench.train({"runtime.checkpoint_every": 3})
     assert_same_run(expected, bench.train({"train.steps": 3}, fresh=False))
 
@@ -196,7 +196,7 @@ def test_a_second_start_of_a_run_waits_for_the_first_while_another_run_goes_ahea
             assert released.wait(100)
         return write_shards(*arguments)
 
-    monkeypatch.setattr(saver, "write_shards", held_write)
+    monkeypatch.setattr(checkpointer, "write_shards", held_write)
     folders = [bench.folder() for _ in range(2)]
     starts = [(bench.project({}), bench.latents, bench.identity, folder) for folder in folders]
     with ThreadPoolExecutor() as pool:
@@ -215,10 +215,10 @@ def test_a_second_start_of_a_run_waits_for_the_first_while_another_run_goes_ahea
 @given(st.integers(1, 40), st.lists(st.integers(0, 40), max_size=4))
 def test_what_was_saved_can_be_read_in_any_runs(tmp_path_factory, size, cuts):
     folder, values, found = tmp_path_factory.mktemp("shards"), torch.arange(float(size)), torch.zeros(size)
-    write_shards({"raw/a": Piece.whole(values)}, folder, None)
+    write_shards({"raw/a": FlatShard.whole(values)}, folder, None)
     saved = ShardReader(folder).part("raw/", {"raw/a": (size,)})
     for start, stop in pairwise([0, *sorted(cuts), size]):
-        saved.fill({"a": Piece(found[start:stop], start, (size,))})
+        saved.fill({"a": FlatShard(found[start:stop], start, (size,))})
     assert torch.equal(found, values)
 
 
@@ -236,7 +236,7 @@ def test_a_checkpoint_of_format_1_resumes_and_one_of_a_later_format_is_refused(b
     [folder] = bench.checkpoints()
     new = Checkpoint.read(folder := folder.rename(folder.with_name("new")))
     (old := folder.with_name("step-000000003")).mkdir()
-    for kind, tensors in vars(Saved.open(folder, new)).items():
+    for kind, tensors in vars(SavedState.open(folder, new)).items():
         write_weights(tensors.shapes, tensors.fill, old / kind)
     shutil.copy(folder / "log.csv", old)
     meta = {key: new.meta[key] for key in ("step", "final", "position", "code")} | {"loss_scale": {}}

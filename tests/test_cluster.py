@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from pipeline_lib.config.schema import Runtime
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.extraction.extract import extract
-from pipeline_lib.parallel.cluster.placement import place
-from pipeline_lib.parallel.team import claim_team
+from pipeline_lib.parallel.cluster.head import place
+from pipeline_lib.parallel.launcher import claim_workers
 from pipeline_lib.project import Project
 from pipeline_lib.store import Store
 from pipeline_lib.training.run import train
@@ -110,7 +110,7 @@ def test_a_job_that_fails_is_not_requeued(tmp_path):
 )
 def test_when_one_node_fails_all_end_and_its_error_is_the_one_raised(tmp_path, how, kind, message):
     runtime = Runtime(nodes=["localhost", "second-node"])
-    with pytest.raises(kind, match=message), claim_team(runtime, Store(tmp_path), most=2) as team:
+    with pytest.raises(kind, match=message), claim_workers(runtime, Store(tmp_path), most=2) as team:
         team.run(fail_on_the_second_rank, [how] * 2)
     assert not running_from(tmp_path)
 
@@ -118,7 +118,7 @@ def test_when_one_node_fails_all_end_and_its_error_is_the_one_raised(tmp_path, h
 def test_a_node_that_cannot_be_reached_is_named(tmp_path):
     runtime = Runtime(nodes=["localhost", "no-such-node"])
     message = r"no-such-node \(runtime.nodes\) could not start"
-    with pytest.raises(ReelmillError, match=message), claim_team(runtime, Store(tmp_path), most=2):
+    with pytest.raises(ReelmillError, match=message), claim_workers(runtime, Store(tmp_path), most=2):
         pass
     assert not running_from(tmp_path)
 

@@ -14,22 +14,22 @@ from pipeline_lib.conditioning import MaskGenerator
 from pipeline_lib.conditioning.captions import has_trigger, training_captions
 from pipeline_lib.conditioning.degradations import Degradation
 from pipeline_lib.conditioning.encode import degrade
-from pipeline_lib.conditioning.given import Given
+from pipeline_lib.conditioning.visual import VisualConditioning
 from pipeline_lib.config.schema import Data, Degradations, Masks
 from pipeline_lib.extraction.extract import extract
-from pipeline_lib.extraction.given import GivenReader
-from pipeline_lib.extraction.items import read_tensor
 from pipeline_lib.extraction.jobs import extras_of
+from pipeline_lib.extraction.reader import ConditioningReader
 from pipeline_lib.fileio import read_json
-from pipeline_lib.generate.order import Footage
-from pipeline_lib.generate.run import condition
+from pipeline_lib.inference.generate import condition
+from pipeline_lib.inference.request import Footage
+from pipeline_lib.models.latents import normalise, sample_posterior
 from pipeline_lib.models.protocols import CPU
 from pipeline_lib.models.registry import open_family
-from pipeline_lib.models.tensors import draw_latents, normalise
 from pipeline_lib.randomness import Draws
+from pipeline_lib.store.tensors import read_tensor
 from pipeline_lib.tables import usable_rows
-from pipeline_lib.training.batches import BatchReader, Pick
-from pipeline_lib.training.lineage import Lineage
+from pipeline_lib.training.data import BatchReader, SampleRef
+from pipeline_lib.training.run_key import RunKey
 from tests.support.footage import add_clip
 from tests.support.projects import load_project, planned_samples
 from tests.support.training import EVERY_MASK, assert_same_run
@@ -41,15 +41,15 @@ NEVER = dict.fromkeys(ALWAYS, 0)
 def batch_of(bench, mask, settings=None, epoch=0, frames=17):
     project = bench.project(settings or {})
     number = int(np.flatnonzero(bench.latents.frames == frames)[0])
-    given = GivenReader(project, bench.identity, MaskGenerator({mask: 1}))
+    given = ConditioningReader(project, bench.identity, MaskGenerator({mask: 1}))
     reader = BatchReader(bench.latents, project.store, project.model.spec, given)
-    batch = reader.read([Pick(number, Draws(0, epoch, 0), 0.5, reader.text_key(number))])
+    batch = reader.read([SampleRef(number, Draws(0, epoch, 0), 0.5, reader.text_key(number))])
     return batch, next(bench.latents.iloc[[number]].itertuples())
 
 
 def encoded(project, frames):
-    moments = open_family(project.model).codec(CPU, torch.float32).encode(torch.from_numpy(frames)[None])
-    return normalise(draw_latents(moments), project.model.spec)
+    moments = open_family(project.model).vae(CPU, torch.float32).encode(torch.from_numpy(frames)[None])
+    return normalise(sample_posterior(moments), project.model.spec)
 
 
 def test_params_list_every_mask_that_the_generator_knows():
@@ -63,7 +63,7 @@ def test_training_gives_what_generate_makes_of_the_users_pictures(benches, name,
     bench = benches(name, EVERY_MASK)
     project, (batch, row) = bench.project({}), batch_of(bench, mask)
     spec, frames = project.model.spec, bench.frames(row)
-    run = spec.grid.frames_within((spec.latent_frames(17) // 2 - 1) * spec.frame_stride + 1)
+    run = spec.grid.frames_within((spec.latent_frames(17) // 2 - 1) * spec.temporal_compression + 1)
     head = frames[: run if mask == "v2v_head" else int("head" in mask or bool(spec.image))]
     footage = Footage(frames.shape[:3], frames[:0], head, frames[-1:] if "tail" in mask else frames[:0])
     theirs = condition(footage, open_family(project.model), spec, CPU, Draws(0, 0, 0))
@@ -109,24 +109,26 @@ def test_an_image_mask_gives_that_frame_encoded_alone_and_not_the_videos_latent(
 @pytest.mark.parametrize("name", ["wan2.1", "cog-1.5"])
 def test_given_frames_are_clean_and_carry_no_loss(benches, name):
     bench = benches(name, EVERY_MASK)
-    (batch, _), objective = batch_of(bench, "v2v_head"), open_family(bench.project({}).model).objective
+    (batch, _), noise_schedule = batch_of(bench, "v2v_head"), open_family(bench.project({}).model).noise_schedule
     half = 2  # Of CogVideoX 1.5, the first frame and its lead-in.
-    latents, timestep, _ = batch.inputs(objective, CPU)
+    latents, timestep, _ = batch.inputs(noise_schedule, CPU)
     assert_close(latents[:, :, :half], batch.given.latents[:, :, :half], atol=0, rtol=0)
-    assert_close(latents[:, :, half:], objective.noisy(batch.clean, batch.noise, batch.sigma)[:, :, half:])
+    assert_close(latents[:, :, half:], noise_schedule.noisy(batch.clean, batch.noise, batch.sigma)[:, :, half:])
     assert timestep.tolist() == ([[0, 0, 500, 500, 500]] if name == "wan2.1" else [500])
 
-    prediction = objective.target(batch.clean, batch.noise, batch.sigma)
+    prediction = noise_schedule.target(batch.clean, batch.noise, batch.sigma)
     prediction[:, :, :half] = torch.inf
     prediction[:, :, -1] += 3
-    assert batch.losses(lambda *_: prediction, objective, CPU).item() == pytest.approx(
+    assert batch.losses(lambda *_: prediction, noise_schedule, CPU).item() == pytest.approx(
         9 / (3 if name == "wan2.1" else 4)
     )
 
 
 def test_a_batch_may_mix_samples_with_and_without_given_frames():
-    one = Given(torch.tensor([[True, False]]), torch.ones(1, 1, 2, 1, 1), timed=True)
-    latents, timestep, _ = Given.join([Given(timed=True), one]).inputs(torch.zeros(2, 1, 2, 1, 1), torch.ones(2), None)
+    one = VisualConditioning(torch.tensor([[True, False]]), torch.ones(1, 1, 2, 1, 1), timed=True)
+    latents, timestep, _ = VisualConditioning.join([VisualConditioning(timed=True), one]).inputs(
+        torch.zeros(2, 1, 2, 1, 1), torch.ones(2), None
+    )
     assert (latents.flatten().tolist(), timestep.tolist()) == ([0, 0, 1, 0], [[1, 1], [0, 1]])
 
 
@@ -202,7 +204,7 @@ def test_training_reads_no_vae_and_a_lost_extra_is_encoded_again(benches, tmp_pa
     settings = {"train.steps": 8, "runtime.evaluate_every": 4}
     with monkeypatch.context() as patched:
         for loader in ("codec", "image_encoder", "text_encoder"):
-            patched.delattr(f"pipeline_lib.models.wan.family.WanFamily.{loader}")
+            patched.delattr(f"pipeline_lib.models.wan.model.WanFamily.{loader}")
         expected = bench.train(settings)
 
     shelf = bench.project({}).store.latents
@@ -217,7 +219,7 @@ def test_training_reads_no_vae_and_a_lost_extra_is_encoded_again(benches, tmp_pa
 
 def test_masks_and_degradations_count_in_a_runs_key_only_where_they_act(bench):
     def key(settings):
-        return Lineage.of(bench.project(settings), usable_rows(bench.latents, "train"), bench.identity).key
+        return RunKey.of(bench.project(settings), usable_rows(bench.latents, "train"), bench.identity).key
 
     assert key({}) == key({"train.masks": {"identity": 0.3, "none": 1}}) == key(ALWAYS)
     assert key({"train.masks.i2v": 0.5}) == key({"train.masks.image_head": 0.5} | ALWAYS)

@@ -148,7 +148,7 @@ def test_prodigy_draws_a_warning_at_a_low_rate_and_none_at_its_own(tmp_path, tin
 
 
 def test_a_missing_package_gives_the_line_that_installs_it(tmp_path, monkeypatch):
-    monkeypatch.setattr("pipeline_lib.config.packages.find_spec", lambda name: None)
+    monkeypatch.setattr("pipeline_lib.config.checks.find_spec", lambda name: None)
     found = problems(tmp_path, {"runtime.plugin": "zero2", "train.optimizer.name": "adam8bit"})
     assert "pip install" in found["train.optimizer.name"]
     arguments = found["runtime.plugin"].partition("python -m pip install --no-deps ")[2].replace('"', "'")

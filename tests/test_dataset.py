@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 from pipeline_lib.dataset import demo
 from pipeline_lib.dataset.curate import curate
-from pipeline_lib.dataset.examine import examine_all
+from pipeline_lib.dataset.probe import examine_all
 from pipeline_lib.dataset.scan import scan
 from pipeline_lib.dataset.split import held_out
-from pipeline_lib.dataset.text import Decoder, clean_caption
+from pipeline_lib.dataset.text_encoding import Decoder, clean_caption
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.store import Store
 from pipeline_lib.tables import FILES, read_table, write_table

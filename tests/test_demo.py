@@ -13,9 +13,9 @@ import pytest
 
 from pipeline_lib.dataset import demo
 from pipeline_lib.evaluation.demo_scores import continues_image
-from pipeline_lib.hashing import file_sha256
+from pipeline_lib.inference.prompts import ConditioningClip, VideoRequest
 from pipeline_lib.media.write import write_mp4
-from pipeline_lib.samples.requests import Clip, Request
+from pipeline_lib.utils.hashing import file_sha256
 from pipeline_lib.window import Window
 from tests.support.projects import REPOSITORY, Workspace
 
@@ -78,9 +78,9 @@ def test_the_footage_has_the_same_bytes_whatever_was_in_memory(tmp_path):
 def test_a_continuation_is_judged_by_its_place_and_colour_against_the_real_clip(tmp_path):
     real = demo.draw("red", "circle", "left", (64, 64), np.random.default_rng(0))
     write_mp4(tmp_path / "real.mp4", real, 8)
-    clip = Clip("demo", "real.mp4", Window("seconds", 0, 1 / 8, 9, 64, 64), "", "", 1, held_out=True)
+    clip = ConditioningClip("demo", "real.mp4", Window("seconds", 0, 1 / 8, 9, 64, 64), "", "", 1, held_out=True)
     requests = []
     for number, later in enumerate([real, real[..., ::-1], real[::-1], real[[0] * 9], 0 * real]):
-        requests.append(Request.on(clip, "", 0, str(number), "image_head"))
+        requests.append(VideoRequest.on(clip, "", 0, str(number), "image_head"))
         write_mp4(tmp_path / requests[-1].files["mp4"], np.concatenate([real[:1], later[1:]]), 8)
     assert continues_image(requests, tmp_path, tmp_path) == {"clips": 5, "place": 0.4, "colour": 0.6}

@@ -122,7 +122,7 @@ def test_the_documented_experiments_encode_nothing_compare_and_survive_pruning(w
     assert "val_loss" in workspace.run("bash", "-c", show)
     drawn = json.loads(workspace.run("bash", "-c", f"{plots} --json -o dvc_plots"))
     assert not drawn.get("errors")
-    for plot in ("Training loss", "Held-out loss"):
+    for plot in ("Training loss", "Validation loss"):
         assert len({row["rev"] for row in drawn["data"][plot][0]["content"]["data"]["values"]}) >= 3
     assert len(drawn["data"]["outputs/eval/samples.gif"]) >= 3
     assert "data/raw/short" not in workspace.run("git", "log", "--all", "--name-only")

@@ -89,7 +89,7 @@ def test_every_file_is_used_or_listed_and_users_text_stays_text(trained):
 
 def test_the_report_works_in_a_browser_with_no_other_file(trained, tmp_path):
     with opened(Path(shutil.copy(trained.root / "outputs/report.html", tmp_path))) as (page, surprises):
-        assert page.locator("h1 ~ .verdict strong").inner_text().startswith("Held-out loss fell")
+        assert page.locator("h1 ~ .verdict strong").inner_text().startswith("Validation loss fell")
         assert "It was best at" in page.locator(".verdict").inner_text()
         sections = ["samples", "course", "loss", "footage", "buckets", "reconstructions", "hardest", "speed"]
         assert [each.get_attribute("id") for each in page.locator("h2").all()] == sections

@@ -9,14 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
-from pipeline_lib.dataset.examine import Scanned
+from pipeline_lib.dataset.probe import Scanned
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.extraction.extract import extract
-from pipeline_lib.extraction.jobs import ClipJob, Share, divide
+from pipeline_lib.extraction.jobs import ClipJob, ExtractionWork, divide
 from pipeline_lib.models.identity import identify
-from pipeline_lib.prefetch import prefetch
 from pipeline_lib.store import Store
 from pipeline_lib.store.pack import read_index
+from pipeline_lib.utils.prefetch import prefetch
 from pipeline_lib.window import Window
 from tests.support.footage import add_clip, add_mixed_footage, damage_middle
 from tests.support.projects import load_project, planned_samples
@@ -108,7 +108,7 @@ def test_work_is_divided_whole_and_balanced_by_cost(lengths, processes):
         ClipJob(str(n), Scanned(Path(), "", None), Window("seconds", 0, 1, frames, 1, 1))
         for n, frames in enumerate(lengths)
     ]
-    shares = divide(Share(clips, {clip.key: "text" for clip in clips}), processes)
+    shares = divide(ExtractionWork(clips, {clip.key: "text" for clip in clips}), processes)
     assert sorted(clip.key for share in shares for clip in share.clips) == sorted(clip.key for clip in clips)
     assert sorted(key for share in shares for key in share.texts) == sorted(clip.key for clip in clips)
     loads = [sum(clip.pixels for clip in share.clips) for share in shares]

@@ -9,16 +9,16 @@ from PIL import Image
 from torch.testing import assert_close
 
 from pipeline_lib.conditioning import MaskGenerator
-from pipeline_lib.conditioning.given import Given
+from pipeline_lib.conditioning.visual import VisualConditioning
 from pipeline_lib.export import probe_inputs
-from pipeline_lib.extraction.given import GivenReader
+from pipeline_lib.extraction.reader import ConditioningReader
 from pipeline_lib.fileio import read_json
-from pipeline_lib.models.foreign_lora import read_adapters
+from pipeline_lib.inference.denoise import Conditions, Denoising, draws_for
+from pipeline_lib.models.lora.formats import read_adapters
 from pipeline_lib.models.protocols import CPU
 from pipeline_lib.models.registry import open_family
 from pipeline_lib.randomness import Draws, Purpose
-from pipeline_lib.samples.generation import Conditions, Denoising, draws_for
-from pipeline_lib.training.batches import BatchReader, Pick
+from pipeline_lib.training.data import BatchReader, SampleRef
 from tests.support.stock import Stock, fed_to
 from tests.support.training import LORA
 from tests.support.variants import PRETRAINED
@@ -41,7 +41,7 @@ def test_the_transformer_is_fed_what_the_stock_pipeline_feeds_it(benches, name):
     denoiser = family.denoiser(CPU, torch.float32, project.params.train.lora, seed=0)
     shapes = set()
     for mask in project.masks.probabilities:
-        given = GivenReader(project, bench.identity, MaskGenerator({mask: 1}))
+        given = ConditioningReader(project, bench.identity, MaskGenerator({mask: 1}))
         reader = BatchReader(bench.latents, project.store, spec, given)
         stock = Stock(project, with_image=bool(spec.image) or mask == "image_head")
         for number, row in enumerate(bench.latents.itertuples()):
@@ -49,10 +49,10 @@ def test_the_transformer_is_fed_what_the_stock_pipeline_feeds_it(benches, name):
                 continue
             shapes.add((row.frames, row.height, row.width))
             draws, frames = Draws(0, 0, number), bench.frames(row)
-            batch = reader.read([Pick(number, draws, 0.9, reader.text_key(number))])
+            batch = reader.read([SampleRef(number, draws, 0.9, reader.text_key(number))])
             with fed_to(denoiser.transformer) as ours:
-                batch.losses(denoiser.module, family.objective, CPU)
-            noisy = family.objective.noisy(batch.clean, batch.noise, batch.sigma)
+                batch.losses(denoiser.module, family.noise_schedule, CPU)
+            noisy = family.noise_schedule.noisy(batch.clean, batch.noise, batch.sigma)
             theirs, decoded = stock.one_step(row.captions[0], frames, noisy, ending_at=batch.clean)
 
             own, their = ours[0].pop("timestep"), theirs.pop("timestep")
@@ -119,24 +119,24 @@ def test_given_the_training_target_the_stock_scheduler_recovers_the_clean_latent
     project = bench_of(benches, name).project({})
     family, scheduler = open_family(project.model), Stock(project, with_image=False).pipeline.scheduler
     clean, noise = torch.randn(2, 1, 4, 2, 4, 4, generator=torch.Generator().manual_seed(0))
-    objective, visited = family.objective, []
+    noise_schedule, visited = family.noise_schedule, []
 
     def oracle(latents, timestep, text):
         """The target of the noise that would have made these latents."""
         flows = name.startswith("wan")
         sigma = sampler.sigmas[len(visited) :][:1] if flows else (timestep + 0.5) / 1000
-        assert abs(objective.timestep(sigma) - timestep) <= flows
+        assert abs(noise_schedule.timestep(sigma) - timestep) <= flows
         zero, one = torch.zeros_like(clean), torch.ones_like(clean)
-        implied = (latents - objective.noisy(clean, zero, sigma)) / objective.noisy(zero, one, sigma)
+        implied = (latents - noise_schedule.noisy(clean, zero, sigma)) / noise_schedule.noisy(zero, one, sigma)
         visited.append(implied)
         if not flows:
-            assert_close(objective.noisy(clean, implied, sigma), scheduler.add_noise(clean, implied, timestep))
-            assert_close(objective.target(clean, implied, sigma), scheduler.get_velocity(clean, implied, timestep))
-        return objective.target(clean, implied, sigma)
+            assert_close(noise_schedule.noisy(clean, implied, sigma), scheduler.add_noise(clean, implied, timestep))
+            assert_close(noise_schedule.target(clean, implied, sigma), scheduler.get_velocity(clean, implied, timestep))
+        return noise_schedule.target(clean, implied, sigma)
 
     sampler = family.scheduler()
     denoising = Denoising(sampler, noise, 5, [torch.Generator().manual_seed(0)])
-    denoising.run(oracle, Conditions(noise, noise, Given(), guidance=1), down_to=0)
+    denoising.run(oracle, Conditions(noise, noise, VisualConditioning(), guidance=1), down_to=0)
     assert len(visited) == 5
     assert_close(denoising.latents, clean, atol=1e-4, rtol=0)
     if not isinstance(scheduler, diffusers.CogVideoXDPMScheduler):  # which adds noise of its own
@@ -158,5 +158,5 @@ def test_a_text_length_is_the_stock_pipelines_max_sequence_length(benches):
         project = bench.project({})
         reader, stock = BatchReader(bench.latents, project.store, project.model.spec), Stock(project, False).pipeline
         for number, row in enumerate(bench.latents.itertuples()):
-            text = reader.read([Pick(number, draws_for("", 0), 0.5, reader.text_key(number))]).text.padded()
+            text = reader.read([SampleRef(number, draws_for("", 0), 0.5, reader.text_key(number))]).text.padded()
             assert_close(text, stock.encode_prompt(row.captions[0], max_sequence_length=12)[0], atol=1e-5, rtol=0)

@@ -56,8 +56,8 @@ def test_compiled_blocks_give_the_same_gradients_with_one_graph_for_all_shapes(b
     for batch in batches.values():
         gradients = []
         for compiled in (True, False):
-            denoiser.tune(compiled=compiled, checkpointed=True)
-            loss = batch.losses(denoiser.module, family.objective, CPU).sum()
+            denoiser.optimize(compiled=compiled, checkpointed=True)
+            loss = batch.losses(denoiser.module, family.noise_schedule, CPU).sum()
             gradients.append(torch.autograd.grad(loss, list(denoiser.trainable().values())))
         assert_close(*gradients, atol=1e-6, rtol=1e-3)
     assert traced() == 1

@@ -10,7 +10,7 @@ from pipeline_lib.cli.main import main
 from pipeline_lib.extraction.extract import extract
 from pipeline_lib.fileio import read_json
 from pipeline_lib.forecast.summary import announce_forecast
-from pipeline_lib.forecast.tokens import token_counts
+from pipeline_lib.forecast.workload import token_counts
 from pipeline_lib.models.protocols import CPU
 from pipeline_lib.models.registry import open_family
 from tests.support.projects import load_project, planned_samples

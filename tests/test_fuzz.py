@@ -11,14 +11,14 @@ from contextlib import suppress
 import pandas as pd
 import pytest
 
-from pipeline_lib.archives import source_sha256
 from pipeline_lib.config.schema import Columns
-from pipeline_lib.dataset.entries import list_entries
+from pipeline_lib.dataset.captions import list_entries
 from pipeline_lib.errors import ReelmillError
-from pipeline_lib.hashing import digest
 from pipeline_lib.project import Project
 from pipeline_lib.store import Store
-from pipeline_lib.store.shelf import LostItem
+from pipeline_lib.store.pack_store import CacheMiss
+from pipeline_lib.utils.archives import source_sha256
+from pipeline_lib.utils.hashing import digest
 from tests.support.projects import REPOSITORY
 from tests.test_manifests import CAPTIONS, FORMS, records
 
@@ -98,7 +98,7 @@ def test_packs(has_its_checksum, tmp_path):
         pack.write_bytes(content)
         shelf = Store(tmp_path).latents
         for key, payload in items.items():
-            with suppress(LostItem, ReelmillError):
+            with suppress(CacheMiss, ReelmillError):
                 if shelf.lookup([key])[0][0]:
                     assert shelf.read(key) in (items.values() if has_its_checksum else [payload])
                     found += 1

@@ -11,14 +11,14 @@ from PIL import Image
 from torch.testing import assert_close
 
 from pipeline_lib.cli.main import main
-from pipeline_lib.extraction.items import read_tensor
 from pipeline_lib.fileio import read_json
 from pipeline_lib.media import probe
 from pipeline_lib.media.read import read_all
+from pipeline_lib.models.latents import normalise, sample_posterior
 from pipeline_lib.models.protocols import CPU
 from pipeline_lib.models.registry import open_family
-from pipeline_lib.models.tensors import draw_latents, normalise
 from pipeline_lib.preview import psnr_db
+from pipeline_lib.store.tensors import read_tensor
 from tests.support.footage import clock_frames, frame_numbers, write_video
 from tests.support.stock import Stock
 from tests.support.training import LORA, Bench
@@ -77,7 +77,7 @@ def test_a_scratch_export_needs_nothing_else(zoo, name, tmp_path):
 def test_scratch_stores_what_the_stock_vae_and_text_model_give(benches, name):
     bench = benches(name)
     project = bench.project({})
-    folders = {role: part.folder for role, part in project.model.parts.items()}
+    folders = {role: part.folder for role, part in project.model.components.items()}
     vae = diffusers.AutoModel.from_pretrained(str(folders["vae"]))
     tokenizer = transformers.AutoTokenizer.from_pretrained(folders["tokenizer"])
     whole = transformers.AutoModel.from_pretrained(folders["text_encoder"])
@@ -93,7 +93,7 @@ def test_scratch_stores_what_the_stock_vae_and_text_model_give(benches, name):
             mean, std = (torch.tensor(vae.config[key]).view(-1, 1, 1, 1) for key in ("latents_mean", "latents_std"))
             expected = (vae.encode(video).latent_dist.mean - mean) / std
         moments = read_tensor(project.store.latents, row.latent_key)[None]
-        assert_close(normalise(draw_latents(moments), project.model.spec), expected, atol=1e-4, rtol=0)
+        assert_close(normalise(sample_posterior(moments), project.model.spec), expected, atol=1e-4, rtol=0)
 
     length, encoder = project.model.spec.text_length, open_family(project.model).text_encoder(CPU, torch.float32)
     for caption in ("a cat", "too long " * 99):
@@ -203,7 +203,7 @@ def test_an_image_to_video_model_asks_for_an_image_and_a_moved_base_is_named_aga
 @pytest.mark.parametrize("name", ["wan2.1", "cog-2b"])
 def test_a_video_that_does_not_fit_the_gpu_is_decoded_in_tiles(benches, name, capsys):
     project = benches(name).project({})
-    codec = open_family(project.model).codec(CPU, torch.float32)
+    codec = open_family(project.model).vae(CPU, torch.float32)
 
     def fail_unless_tiled(*_):
         if not codec._vae.use_tiling:

@@ -10,10 +10,9 @@ import pytest
 import torch
 
 from pipeline_lib.cli.main import main
-from pipeline_lib.environment import use_expandable_segments
 from pipeline_lib.errors import ReelmillError
-from pipeline_lib.parallel.devices import OutOfGpuMemory, claim_devices, explaining_memory
-from pipeline_lib.parallel.gpus import check_kernels
+from pipeline_lib.parallel.devices import OutOfGpuMemory, check_kernels, claim_devices, explaining_memory
+from pipeline_lib.utils.environment import use_expandable_segments
 
 CUDA_13_KERNELS = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"]
 

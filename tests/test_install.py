@@ -12,9 +12,9 @@ from pipeline_lib.cli.main import main
 from pipeline_lib.cli.presets import PRESETS
 from pipeline_lib.cli.template import project_files
 from pipeline_lib.config import load_params
-from pipeline_lib.config.inheritance import flattened
-from pipeline_lib.memory.activations import Pass
-from pipeline_lib.memory.run import plan_memory
+from pipeline_lib.config.load import flattened
+from pipeline_lib.memory.estimate import BatchShape
+from pipeline_lib.memory.plan import plan_memory
 from pipeline_lib.project import Project
 from tests.support.projects import REPOSITORY, git
 from tests.support.published import save_configs
@@ -37,11 +37,11 @@ def test_a_preset_is_right_for_its_model_keeps_the_comments_and_fits_its_card(na
     gib, processes = (79, 16) if name == "multi-node" else (23, 1)
     plan = plan_memory(params, spec, 2, "cuda", gib * 2**30, processes, flops=1e20)
     shapes = [
-        Pass(row.batch_size, row.frames, *size)
+        BatchShape(row.batch_size, row.frames, *size)
         for row in params.buckets.table
         for size in spec.grid.sizes(row.resolution, params.buckets.aspect_ratios)
     ]
-    swapped = plan.residence(shapes).swapped
+    swapped = plan.placement(shapes).swapped
     for shape in shapes:
         assert plan.footprint.in_training(shape, kept := plan.kept(shape, swapped), swapped) <= plan.room
         assert plan.footprint.on_host(shape, kept, swapped) < 26e9

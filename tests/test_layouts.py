@@ -9,12 +9,12 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from pipeline_lib import limits
 from pipeline_lib.config.schema import Columns, Data
 from pipeline_lib.dataset.scan import scan_sources
 from pipeline_lib.extraction.extract import extract
 from pipeline_lib.media.read import read_all, read_window
 from pipeline_lib.store import Store
+from pipeline_lib.utils import input_limits
 from pipeline_lib.window import Window
 from tests.support.footage import clock_frames, frame_numbers, write_video
 from tests.support.projects import load_project, planned_samples
@@ -216,7 +216,7 @@ def test_a_parquet_file_may_mix_bytes_paths_and_damage(raw, tmp_path, monkeypatc
         ["a.parquet/video/000003-gone.mp4", 0, "its row holds no bytes"],
         ["beside.mp4", 7, ""],
     ]
-    monkeypatch.setattr(limits, "ROW_GROUP_BYTES", 100)
+    monkeypatch.setattr(input_limits, "ROW_GROUP_BYTES", 100)
     with pytest.raises(OSError, match="row_group_size"):
         read_all(raw / "a.parquet/video/000001")
 

@@ -11,7 +11,7 @@ from pipeline_lib.errors import ReelmillError
 from pipeline_lib.extraction.extract import extract
 from pipeline_lib.models.identity import identify
 from pipeline_lib.tables import usable_rows
-from pipeline_lib.training.lineage import Lineage
+from pipeline_lib.training.run_key import RunKey
 from tests.support.projects import planned_samples
 from tests.support.tiny_wan import tiny_transformer
 from tests.support.training import LORA, METHODS, assert_same_run, on, weights_of
@@ -23,7 +23,7 @@ def test_the_runs_key_follows_what_shapes_training_and_nothing_else(bench):
     rows = usable_rows(bench.latents, "train")
 
     def key(settings, rows=rows):
-        return Lineage.of(bench.project(settings), rows, bench.identity).key
+        return RunKey.of(bench.project(settings), rows, bench.identity).key
 
     same = [{"train.steps": 99}, on("zero2-seq", 4, 2), {"evaluate.steps": 9}, {"train.lora.rank": 2}]
     same += [{"train.optimizer.prodigy.d_coef": 2}, {"train.timesteps.shift": 3}]  # 3 is this checkpoint's own.

@@ -182,7 +182,7 @@ def test_the_advice_for_a_truncated_file_in_the_hubs_cache_mends_it(tiny_wan, tm
         model = load_project(tmp_path, {"model.name": "org/wan"}).model
         model.download()
         family = open_family(model)
-        family.codec(CPU, torch.float32)
+        family.vae(CPU, torch.float32)
         family.text_encoder(CPU, torch.float32)
         family.denoiser(CPU, torch.float32, None, seed=0)
 

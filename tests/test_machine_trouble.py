@@ -14,22 +14,23 @@ import pytest
 from dvc.lock import LockError
 from dvc.repo import Repo
 
-from pipeline_lib import isolation
 from pipeline_lib.cli.main import main
-from pipeline_lib.dataset import examine, measure, measurer, probes
+from pipeline_lib.dataset import frame_analysis, measurer, probe_cache
+from pipeline_lib.dataset import probe as examine
 from pipeline_lib.dataset.scan import scan_sources
 from pipeline_lib.errors import ReelmillError, explain_os_error
 from pipeline_lib.extraction import decode
 from pipeline_lib.fileio import write_text
-from pipeline_lib.hashing import digest
+from pipeline_lib.maintenance import doctor
 from pipeline_lib.media import probe
-from pipeline_lib.parallel.leases import lease
+from pipeline_lib.parallel.devices import lease
 from pipeline_lib.project import Project
 from pipeline_lib.store import Store
 from pipeline_lib.store.file_cache import FileCache
-from pipeline_lib.training.loggers import WeightsAndBiases
 from pipeline_lib.training.summary import _last_rows
-from pipeline_lib.upkeep import doctor
+from pipeline_lib.training.trackers import WeightsAndBiases
+from pipeline_lib.utils import process_pool
+from pipeline_lib.utils.hashing import digest
 from tests.support import decoders
 from tests.support.damage import flipped, room_for
 from tests.support.footage import add_clip
@@ -57,7 +58,7 @@ def test_only_a_crash_is_remembered_and_the_rest_is_tried_again(stage, tmp_path,
     footage(workspace.root, ("good", *TROUBLED))
     module, work, stand_in, limit, table = {
         "scan": (examine, "_examine", decoders.troubled_examine, (examine, "probing_seconds"), "files"),
-        "curate": (measure, "measure_scanned", decoders.troubled_measure, (measurer, "_seconds"), "clips"),
+        "curate": (frame_analysis, "measure_scanned", decoders.troubled_measure, (measurer, "_seconds"), "clips"),
         "extract": (decode, "_decode", decoders.troubled_decode, (decode, "_seconds"), "latents"),
     }[stage]
     stages = ["prepare", "scan", "curate", "plan", "extract"]
@@ -105,12 +106,12 @@ def test_no_flipped_bit_in_the_probes_is_believed(tmp_path):
     expected = scanned(project := load_project(tmp_path))
     [cache] = tmp_path.glob("data/store/files/probes-*/*.parquet")
     sound = cache.read_bytes()
-    assert len(probes._read(cache)) == 2
+    assert len(probe_cache._read(cache)) == 2
     for bit in np.random.default_rng(0).integers(8 * len(sound), size=300):
         cache.write_bytes(flipped(sound, bit))
-        assert len(probes._read(cache)) == 0
+        assert len(probe_cache._read(cache)) == 0
     assert scanned(project).equals(expected)
-    assert [len(probes._read(each)) for each in cache.parent.iterdir()] == [2]
+    assert [len(probe_cache._read(each)) for each in cache.parent.iterdir()] == [2]
 
 
 def test_no_flipped_bit_in_the_hashes_of_weights_is_believed(tmp_path):
@@ -176,7 +177,7 @@ def test_without_shared_memory_for_the_decoders_locks_it_says_so(monkeypatch):
 
     monkeypatch.setattr("_multiprocessing.SemLock", refuse)
     with pytest.raises(ReelmillError, match=r"Read-only file system.*/dev/shm"):
-        next(isolation.isolated(abs, [1], abs, workers=1, ahead=1))
+        next(process_pool.isolated(abs, [1], abs, workers=1, ahead=1))
 
 
 def refuse_flock(monkeypatch, code):
@@ -190,7 +191,7 @@ def refuse_flock(monkeypatch, code):
 def test_without_flock_whatever_takes_a_lock_names_the_cure(code, tmp_path, monkeypatch):
     store = load_project(tmp_path).store
     refuse_flock(monkeypatch, code)
-    with pytest.raises(ReelmillError, match=r"without flock.* runtime\.store"), store.uses.locked():
+    with pytest.raises(ReelmillError, match=r"without flock.* runtime\.store"), store.references.locked():
         pass
     with pytest.raises(ReelmillError, match=r"without flock.* TMPDIR"), lease(["a"], 1, 1, tmp_path / "gpus"):
         pass

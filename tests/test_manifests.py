@@ -15,15 +15,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline_lib import limits
 from pipeline_lib.config.schema import Columns, Data
-from pipeline_lib.dataset.entries import list_entries
+from pipeline_lib.dataset.captions import list_entries
 from pipeline_lib.dataset.manifests.columns import Row
 from pipeline_lib.dataset.manifests.formats import read_manifest
 from pipeline_lib.dataset.scan import scan_sources
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.media import read_frames
 from pipeline_lib.store import Store
+from pipeline_lib.utils import input_limits
 from tests.support.footage import clock_frames, frame_numbers, write_video
 
 CAPTIONS = {"videos/a.mp4": ['A "café", at night; slowly'], "videos/b.mp4": ["NA"], "videos/c.mp4": ["007"]}
@@ -203,7 +203,7 @@ def test_a_path_from_another_machine_is_not_taken_for_another_file(folder):
 
 
 def test_past_a_limit_the_refusal_takes_little_memory(folder):
-    (folder / "a.csv").write_text(as_csv([ROWS[0], ("videos/b.mp4", "x" * (limits.CAPTION_BYTES + 1))]))
+    (folder / "a.csv").write_text(as_csv([ROWS[0], ("videos/b.mp4", "x" * (input_limits.CAPTION_BYTES + 1))]))
     assert "shorten it" in listed(folder)[0]["videos/b.mp4"]
     with (folder / "a.csv").open("w") as file:
         file.writelines(["path,text\na.mp4,", *["x" * 2**20] * 200])
@@ -361,7 +361,7 @@ def test_bytes_that_the_named_encoding_lacks_are_refused_and_not_replaced(folder
 
 
 def test_a_long_manifest_whose_first_accent_comes_late_is_read_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr("pipeline_lib.dataset.text._BLOCK_BYTES", 7)
+    monkeypatch.setattr("pipeline_lib.dataset.text_encoding._BLOCK_BYTES", 7)
     for encoding in ("cp1252", "utf-8-sig", "utf-16"):
         (tmp_path / "a.csv").write_text("path,text\n" + "a.mp4,x\n" * 9 + "b.mp4,café", encoding)
         assert list(read_manifest(tmp_path / "a.csv", Columns()))[9:] == [Row("b.mp4", ["café"])]

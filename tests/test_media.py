@@ -171,7 +171,7 @@ def test_a_frame_past_the_limit_is_refused_from_its_header(tmp_path, monkeypatch
         (tmp_path / f"{side}.png").write_bytes(content)
         with pytest.raises(MediaError, match="over 250,000,000 pixels"):
             probe(tmp_path / f"{side}.png")
-    monkeypatch.setattr("pipeline_lib.limits.VIDEO_PIXELS", 3000)
+    monkeypatch.setattr("pipeline_lib.utils.input_limits.VIDEO_PIXELS", 3000)
     with pytest.raises(MediaError, match="64×48, over 3,000 pixels"):
         probe(write_video(tmp_path / "a.mp4", clock_frames(2)))
 

@@ -10,20 +10,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from pipeline_lib.bench.step import made_up_inputs, tuned_denoiser
+from pipeline_lib.bench.step import dummy_inputs, optimized_denoiser
 from pipeline_lib.bench.timing import Setting, held_bytes
 from pipeline_lib.config import Params
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.fileio import read_json
-from pipeline_lib.memory.activations import Activations, Pass
-from pipeline_lib.memory.plan import GIB
-from pipeline_lib.memory.run import plan_memory
-from pipeline_lib.models.fp8 import from_fp8, to_fp8
-from pipeline_lib.models.frugality import Kept, Residence
+from pipeline_lib.memory.estimate import Activations, BatchShape
+from pipeline_lib.memory.plan import GIB, plan_memory
+from pipeline_lib.models.optimizations.fp8 import from_fp8, to_fp8
+from pipeline_lib.models.optimizations.policy import CheckpointPolicy, WeightPlacement
 from pipeline_lib.models.protocols import CPU
-from pipeline_lib.parallel.meter import rise_bytes
+from pipeline_lib.parallel.device_stats import rise_bytes
 from pipeline_lib.parallel.worker import Worker
-from pipeline_lib.training.batches import Batch
+from pipeline_lib.training.data import Batch
 from pipeline_lib.training.model import placed_model
 from tests.support.cases import narrow_case
 from tests.support.tiny_wan import real_spec
@@ -33,34 +32,38 @@ FRUGAL = {"runtime.offload_activations": True, "runtime.swap_blocks": 2}
 FP8 = LORA | {"train.fp8": True}
 
 
-def one_pass(part, shape, kept, residence=None, compiled=False, layers=6):
+def one_pass(part, shape, checkpointing, placement=None, compiled=False, layers=6):
     """The gradients, and the bytes that are held before it and that it takes on top."""
     case = narrow_case(part)
     case = replace(case, config=case.config | {"num_layers": layers})
-    denoiser = tuned_denoiser(case, Setting(CPU, torch.float32, 1), compiled, residence or Residence())
-    denoiser.kept, inputs, found = kept, made_up_inputs(case.spec, shape, CPU)[:3], []
+    denoiser = optimized_denoiser(case, Setting(CPU, torch.float32, 1), compiled, placement or WeightPlacement())
+    denoiser.checkpointing, inputs, found = checkpointing, dummy_inputs(case.spec, shape, CPU)[:3], []
 
     def run():
         found[:] = torch.autograd.grad(denoiser.module(*inputs).square().mean(), list(denoiser.trainable().values()))
 
     run()
     held, rise = held_bytes(denoiser.module), rise_bytes(run, CPU)
-    return found, held, rise, Activations(case.spec, 4, on_gpu=False).in_training(Pass(1, *shape), kept)
+    return found, held, rise, Activations(case.spec, 4, on_gpu=False).in_training(BatchShape(1, *shape), checkpointing)
 
 
 @pytest.mark.parametrize("part", ["step", "step-cogvideox"])
-@pytest.mark.parametrize("kept", [Kept(), Kept(everything=3), Kept(everything=6), Kept(on_host=6)], ids=str)
-def test_a_pass_takes_at_most_what_was_reckoned(part, kept):
-    *_, rise, reckoned = one_pass(part, (13, 256, 256), kept)
+@pytest.mark.parametrize(
+    "kept",
+    [CheckpointPolicy(), CheckpointPolicy(keep_all=3), CheckpointPolicy(keep_all=6), CheckpointPolicy(offloaded=6)],
+    ids=str,
+)
+def test_a_pass_takes_at_most_what_was_reckoned(part, checkpointing):
+    *_, rise, reckoned = one_pass(part, (13, 256, 256), checkpointing)
     assert rise <= reckoned <= 1.35 * rise  # The counts are a GPU's, whose attention takes more room.
 
 
 @pytest.mark.parametrize("part", ["step", "step-cogvideox"])
 def test_offloading_and_swapping_free_the_device_and_change_no_gradient(part):
     shape = 5, 128, 128
-    expected, held, rise, _ = one_pass(part, shape, Kept())
-    offloaded, _, less_rise, _ = one_pass(part, shape, Kept(on_host=6))
-    swapped, less_held, *_ = one_pass(part, shape, Kept(on_host=6), Residence(swapped=6))
+    expected, held, rise, _ = one_pass(part, shape, CheckpointPolicy())
+    offloaded, _, less_rise, _ = one_pass(part, shape, CheckpointPolicy(offloaded=6))
+    swapped, less_held, *_ = one_pass(part, shape, CheckpointPolicy(offloaded=6), WeightPlacement(swapped=6))
     assert_close(offloaded, expected, atol=0, rtol=0)
     assert_close(swapped, expected, atol=0, rtol=0)
     assert less_rise < rise
@@ -69,8 +72,10 @@ def test_offloading_and_swapping_free_the_device_and_change_no_gradient(part):
 
 @pytest.mark.slow
 def test_compiled_blocks_can_be_in_fp8_swapped_and_offloaded(traced, capsys):
-    expected = one_pass("step", (5, 32, 32), Kept(), Residence(fp8=True))[0]
-    found = one_pass("step", (5, 32, 32), Kept(on_host=6), Residence(fp8=True, swapped=5), compiled=True)[0]
+    expected = one_pass("step", (5, 32, 32), CheckpointPolicy(), WeightPlacement(fp8=True))[0]
+    found = one_pass(
+        "step", (5, 32, 32), CheckpointPolicy(offloaded=6), WeightPlacement(fp8=True, swapped=5), compiled=True
+    )[0]
     assert_close(found, expected, atol=1e-7, rtol=1e-3)
     assert (traced(), capsys.readouterr().out) == (1, "")
 
@@ -121,11 +126,15 @@ def plan_of(spec, gib, **train):
 
 def test_each_bucket_keeps_as_much_as_fits():
     plan = plan_of(real_spec(), 24)
-    still, short, long = (plan.kept(Pass(1, frames, 480, 832), 0) for frames in (1, 33, 81))
-    assert 30 == still.everything > short.everything > long.everything
-    for kept, frames in ((short, 33), (long, 81)):
-        more = replace(kept, everything=kept.everything + 1, attention=kept.attention - 1)
-        fitting, too_much = (plan.footprint.in_training(Pass(1, frames, 480, 832), each) for each in (kept, more))
+    still, short, long = (plan.checkpointing(BatchShape(1, frames, 480, 832), 0) for frames in (1, 33, 81))
+    assert 30 == still.keep_all > short.keep_all > long.keep_all
+    for checkpointing, frames in ((short, 33), (long, 81)):
+        more = replace(
+            checkpointing, keep_all=checkpointing.keep_all + 1, keep_attention=checkpointing.keep_attention - 1
+        )
+        fitting, too_much = (
+            plan.footprint.in_training(BatchShape(1, frames, 480, 832), each) for each in (checkpointing, more)
+        )
         assert fitting <= plan.room < too_much
 
 
@@ -136,18 +145,20 @@ def test_a_limit_above_what_is_free_plans_for_what_is_free():
 
 
 def test_the_first_pass_of_ddp_keeps_nothing(bench):
-    with placed_model(bench.project(FP8), bench.identity, Worker(0, 1, CPU), "ddp", lambda: Residence(True)) as plugin:
-        assert plugin.denoiser.kept == Kept()
+    with placed_model(
+        bench.project(FP8), bench.identity, Worker(0, 1, CPU), "ddp", lambda: WeightPlacement(True)
+    ) as plugin:
+        assert plugin.denoiser.checkpointing == CheckpointPolicy()
 
 
 def test_14b_is_planned_into_24_gib_with_swapping_only_for_a_long_clip():
     plan, swapped = plan_of(real_spec(40, 40, 13824), 23, fp8=True), {}
     for frames in (17, 33, 81):
-        shape = Pass(1, frames, 480, 832)
-        swapped[frames] = plan.residence([shape]).swapped
-        kept = plan.kept(shape, swapped[frames])
-        assert plan.footprint.in_training(shape, kept, swapped[frames]) <= plan.room
-        assert plan.footprint.on_host(shape, kept, swapped[frames]) < 24e9
+        shape = BatchShape(1, frames, 480, 832)
+        swapped[frames] = plan.placement([shape]).swapped
+        checkpointing = plan.checkpointing(shape, swapped[frames])
+        assert plan.footprint.in_training(shape, checkpointing, swapped[frames]) <= plan.room
+        assert plan.footprint.on_host(shape, checkpointing, swapped[frames]) < 24e9
     assert 0 == swapped[17] <= swapped[33] < swapped[81]
 
 

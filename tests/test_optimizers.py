@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from pipeline_lib.config.schema import Optimizer
-from pipeline_lib.parallel.pieces import Piece
-from pipeline_lib.training.optimizers import make_rule
+from pipeline_lib.checkpoint.shard import FlatShard
+from pipeline_lib.config.schema import OptimizerConfig
+from pipeline_lib.training.optimizers import make_optimizer
 from tests.support.training import assert_same_run, log_of, on, weights_of
 
 GO_ON, SKIP = torch.tensor(False), torch.tensor(True)
@@ -48,7 +48,7 @@ def test_each_optimizer_does_what_its_library_does_and_a_skipped_step_leaves_no_
     settings = SHARED | settings
     start, goal = torch.randn(2, 64, 80, generator=torch.Generator().manual_seed(0))
     ours, theirs = start.clone(), torch.nn.Parameter(start.clone())
-    rule = make_rule({"a.weight": Piece.whole(ours)}, Optimizer(**settings), among_ranks=False)
+    rule = make_optimizer({"a.weight": FlatShard.whole(ours)}, OptimizerConfig(**settings), among_ranks=False)
     reference = library([theirs], **{key: settings[key] for key in SHARED}, **settings.get("prodigy", {}))
     # From a large d0 the weights soon swing about the goal, and then rounding alone sets two runs apart.
     for _ in range(5 if "prodigy" in settings else 20):
@@ -65,7 +65,9 @@ def test_each_optimizer_does_what_its_library_does_and_a_skipped_step_leaves_no_
 def test_adam_in_8_bits_adds_its_decay_to_the_gradient_as_adam_does():
     def after(name):
         weights = torch.ones(64, 80)
-        rule = make_rule({"a.weight": Piece.whole(weights)}, Optimizer(name=name, **SHARED), among_ranks=False)
+        rule = make_optimizer(
+            {"a.weight": FlatShard.whole(weights)}, OptimizerConfig(name=name, **SHARED), among_ranks=False
+        )
         rule.update([torch.zeros(weights.numel())], 0.01, GO_ON)
         return weights.mean().item()
 

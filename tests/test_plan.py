@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline_lib.config.schema import Bucket, Buckets
-from pipeline_lib.hashing import digest
 from pipeline_lib.sampling.plan import plan_samples
 from pipeline_lib.sampling.shapes import Grid, bucket_size
+from pipeline_lib.utils.hashing import digest
 
-GRID = Grid(frame_stride=4, size_multiple=16)
+GRID = Grid(frame_multiple=4, size_multiple=16)
 
 
 def clips_of(*shapes):

@@ -16,21 +16,21 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from pipeline_lib.checkpoint.folders import Checkpoint
+from pipeline_lib.checkpoint.reader import SavedState
+from pipeline_lib.checkpoint.shard import FlatShard
 from pipeline_lib.config.plugins import choose_plugin
 from pipeline_lib.fileio import read_json
 from pipeline_lib.media.read import read_all
-from pipeline_lib.models import family
-from pipeline_lib.models.frugality import Residence
-from pipeline_lib.models.wan.denoiser import WanDenoiser
-from pipeline_lib.parallel.launch import launch
-from pipeline_lib.parallel.pieces import Piece
+from pipeline_lib.models import diffusers_family as family
+from pipeline_lib.models.optimizations.policy import WeightPlacement
+from pipeline_lib.models.wan.model import WanDenoiser
+from pipeline_lib.parallel.ema import Ema
+from pipeline_lib.parallel.local import launch
 from pipeline_lib.parallel.plugins import inference_plugin
-from pipeline_lib.parallel.sequence import Ulysses
-from pipeline_lib.store.checkpoints import Checkpoint
-from pipeline_lib.training.ema import Ema
-from pipeline_lib.training.loop import run_steps
+from pipeline_lib.parallel.ulysses import Ulysses
 from pipeline_lib.training.model import placed_model
-from pipeline_lib.training.saved import Saved
+from pipeline_lib.training.trainer import run_steps
 from tests.support.tiny_wan import real_spec, tiny_transformer
 from tests.support.training import LORA, assert_same_run, log_of, on, weights_of, without_kernels
 
@@ -140,8 +140,8 @@ def test_many_passes_in_bf16_are_summed_in_fp32(bench, plugin):
     def summed(runtime):
         """After one step, Adam's first moment is a multiple of the gradient."""
         bench.train({"train.precision": "bf16", "train.batches_per_step": 40, "train.steps": 1} | runtime)
-        [folder], moment = bench.checkpoints(), Piece.whole(torch.empty(64, 24))
-        Saved.open(folder, Checkpoint.read(folder)).optimizer.fill({"proj_out.weight/exp_avg": moment})
+        [folder], moment = bench.checkpoints(), FlatShard.whole(torch.empty(64, 24))
+        SavedState.open(folder, Checkpoint.read(folder)).optimizer.fill({"proj_out.weight/exp_avg": moment})
         return moment.values
 
     found = summed(on(plugin, 1) | {"runtime.max_batch": 1})
@@ -177,7 +177,7 @@ def test_auto_takes_zero2_where_it_can(bench, monkeypatch):
         return choose_plugin(bench.project(settings or {}).params, world_size)[0]
 
     assert [choice(1), choice(2), choice(2, {"runtime.sp_size": 2})] == ["single", "zero2", "zero2-seq"]
-    monkeypatch.setattr("pipeline_lib.config.packages.find_spec", lambda name: None)
+    monkeypatch.setattr("pipeline_lib.config.checks.find_spec", lambda name: None)
     assert choice(2) == "ddp"
 
 
@@ -185,7 +185,7 @@ def held_by_a_rank(worker, job):
     project, identity = job
     opened, load = [], family.open_part
     family.open_part = lambda *given: opened.append(1) or load(*given)
-    with placed_model(project, identity, worker, project.params.runtime.plugin, Residence) as plugin:
+    with placed_model(project, identity, worker, project.params.runtime.plugin, WeightPlacement) as plugin:
         weights = list(plugin.denoiser.module.parameters())
         local = sum((each.to_local() if isinstance(each, DTensor) else each).numel() for each in weights)
         average = Ema(plugin.masters, project.params.train.ema).pieces.values()
@@ -215,10 +215,12 @@ def compare_with_whole_sequences(worker, cases):
                 sizes = {"attention_head_dim": 12, "text_dim": 8, "freq_dim": 8, "ffn_dim": 16, "num_layers": 2}
                 model = WanTransformer3DModel(num_attention_heads=heads, **sizes)
                 if shared:
-                    WanDenoiser(model, CPU, torch.float32, None).share_tokens(group)
+                    WanDenoiser(model, CPU, torch.float32, None).enable_sequence_parallel(group)
                 prediction = model(torch.randn(2, 16, *shape), torch.tensor([9.0, 700.0]), torch.randn(2, 5, 8)).sample
                 gradients = torch.autograd.grad(prediction.square().mean(), list(model.parameters()))
-                results.append([prediction, *(worker.total(each.clone()) / worker.world_size for each in gradients)])
+                results.append(
+                    [prediction, *(worker.all_reduce_sum(each.clone()) / worker.world_size for each in gradients)]
+                )
             assert_close(*results, atol=1e-5, rtol=0)
     return len(cases)
 

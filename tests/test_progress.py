@@ -11,7 +11,7 @@ from pipeline_lib.fileio import read_json
 from pipeline_lib.media.read import read_all
 from pipeline_lib.report import pictures
 from pipeline_lib.report.verdict import judge
-from pipeline_lib.training import loggers, run, watcher
+from pipeline_lib.training import run, trackers
 from pipeline_lib.training.run import train
 from tests.support.footage import noise_frames, write_video
 from tests.support.projects import load_project, planned_samples, wait_for
@@ -52,8 +52,8 @@ def test_samples_are_decoded_while_the_run_goes_on(bench, monkeypatch):
 
     original = run._launch
     monkeypatch.setattr(run, "_launch", launch)
-    monkeypatch.setattr(watcher, "_SECONDS", 0.5)
-    monkeypatch.setattr("pipeline_lib.training.interim_samples.InterimSamples.decode_the_rest", lambda self: None)
+    monkeypatch.setattr(trackers, "_SECONDS", 0.5)
+    monkeypatch.setattr("pipeline_lib.training.validation_videos.InterimSamples.decode_the_rest", lambda self: None)
     assert len(with_progress(bench, WATCHED)[1]["samples"]) == 4
 
 
@@ -87,7 +87,7 @@ def test_a_logger_that_fails_is_told_of_once_and_stops_nothing(bench, monkeypatc
     def fail(*arguments):
         raise ConnectionError("no route")
 
-    monkeypatch.setattr(loggers.TensorBoard, "numbers", fail)
+    monkeypatch.setattr(trackers.TensorBoard, "numbers", fail)
     assert len(pd.read_csv(bench.train({"runtime.tensorboard": True}) / "log.csv")) == 6
     assert capsys.readouterr().out.count("goes on without runtime.tensorboard, which failed: no route") == 1
 

@@ -10,17 +10,17 @@ from PIL import Image
 
 from pipeline_lib.cli.main import main
 from pipeline_lib.config import Params, load_params
-from pipeline_lib.config.inheritance import flattened
+from pipeline_lib.config.load import flattened
 from pipeline_lib.dataset.curate import curate_files
-from pipeline_lib.dataset.measure import measure
+from pipeline_lib.dataset.frame_analysis import measure
 from pipeline_lib.dataset.measurer import Measurer
 from pipeline_lib.dataset.scan import scan
 from pipeline_lib.fileio import read_json
-from pipeline_lib.hashing import digest
 from pipeline_lib.models.identity import ModelIdentity
 from pipeline_lib.project import Project
 from pipeline_lib.tables import CLIPS, FILES, LATENTS, SAMPLES, read_table
 from pipeline_lib.training.run import train
+from pipeline_lib.utils.hashing import digest
 from tests.releases import FOLDER, PINS, run_case, unpack
 from tests.support.footage import add_clip
 from tests.support.projects import REPOSITORY, Workspace, load_project, stages_run

@@ -142,7 +142,7 @@ def test_an_edit_to_library_code_changes_the_stamps_of_the_stages_that_run_it(wo
         return {path.stem: path.read_text() for path in (workspace.root / "data/stamps").iterdir()}
 
     for name, users in {
-        "training/loop.py": {"train"},
+        "training/trainer.py": {"train"},
         "report/page.html": {"report"},
         "media/colour.py": {"scan", "curate", "extract", "preview", "train", "evaluate", "report"},
     }.items():

@@ -12,9 +12,8 @@ from torch.utils.data import DataLoader
 from pipeline_lib.bench.schedule import bench_waiting, made_up_stream
 from pipeline_lib.randomness import Draws, Purpose
 from pipeline_lib.sampling import BucketBatchSampler
-from pipeline_lib.sampling.statistics import bucket_statistics
-from pipeline_lib.sampling.steps import MicroBatch, Position, Step, StepStream, deal
-from pipeline_lib.sampling.waiting import passes_of, waiting_share
+from pipeline_lib.sampling.statistics import bucket_statistics, passes_of, waiting_share
+from pipeline_lib.sampling.steps import MicroBatch, Position, Step, StepStream, assign_to_ranks
 
 SIZES, KEEP = [1, 2, 3, 5], [0.5, 0.0, 0.8, 0.3]
 samples = st.lists(st.lists(st.integers(0, 3), min_size=1, max_size=3, unique=True), max_size=30)
@@ -138,7 +137,7 @@ def test_a_steps_batches_are_of_like_cost_and_steps_come_in_no_order_of_cost():
 
 @given(st.lists(st.floats(1, 100), min_size=1, max_size=12), st.integers(1, 12))
 def test_dealing_is_even_to_within_one_batch(costs, world_size):
-    [owners] = deal(np.array([costs]), world_size)
+    [owners] = assign_to_ranks(np.array([costs]), world_size)
     assert np.ptp(np.bincount(owners, minlength=world_size)) <= 1
     assert np.ptp(np.bincount(owners, costs, world_size)) <= max(costs) + 1e-9
 

@@ -9,13 +9,13 @@ import pytest
 
 from pipeline_lib.cli.main import main
 from pipeline_lib.dataset.changes import compare_files
-from pipeline_lib.dvc_files import LockedStage
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.project import Project
 from pipeline_lib.status import tables
 from pipeline_lib.status.stages import Seen, describe_stages, judge_stages
 from pipeline_lib.store import Store
 from pipeline_lib.store.reservations import reserved
+from pipeline_lib.utils.dvc_files import LockedStage
 from tests.support.footage import add_clip
 from tests.support.projects import SMALL, Workspace, load_project
 

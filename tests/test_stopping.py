@@ -11,11 +11,11 @@ import pytest
 import torch
 
 from pipeline_lib import lifetime
+from pipeline_lib.checkpoint.folders import Checkpoints
 from pipeline_lib.errors import ReelmillError
-from pipeline_lib.parallel.launch import launch
-from pipeline_lib.store.checkpoints import Checkpoints
-from pipeline_lib.training.loop import run_steps
+from pipeline_lib.parallel.local import launch
 from pipeline_lib.training.state import TrainingState
+from pipeline_lib.training.trainer import run_steps
 from tests.support.footage import add_mixed_footage
 from tests.support.projects import SMALL, Workspace, wait_for
 from tests.support.training import assert_same_run, on
@@ -64,15 +64,15 @@ def test_no_rank_leaves_before_the_checkpoint_is_committed(bench):
 def ignore_a_stop(worker, launcher_pid):
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     with worker.process_group():
-        worker.total(torch.ones(1))
+        worker.all_reduce_sum(torch.ones(1))
         os.kill(launcher_pid, signal.SIGTERM)
         time.sleep(600)
 
 
 def test_ranks_that_do_not_stop_are_killed(monkeypatch, capfd):
     monkeypatch.setattr(lifetime, "_process", lifetime.Stop())
-    monkeypatch.setattr("pipeline_lib.parallel.launch.SECONDS_TO_SAVE", 1)
-    monkeypatch.setattr("pipeline_lib.parallel.launch._SECONDS_TO_LEAVE", 1)
+    monkeypatch.setattr("pipeline_lib.parallel.local.SECONDS_TO_SAVE", 1)
+    monkeypatch.setattr("pipeline_lib.parallel.local._SECONDS_TO_LEAVE", 1)
     with pytest.raises(ReelmillError, match="did not stop in time"):
         launch(ignore_a_stop, [os.getpid()] * 2, [torch.device("cpu")] * 2)
     assert not multiprocessing.active_children()

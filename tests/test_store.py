@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.fileio import atomic
-from pipeline_lib.hashing import digest
 from pipeline_lib.store import Store
 from pipeline_lib.store.keys import latent_key, text_key
 from pipeline_lib.store.pack import DamagedPack, PackWriter, read_index, read_item
-from pipeline_lib.store.shelf import Shelf
+from pipeline_lib.store.pack_store import PackStore
 from pipeline_lib.tables import CLIPS, FILES, read_table, write_table
+from pipeline_lib.utils.hashing import digest
 from pipeline_lib.window import Window
 from tests.support.damage import flipped
 
@@ -32,7 +32,7 @@ def fill(folder, items, **limits):
 def test_items_come_back_whatever_packs_they_fall_into(tmp_path_factory, items, max_bytes):
     folder = tmp_path_factory.mktemp("shelf")
     fill(folder, items, max_bytes=max_bytes)
-    shelf = Shelf(folder)
+    shelf = PackStore(folder)
     assert {key: shelf.read(key) for key in shelf.keys()} == items  # noqa: SIM118
     assert shelf.lookup([*items, A])[0].tolist() == [True] * len(items) + [False]
 
@@ -41,16 +41,16 @@ def test_an_item_is_visible_only_once_its_pack_is_closed_by_size_or_age(tmp_path
     for name, limits, visible in [("open", {}, []), ("large", {"max_bytes": 3}, [A]), ("old", {"max_seconds": 0}, [A])]:
         with PackWriter(tmp_path / name, {}, **limits) as writer:
             writer.add(A, b"abc")
-            assert Shelf(tmp_path / name).keys() == visible
+            assert PackStore(tmp_path / name).keys() == visible
 
 
 def test_a_later_success_overrides_a_stored_failure(tmp_path):
     with PackWriter(tmp_path, {}) as writer:
         writer.add(A, b"why", failed=True)
-    assert [flags.tolist() for flags in Shelf(tmp_path).lookup([A, B])] == [[False, False], [True, False]]
+    assert [flags.tolist() for flags in PackStore(tmp_path).lookup([A, B])] == [[False, False], [True, False]]
     fill(tmp_path, {A: b"item"})
-    assert [flags.tolist() for flags in Shelf(tmp_path).lookup([A])] == [[True], [False]]
-    assert Shelf(tmp_path).read(A) == b"item"
+    assert [flags.tolist() for flags in PackStore(tmp_path).lookup([A])] == [[True], [False]]
+    assert PackStore(tmp_path).read(A) == b"item"
 
 
 def test_a_damaged_item_is_never_returned_and_then_counts_as_missing(tmp_path):
@@ -59,10 +59,10 @@ def test_a_damaged_item_is_never_returned_and_then_counts_as_missing(tmp_path):
     pack.write_bytes(pack.read_bytes().replace(b"first", b"firsT"))
     for _reader in range(2):
         with pytest.raises(ReelmillError, match=f"Item {A} in .* is damaged"):
-            Shelf(tmp_path).read(A)
-    assert Shelf(tmp_path).keys() == [B]
+            PackStore(tmp_path).read(A)
+    assert PackStore(tmp_path).keys() == [B]
     fill(tmp_path, {A: b"first"})
-    assert Shelf(tmp_path).read(A) == b"first"
+    assert PackStore(tmp_path).read(A) == b"first"
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,7 @@ def test_a_damaged_pack_is_passed_over_aloud(tmp_path, capsys, damage):
     fill(tmp_path, {A: b"first"})
     [pack] = tmp_path.glob("*.pack")
     pack.write_bytes(damage(pack.read_bytes()))
-    assert Shelf(tmp_path).keys() == []
+    assert PackStore(tmp_path).keys() == []
     assert pack.name in capsys.readouterr().out
 
 
@@ -81,7 +81,7 @@ def test_stored_data_of_a_later_format_is_refused(tmp_path):
     [pack] = tmp_path.glob("*.pack")
     pack.write_bytes(pack.read_bytes()[:-16] + struct.pack("<II", 12345, 2) + b"REELPACK")  # with its own checksum
     with pytest.raises(ReelmillError, match="format version 2"):
-        Shelf(tmp_path).keys()
+        PackStore(tmp_path).keys()
     table = tmp_path / "files.parquet"
     write_table(table, pd.DataFrame(columns=FILES.names), FILES)
     pq.write_table(pq.read_table(table).replace_schema_metadata({"reelmill.format_version": "3"}), table)
@@ -104,7 +104,7 @@ def test_a_pack_whose_index_lies_under_a_right_checksum_is_damaged(tmp_path, key
     with PackWriter(tmp_path, {}) as writer:
         writer.add(A, b"first")
         writer._entries[0] = key, offset, size, 0, False
-    assert [entries for _, entries in Shelf(tmp_path).packs()] == [None]
+    assert [entries for _, entries in PackStore(tmp_path).packs()] == [None]
 
 
 def test_a_store_opens_from_a_string(tmp_path):

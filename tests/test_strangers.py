@@ -9,15 +9,15 @@ import pytest
 import torch
 from torch.distributed.checkpoint.metadata import _MEM_FORMAT_ENCODING, Metadata
 
+from pipeline_lib.checkpoint.dcp import read_shard_index
+from pipeline_lib.checkpoint.folders import META, Checkpoint
 from pipeline_lib.cli.main import main
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.fileio import read_json, write_json
-from pipeline_lib.hashing import digest, file_sha256
 from pipeline_lib.models.protocols import CPU
 from pipeline_lib.models.registry import open_family
 from pipeline_lib.store import Store
-from pipeline_lib.store.checkpoints import META, Checkpoint
-from pipeline_lib.training.shard_index import read_shard_index
+from pipeline_lib.utils.hashing import digest, file_sha256
 from tests.support.projects import load_project
 from tests.support.training import METHODS
 

@@ -10,27 +10,27 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
+from pipeline_lib.checkpoint.shard import FlatShard
+from pipeline_lib.checkpoint.weights import load_into, write_weights
 from pipeline_lib.config.schema import Train
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.export import export, probe_inputs, verify
-from pipeline_lib.extraction.items import read_tensor, to_bytes
 from pipeline_lib.fileio import read_json
-from pipeline_lib.hashing import digest
+from pipeline_lib.models.latents import PackedText, pad_text
 from pipeline_lib.models.registry import open_family
-from pipeline_lib.models.tensors import PackedText, pad_text
-from pipeline_lib.parallel.pieces import Piece
 from pipeline_lib.randomness import Draws
+from pipeline_lib.store.tensors import read_tensor, to_bytes
 from pipeline_lib.tables import usable_rows
-from pipeline_lib.training.batches import draw_sigma
+from pipeline_lib.training.data import sample_sigma
 from pipeline_lib.training.optimizer import learning_rate
-from pipeline_lib.training.weights import load_into, write_weights
+from pipeline_lib.utils.hashing import digest
 from tests.support.training import LORA, METHODS, assert_same_run, log_of, on, weights_of
 
 CPU = torch.device("cpu")
 
 
 def pieces_of(tensors):
-    return {name: Piece.whole(each) for name, each in tensors.items()}
+    return {name: FlatShard.whole(each) for name, each in tensors.items()}
 
 
 def test_training_is_plain_adamw_on_the_mean_loss_of_each_steps_samples(bench):
@@ -108,7 +108,7 @@ def test_captions_are_dropped_as_often_as_asked(bench, probability):
 
 def test_timesteps_follow_their_distribution_and_shift():
     def quartiles(shift, distribution="uniform"):
-        return np.quantile([draw_sigma(Draws(0, 0, each), distribution, shift) for each in range(3000)], [0.25, 0.5])
+        return np.quantile([sample_sigma(Draws(0, 0, each), distribution, shift) for each in range(3000)], [0.25, 0.5])
 
     assert quartiles(shift=1) == pytest.approx([0.25, 0.5], abs=0.03)
     assert quartiles(shift=3) == pytest.approx([0.5, 0.75], abs=0.03)

@@ -10,9 +10,9 @@ import pytest
 from pipeline_lib.config.schema import Bucket, Buckets, Curate, Data
 from pipeline_lib.dataset import demo, transitions
 from pipeline_lib.dataset.curate import curate_files
-from pipeline_lib.dataset.measure import measure
+from pipeline_lib.dataset.frame_analysis import measure
+from pipeline_lib.dataset.frame_stats import Transition
 from pipeline_lib.dataset.measurer import Measurer
-from pipeline_lib.dataset.measures import Transition
 from pipeline_lib.dataset.scan import scan_sources
 from pipeline_lib.media.read import read_window
 from pipeline_lib.sampling.plan import plan_samples

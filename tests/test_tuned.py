@@ -18,12 +18,12 @@ from pipeline_lib.bench.step import bench_step
 from pipeline_lib.bench.timing import Setting
 from pipeline_lib.config.schema import Lora
 from pipeline_lib.memory.plan import MemoryPlan
-from pipeline_lib.models.break_even import worth_compiling
-from pipeline_lib.models.compiling import Compiler
+from pipeline_lib.models.optimizations.compile import Compiler
+from pipeline_lib.models.optimizations.policy import should_compile
 from pipeline_lib.models.protocols import CPU
-from pipeline_lib.models.wan.denoiser import WanDenoiser
-from pipeline_lib.training import loop
-from pipeline_lib.training.batches import BatchReader
+from pipeline_lib.models.wan.model import WanDenoiser
+from pipeline_lib.training import trainer as loop
+from pipeline_lib.training.data import BatchReader
 from pipeline_lib.training.optimizer import Optimizer
 from tests.support.cases import narrow_case
 from tests.support.tiny_wan import real_spec, tiny_transformer
@@ -57,7 +57,7 @@ def assert_gradients_match(ours, stock, shape):
 
 def test_with_real_kernels_thirty_shapes_compile_twice_and_match_stock(graphs, capsys):
     ours, stock = model_pair(Lora(rank=4, alpha=6))
-    ours.tune(compiled=True, checkpointed=True)
+    ours.optimize(compiled=True, checkpointed=True)
     sizes = [(frames, *size) for frames in (3, 1, 2, 5, 9) for size in ((4, 6), (8, 8), (6, 10))]
     for shape in [(batch, *size) for number, size in enumerate(sizes) for batch in (1, 2 + number % 3)]:
         assert_gradients_match(ours, stock, shape)
@@ -68,7 +68,7 @@ def test_with_real_kernels_thirty_shapes_compile_twice_and_match_stock(graphs, c
 @pytest.mark.parametrize(("compiled", "checkpointed"), [(True, True), (True, False), (False, True)])
 def test_full_gradients_match_stock(traced, capsys, compiled, checkpointed):
     ours, stock = model_pair(None)
-    ours.tune(compiled=compiled, checkpointed=checkpointed)
+    ours.optimize(compiled=compiled, checkpointed=checkpointed)
     assert_gradients_match(ours, stock, (2, 3, 4, 6))
     assert traced() == compiled
     assert "failed" not in capsys.readouterr().out
@@ -77,7 +77,7 @@ def test_full_gradients_match_stock(traced, capsys, compiled, checkpointed):
 @pytest.mark.parametrize(("compiled", "recomputed"), [(True, 0), (False, 4)])
 def test_the_tuned_step_never_computes_attention_twice(traced, compiled, recomputed):
     ours, _ = model_pair(Lora(rank=4, alpha=6))
-    ours.tune(compiled=compiled, checkpointed=True)
+    ours.optimize(compiled=compiled, checkpointed=True)
     loss = ours.module(*inputs_of(1, 3, 4, 6)).sum()
     with torch.profiler.profile() as profile:
         loss.backward()
@@ -113,9 +113,11 @@ def test_a_run_whose_compiling_fails_plans_its_memory_for_eager_blocks(bench, gr
             raise RuntimeError("no kernel")
         return graph
 
-    plans, kept = [], MemoryPlan.kept
+    plans, checkpointing = [], MemoryPlan.checkpointing
     monkeypatch.setattr(
-        MemoryPlan, "kept", lambda self, *rest: plans.append(self.footprint.compiled) or kept(self, *rest)
+        MemoryPlan,
+        "checkpointing",
+        lambda self, *rest: plans.append(self.footprint.compiled) or checkpointing(self, *rest),
     )
     with torch.compiler.set_stance(force_backend=backend):
         bench.train(LORA | {"runtime.tuned": True})
@@ -147,7 +149,7 @@ def test_colossalai_leaves_torch_the_meta_kernels_that_compiling_traces_with():
 
 def test_compiled_code_is_found_again_by_the_next_run(tmp_path):
     script = (
-        "import torch; from pipeline_lib.models.compiling import Compiler;"
+        "import torch; from pipeline_lib.models.optimizations.compile import Compiler;"
         "Compiler('a test')(lambda x: x @ x)(torch.eye(3));"
         "print(torch._dynamo.utils.counters['inductor']['fxgraph_cache_hit'])"
     )
@@ -162,8 +164,8 @@ def test_compiled_code_is_found_again_by_the_next_run(tmp_path):
 
 def test_compiling_switches_on_for_a_real_job_and_not_for_a_small_one():
     step = real_spec().flops(17, 480, 832)
-    assert worth_compiling("auto", 1000 * step, "cuda")
-    assert not worth_compiling("auto", 20 * step, "cuda")
+    assert should_compile("auto", 1000 * step, "cuda")
+    assert not should_compile("auto", 20 * step, "cuda")
 
 
 @pytest.mark.parametrize("part", ["step", "step-cogvideox"])

@@ -7,13 +7,13 @@ import torch
 from torch.testing import assert_close
 
 from pipeline_lib.bench.cases import PUBLISHED
-from pipeline_lib.extraction.batcher import Batcher
+from pipeline_lib.extraction.encode import Batcher
 from pipeline_lib.memory.encoding import batch_size, vae_bytes
 from pipeline_lib.models.cogvideox.spec import cogvideox_latents
 from pipeline_lib.models.protocols import CPU
-from pipeline_lib.models.tiles import tiled
+from pipeline_lib.models.vae import tiled
 from pipeline_lib.models.wan.spec import wan_latents
-from pipeline_lib.parallel.meter import rise_bytes
+from pipeline_lib.parallel.device_stats import rise_bytes
 from tests.support.cases import narrow_case
 
 PARTS = ["vae", "vae-wan22", "vae-cogvideox", "vae-image"]
@@ -23,7 +23,7 @@ def codec_of(part, setting, dtype=torch.float32):
     case = narrow_case(part)
     case = replace(case, config=case.config | ({"base_dim": 8} if "base_dim" in case.config else {}))
     codec = case.codec(case.model(CPU, dtype))
-    return codec, codec.tune(setting, flops=1e12)
+    return codec, codec.optimize(setting, flops=1e12)
 
 
 def pixels_of(*shape):
@@ -89,7 +89,7 @@ def test_tiles_cover_a_frame_exactly_where_an_encoder_sees_no_neighbours(size):
 
 
 def test_large_frames_in_smaller_chunks_give_the_same(monkeypatch):
-    monkeypatch.setattr("pipeline_lib.models.wan.tuned_encoder.causal_chunk_frames", lambda height, width: 4)
+    monkeypatch.setattr("pipeline_lib.models.wan.vae.causal_chunk_frames", lambda height, width: 4)
     for part in PARTS[:2]:
         pixels = pixels_of(1, 13, 32, 32)
         assert_close(codec_of(part, "auto")[0].encode(pixels), stock_moments(part, pixels), atol=1e-4, rtol=0)
@@ -100,7 +100,7 @@ def test_large_frames_in_smaller_chunks_give_the_same(monkeypatch):
 def test_a_batch_takes_about_what_was_reckoned_and_a_still_keeps_no_history(part, frames):
     case, shape = narrow_case(part), (frames, 96, 96)
     codec, pixels = case.codec(vae := case.model(CPU, torch.float32)), pixels_of(batch_size(shape, "cpu"), *shape)
-    codec.tune("auto", flops=0)
+    codec.optimize("auto", flops=0)
     codec.encode(pixels)
     spec = replace((wan_latents if part == "vae" else cogvideox_latents)(vae.config), vae_weights=0)
     assert vae_bytes(spec, shape, 4, "cpu", None) == pytest.approx(

@@ -14,16 +14,16 @@ import torch
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 
+from pipeline_lib.checkpoint.folders import META, Checkpoint
 from pipeline_lib.cli.main import main
 from pipeline_lib.fileio import write_text
-from pipeline_lib.hashing import file_sha256
-from pipeline_lib.models.wan import denoiser
+from pipeline_lib.maintenance import sync
+from pipeline_lib.models.wan import model as denoiser
 from pipeline_lib.store import Store
-from pipeline_lib.store.checkpoints import META, Checkpoint
 from pipeline_lib.store.pack import copy_items
 from pipeline_lib.tables import LATENTS, write_table
-from pipeline_lib.training import loop
-from pipeline_lib.upkeep import sync
+from pipeline_lib.training import trainer as loop
+from pipeline_lib.utils.hashing import file_sha256
 from tests.support.damage import room_for
 from tests.support.projects import git, set_params
 from tests.support.training import EVERY_MASK, Bench, assert_same_run

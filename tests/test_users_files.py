@@ -17,8 +17,8 @@ from pipeline_lib.config import ParamsError
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.export import probe_inputs
 from pipeline_lib.extraction.extract import extract
-from pipeline_lib.models.foreign_lora import read_adapters
 from pipeline_lib.models.identity import identify
+from pipeline_lib.models.lora.formats import read_adapters
 from pipeline_lib.models.protocols import CPU
 from pipeline_lib.models.registry import open_family
 from tests.support import comfyui
@@ -80,7 +80,7 @@ def test_the_files_that_these_tests_write_are_those_that_diffusers_reads(zoo, tm
     assert_close(convert_wan_vae_to_diffusers(weights), vae.state_dict(), atol=0, rtol=0)
     vae.save_config(shutil.copytree(model, tmp_path / "deep") / "vae")
     project = load_project(tmp_path, {"model.name": "deep", "model.files.vae": comfyui.save(weights, tmp_path / "v")})
-    assert_close(open_family(project.model).codec(CPU, torch.float32)._vae.state_dict(), vae.state_dict())
+    assert_close(open_family(project.model).vae(CPU, torch.float32)._vae.state_dict(), vae.state_dict())
 
 
 @pytest.mark.parametrize(("scale_name", "prefix"), [("scale_weight", ""), ("weight_scale", "model.diffusion_model.")])
@@ -132,7 +132,7 @@ def test_an_all_in_one_checkpoint_gives_each_of_its_parts(zoo, tmp_path, clip_pr
         family = open_family(load_project(tmp_path, zoo.settings("wan2.1-i2v") | settings).model)
         return [
             family.denoiser(CPU, torch.float32, None, seed=0).transformer.state_dict(),
-            family.codec(CPU, torch.float32)._vae.state_dict(),
+            family.vae(CPU, torch.float32)._vae.state_dict(),
             family.text_encoder(CPU, torch.float32).encode("a cat"),
             family.image_encoder(CPU, torch.float32)._model.state_dict(),
         ]
@@ -154,7 +154,7 @@ def test_a_vae_is_read_under_a_known_prefix_and_refused_at_once_under_another(ti
         return load_project(tmp_path, {"model.name": tiny_wan, "model.files.vae": file})
 
     for prefix in ("model.", "vae.", "vae.model.", "first_stage_model."):
-        assert_close(open_family(project(prefix).model).codec(CPU, torch.float32)._vae.state_dict(), vae.state_dict())
+        assert_close(open_family(project(prefix).model).vae(CPU, torch.float32)._vae.state_dict(), vae.state_dict())
     with pytest.raises(ParamsError, match=r"model.files.vae: .* has no decoder.conv1.weight"):
         project("teacher.")
 

@@ -13,16 +13,16 @@ from diffusers import (
     WanTransformer3DModel,
 )
 
-from pipeline_lib.models.assembly import assemble, random_source
-from pipeline_lib.models.codec import VaeCodec
-from pipeline_lib.models.cogvideox.codec import CogVideoXCodec
-from pipeline_lib.models.cogvideox.denoiser import CogVideoXDenoiser
+from pipeline_lib.models.cogvideox.model import CogVideoXDenoiser
+from pipeline_lib.models.cogvideox.vae import CogVideoXVAE
 from pipeline_lib.models.denoiser import BlockDenoiser
-from pipeline_lib.models.frugality import ON_DEVICE, Residence
-from pipeline_lib.models.scratch.image_codec import ImageCodec
+from pipeline_lib.models.loading.weights import assemble, random_source
+from pipeline_lib.models.optimizations.policy import ON_DEVICE, WeightPlacement
+from pipeline_lib.models.scratch.vae import ImageVAE
 from pipeline_lib.models.spec import ModelSpec
-from pipeline_lib.models.wan.codec import WanCodec
-from pipeline_lib.models.wan.denoiser import WanDenoiser
+from pipeline_lib.models.vae import DiffusersVAE
+from pipeline_lib.models.wan.model import WanDenoiser
+from pipeline_lib.models.wan.vae import WanVAE
 
 Shape = tuple[int, int, int]
 """Frames, height and width, in pixels."""
@@ -35,7 +35,7 @@ class Size(Enum):
 
 
 @dataclass(frozen=True)
-class Adapter:
+class BenchLora:
     rank: int
     alpha: float
     targets: tuple[str, ...] = ("to_q", "to_k", "to_v", "to_out.0")
@@ -48,9 +48,9 @@ class Case:
     config: dict[str, Any]
     shapes: tuple[Shape, ...]
 
-    def model(self, device: torch.device, dtype: torch.dtype, residence: Residence = ON_DEVICE) -> Any:
+    def model(self, device: torch.device, dtype: torch.dtype, placement: WeightPlacement = ON_DEVICE) -> Any:
         """The same random weights each time."""
-        return assemble(random_source(self.kind, self.config, device), dtype, device, residence)
+        return assemble(random_source(self.kind, self.config, device), dtype, device, placement)
 
     def work(self, what: str, shape: Shape) -> str:
         return f"{self.name} {what}, {'×'.join(map(str, shape))}"
@@ -58,13 +58,13 @@ class Case:
 
 @dataclass(frozen=True)
 class VaeCase(Case):
-    codec: type[VaeCodec]
+    codec: type[DiffusersVAE]
 
 
 @dataclass(frozen=True)
 class StepCase(Case):
     denoiser: type[BlockDenoiser]
-    lora: Adapter = Adapter(32, 32)
+    lora: BenchLora = BenchLora(32, 32)
 
     @property
     def spec(self) -> ModelSpec:
@@ -73,9 +73,9 @@ class StepCase(Case):
         width = config["num_attention_heads"] * config["attention_head_dim"]
         return ModelSpec(
             family=self.name,
-            frame_stride=4,
-            frame_step=4,
-            pixel_stride=8,
+            temporal_compression=4,
+            frame_multiple=4,
+            spatial_compression=8,
             latents_mean=(0.0,) * 16,
             latents_std=(1.0,) * 16,
             text_length=226 if joined else 512,
@@ -111,10 +111,10 @@ _WAN_1_3B, _WAN_14B = (
 _COGVIDEOX_2B = _sizes(30, 30, 64, text_embed_dim=4096)
 
 PUBLISHED: dict[str, Any] = {
-    "vae": VaeCase("Wan 2.1", AutoencoderKLWan, {}, ((81, 480, 832),), WanCodec),
-    "vae-wan22": VaeCase("Wan 2.2", AutoencoderKLWan, _WAN_22, ((49, 704, 1280),), WanCodec),
-    "vae-cogvideox": VaeCase("CogVideoX", AutoencoderKLCogVideoX, {}, ((49, 480, 720),), CogVideoXCodec),
-    "vae-image": VaeCase("SD", AutoencoderKL, _IMAGE, ((32, 512, 512),), ImageCodec),
+    "vae": VaeCase("Wan 2.1", AutoencoderKLWan, {}, ((81, 480, 832),), WanVAE),
+    "vae-wan22": VaeCase("Wan 2.2", AutoencoderKLWan, _WAN_22, ((49, 704, 1280),), WanVAE),
+    "vae-cogvideox": VaeCase("CogVideoX", AutoencoderKLCogVideoX, {}, ((49, 480, 720),), CogVideoXVAE),
+    "vae-image": VaeCase("SD", AutoencoderKL, _IMAGE, ((32, 512, 512),), ImageVAE),
     "step": StepCase("Wan", _WAN[0], _WAN_1_3B, ((17, 480, 832), (81, 480, 832)), _WAN[1]),
     "step-cogvideox": StepCase("CogVideoX", _COGVIDEOX[0], _COGVIDEOX_2B, ((49, 480, 720),), _COGVIDEOX[1]),
     "memory": StepCase("Wan", _WAN[0], _WAN_14B, ((33, 480, 832),), _WAN[1]),

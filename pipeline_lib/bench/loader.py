@@ -8,16 +8,16 @@ from pathlib import Path
 import pandas as pd
 
 from pipeline_lib.config.plugins import most_processes
-from pipeline_lib.extraction.given import GivenReader
 from pipeline_lib.extraction.jobs import caption_keys
+from pipeline_lib.extraction.reader import ConditioningReader
 from pipeline_lib.extraction.repair import with_repairs
 from pipeline_lib.models.identity import ModelIdentity
-from pipeline_lib.parallel.team import claim_team
+from pipeline_lib.parallel.launcher import claim_workers
 from pipeline_lib.parallel.worker import Worker
 from pipeline_lib.project import Project
 from pipeline_lib.sampling.steps import Position, StepStream
 from pipeline_lib.tables import LATENTS, read_table, usable_rows
-from pipeline_lib.training.feed import Feed
+from pipeline_lib.training.data import StepLoader
 
 _WARM_STEPS, _MOST_STEPS, _MOST_SECONDS = 5, 200, 60
 
@@ -36,8 +36,8 @@ def bench_loader(root: Path) -> list[Loading]:
     most = most_processes(project.params, project.params.train.batches_per_step * runtime.sp_size)
 
     def load() -> list[Loading]:
-        with claim_team(runtime, project.store, most, runtime.sp_size) as team:
-            return list(team.run(_load, [job] * team.size))
+        with claim_workers(runtime, project.store, most, runtime.sp_size) as launcher:
+            return list(launcher.run(_load, [job] * launcher.size))
 
     return with_repairs(project, latents, identity, load)
 
@@ -45,8 +45,8 @@ def bench_loader(root: Path) -> list[Loading]:
 def _load(worker: Worker, job: tuple[Project, pd.DataFrame, ModelIdentity]) -> Loading:
     project, rows, identity = job
     stream, sp_size = StepStream(rows, project.model.spec.flops, project.params.seed), project.params.runtime.sp_size
-    empty, given = caption_keys({""}, project, identity)[""], GivenReader(project, identity, project.masks)
-    feed = Feed(
+    empty, given = caption_keys({""}, project, identity)[""], ConditioningReader(project, identity, project.masks)
+    feed = StepLoader(
         project, rows, empty, stream, worker.rank // sp_size, worker.world_size // sp_size, given, worker.device
     )
     batches, started, seconds = 0, time.perf_counter(), 0.0

@@ -18,7 +18,7 @@ from pipeline_lib.bench.timing import Setting
 from pipeline_lib.dataset.curate import curate
 from pipeline_lib.dataset.scan import scan
 from pipeline_lib.fileio import write_json
-from pipeline_lib.models.assembly import random_source
+from pipeline_lib.models.loading.weights import random_source
 from pipeline_lib.project import Project
 from pipeline_lib.sampling.plan import plan_samples
 

@@ -16,9 +16,9 @@ from pipeline_lib.bench.timing import Comparison, medians_in_turns
 from pipeline_lib.console import silenced
 from pipeline_lib.dataset.scan import scan
 from pipeline_lib.errors import ReelmillError
-from pipeline_lib.hardware import usable_cores
 from pipeline_lib.media.read import read_window
 from pipeline_lib.store import Store
+from pipeline_lib.utils.hardware import usable_cores
 from pipeline_lib.window import Window
 
 _HEIGHT, _WIDTH = 1080, 1920

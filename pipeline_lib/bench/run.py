@@ -17,12 +17,12 @@ from pipeline_lib.bench.memory import bench_frugal_step, bench_tiles
 from pipeline_lib.bench.step import bench_step
 from pipeline_lib.bench.timing import Comparison, Setting, Timing
 from pipeline_lib.bench.vae import bench_vae
-from pipeline_lib.console import count, say
+from pipeline_lib.console import pluralize, say
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.fileio import write_json
-from pipeline_lib.hardware import usable_cores
 from pipeline_lib.models.precision import dtype_name, encoding_dtype, training_dtype
 from pipeline_lib.parallel.devices import claim_devices, free_gpu_memory
+from pipeline_lib.utils.hardware import usable_cores
 
 _REPEATS = {Size.PUBLISHED: 5, Size.REDUCED: 3, Size.TINY: 1}
 
@@ -117,8 +117,8 @@ def _saving(figures: dict[str, Any], json_file: Path | None) -> Iterator[None]:
 
 def describe_setup(setting: Setting) -> str:
     if setting.device.type == "cuda":
-        hardware = f"{torch.cuda.get_device_name(setting.device)}, {count(usable_cores(), 'core')}"
+        hardware = f"{torch.cuda.get_device_name(setting.device)}, {pluralize(usable_cores(), 'core')}"
     else:
-        hardware = f"{platform.machine()} CPU, {count(torch.get_num_threads(), 'thread')}"
+        hardware = f"{platform.machine()} CPU, {pluralize(torch.get_num_threads(), 'thread')}"
     versions = f"torch {torch.__version__}, diffusers {diffusers.__version__}"
     return f"{hardware}, {setting.size.value}, random weights, {dtype_name(setting.dtype)}; {versions}"

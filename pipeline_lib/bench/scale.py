@@ -30,7 +30,7 @@ finally:
     print(next(line for line in open("/proc/self/status") if "VmHWM" in line).split()[1], file=sys.stderr)
 """
 _DECODE = (
-    "from pathlib import Path; from pipeline_lib.dataset.measure import measure; "
+    "from pathlib import Path; from pipeline_lib.dataset.frame_analysis import measure; "
     "from pipeline_lib.media.read import read_window; from pipeline_lib.window import Window; "
     "measure(path := Path('long.mp4')); read_window(path, Window('seconds', {} - 6, 1 / 16, 81, 240, 416))"
 )

@@ -16,8 +16,8 @@ from pipeline_lib.config.schema import Bucket, Buckets
 from pipeline_lib.randomness import Draws, Purpose
 from pipeline_lib.sampling.epochs import Epochs
 from pipeline_lib.sampling.plan import plan_samples
+from pipeline_lib.sampling.statistics import passes_of, waiting_share
 from pipeline_lib.sampling.steps import Position, StepStream
-from pipeline_lib.sampling.waiting import passes_of, waiting_share
 
 CLIPS = 1_000_000
 _RANKS, _BATCHES_EACH = (8, 64, 512), (1, 4)

@@ -12,19 +12,19 @@ import torch
 
 from pipeline_lib.bench.cases import Shape, Size, case_for
 from pipeline_lib.bench.project import made_up_project
-from pipeline_lib.bench.step import made_up_inputs, stepper
+from pipeline_lib.bench.step import dummy_inputs, stepper
 from pipeline_lib.bench.timing import Comparison, Setting, in_turns, medians_in_turns
-from pipeline_lib.bench.vae import made_up_pixels
+from pipeline_lib.bench.vae import dummy_pixels
 from pipeline_lib.console import silenced
 from pipeline_lib.extraction.extract import extract
-from pipeline_lib.memory.activations import Pass
+from pipeline_lib.memory.estimate import BatchShape
 from pipeline_lib.models.precision import encoding_dtype
 from pipeline_lib.models.registry import open_family
 from pipeline_lib.parallel.devices import free_gpu_memory
 from pipeline_lib.parallel.worker import Worker
 from pipeline_lib.project import Project
 from pipeline_lib.sampling.steps import StepStream
-from pipeline_lib.training.economy import Economy
+from pipeline_lib.training.memory_manager import MemoryManager
 from pipeline_lib.training.run import train
 
 _CLIPS = {Size.PUBLISHED: 96, Size.REDUCED: 24, Size.TINY: 3}
@@ -37,9 +37,9 @@ def bench_extract(folder: Path, setting: Setting) -> Comparison:
     with silenced():
         shape = case_for("vae", setting.size).shapes[0]
         project, samples = made_up_project(folder / "extract", setting, shape, _CLIPS[setting.size])
-        codec = open_family(project.model).codec(setting.device, encoding_dtype("auto", setting.device))
-        codec.tune(project.params.runtime.tuned, flops=0)
-        alone = partial(codec.encode, made_up_pixels(_shape_of(samples), setting.device))
+        vae = open_family(project.model).vae(setting.device, encoding_dtype("auto", setting.device))
+        vae.optimize(project.params.runtime.tuned, flops=0)
+        alone = partial(vae.encode, dummy_pixels(_shape_of(samples), setting.device))
         extract(project, samples[:2])
         for shelf in ("latents", "text"):
             shutil.rmtree(project.store.folder / shelf)
@@ -74,13 +74,13 @@ def _bare_seconds(project: Project, latents: pd.DataFrame, setting: Setting) -> 
     device, spec, shape = setting.device, project.model.spec, _shape_of(latents)
     warm_steps, steps = _STEPS[setting.size]
     free_gpu_memory()
-    economy = Economy(project, Worker(0, 1, device), StepStream(latents, spec.flops, 0))
+    memory = MemoryManager(project, Worker(0, 1, device), StepStream(latents, spec.flops, 0))
     denoiser = open_family(project.model).denoiser(
-        device, setting.dtype, project.params.train.lora, 0, economy.residence
+        device, setting.dtype, project.params.train.lora, 0, memory.placement
     )
-    denoiser.tune(compiled=economy.compiled, checkpointed=True)
-    denoiser.kept = economy.kept(Pass(1, *shape))
-    step = partial(stepper(denoiser.module, list(denoiser.trainable().values())), *made_up_inputs(spec, shape, device))
+    denoiser.optimize(compiled=memory.compiled, checkpointed=True)
+    denoiser.checkpointing = memory.checkpointing(BatchShape(1, *shape))
+    step = partial(stepper(denoiser.module, list(denoiser.trainable().values())), *dummy_inputs(spec, shape, device))
     in_turns(warm_steps, step)
     started = time.perf_counter()
     for _ in range(steps):

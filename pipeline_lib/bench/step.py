@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from pipeline_lib.bench.cases import Shape, StepCase
 from pipeline_lib.bench.timing import Setting, Timing, Way, compare, held_bytes
-from pipeline_lib.memory.activations import Activations, Pass
+from pipeline_lib.memory.estimate import Activations, BatchShape
 from pipeline_lib.models.denoiser import BlockDenoiser
-from pipeline_lib.models.frugality import ON_DEVICE, Kept, Residence
+from pipeline_lib.models.optimizations.policy import ON_DEVICE, CheckpointPolicy, WeightPlacement
 from pipeline_lib.models.precision import allow_tf32
 from pipeline_lib.models.spec import ModelSpec
 from pipeline_lib.parallel.devices import free_gpu_memory, usable_bytes
@@ -28,17 +28,24 @@ def bench_step(case: StepCase, setting: Setting, compiled: bool = True) -> Itera
     allow_tf32(False)
     device, dtype, spec = setting.device, setting.dtype, case.spec
     exact = exact_gradients(case, setting)
-    (stock, stock_bytes), ours = stock_step(case, device, dtype), tuned_denoiser(case, setting, compiled)
+    (stock, stock_bytes), ours = stock_step(case, device, dtype), optimized_denoiser(case, setting, compiled)
     activations = Activations(spec, dtype.itemsize, device.type == "cuda", compiled=compiled)
-    ladder = [Kept(whole, spec.layers - whole) for whole in range(spec.layers, -1, -1)]
+    ladder = [CheckpointPolicy(whole, spec.layers - whole) for whole in range(spec.layers, -1, -1)]
     room, label = _ROOM * usable_bytes(device), "compiled" if compiled else "eager"
     for shape in case.shapes:
-        inputs = made_up_inputs(spec, shape, device)
-        most = next((kept for kept in ladder if activations.in_training(Pass(1, *shape), kept) <= room), ladder[-1])
+        inputs = dummy_inputs(spec, shape, device)
+        most = next(
+            (
+                checkpointing
+                for checkpointing in ladder
+                if activations.in_training(BatchShape(1, *shape), checkpointing) <= room
+            ),
+            ladder[-1],
+        )
         ways = [
             Way("stock", partial(stock, *inputs), stock_bytes),
             way_of(label, ours, ladder[-1], inputs),
-            way_of(f"{label}, {most.everything} keep all", ours, most, inputs),
+            way_of(f"{label}, {most.keep_all} keep all", ours, most, inputs),
         ]
         reference = exact if shape == case.shapes[0] else None
         yield from compare(case.work("step", shape), ways, setting, spec.flops(*shape), reference)
@@ -48,7 +55,7 @@ def exact_gradients(case: StepCase, setting: Setting) -> Tensor | None:
     """For the first shape alone, since fp32 attention on a long clip takes minutes."""
     if setting.dtype == torch.float32:
         return None
-    inputs = made_up_inputs(case.spec, case.shapes[0], setting.device)
+    inputs = dummy_inputs(case.spec, case.shapes[0], setting.device)
     exact = stock_step(case, setting.device, torch.float32)[0](*inputs)
     free_gpu_memory()
     return exact
@@ -71,25 +78,27 @@ def stock_step(case: StepCase, device: torch.device, dtype: torch.dtype) -> tupl
     return stepper(predict, adapters), _training_bytes(model)
 
 
-def tuned_denoiser(case: StepCase, setting: Setting, compiled: bool, residence: Residence = ON_DEVICE) -> BlockDenoiser:
-    model = case.model(setting.device, setting.dtype, residence)
+def optimized_denoiser(
+    case: StepCase, setting: Setting, compiled: bool, placement: WeightPlacement = ON_DEVICE
+) -> BlockDenoiser:
+    model = case.model(setting.device, setting.dtype, placement)
     denoiser = case.denoiser(model, setting.device, setting.dtype, case.lora)
-    denoiser.tune(compiled=compiled, checkpointed=True)
+    denoiser.optimize(compiled=compiled, checkpointed=True)
     seeded(list(denoiser.trainable().values()))
     return denoiser
 
 
-def way_of(name: str, denoiser: BlockDenoiser, kept: Kept, inputs: tuple[Tensor, ...]) -> Way:
+def way_of(name: str, denoiser: BlockDenoiser, checkpointing: CheckpointPolicy, inputs: tuple[Tensor, ...]) -> Way:
     step = stepper(denoiser.module, list(denoiser.trainable().values()))
 
     def run() -> Tensor:
-        denoiser.kept = kept
+        denoiser.checkpointing = checkpointing
         return step(*inputs)
 
     return Way(name, run, _training_bytes(denoiser.module), denoiser.compiled.compiler if denoiser.compiled else None)
 
 
-def made_up_inputs(spec: ModelSpec, shape: Shape, device: torch.device) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def dummy_inputs(spec: ModelSpec, shape: Shape, device: torch.device) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     generator = torch.Generator().manual_seed(0)
     noisy, target = torch.randn(2, 1, *spec.latent_shape(*shape), generator=generator).to(device)
     text = torch.randn(1, spec.text_length, spec.text_dim, generator=generator).to(device)

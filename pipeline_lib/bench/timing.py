@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from pipeline_lib.bench.cases import Size
-from pipeline_lib.models.compiling import Compiler
-from pipeline_lib.parallel.meter import flop_limit, rise_bytes, stated_peak
+from pipeline_lib.models.optimizations.compile import Compiler
+from pipeline_lib.parallel.device_stats import flop_limit, rise_bytes, stated_peak
 
 _LIMIT_SECONDS = 1.0
 

@@ -14,7 +14,7 @@ from pipeline_lib.models.precision import allow_tf32
 def bench_vae(case: VaeCase, setting: Setting, compiled: bool = True) -> Iterator[Timing]:
     allow_tf32(False)
     device, [shape] = setting.device, case.shapes
-    vae, pixels = case.model(device, setting.dtype), made_up_pixels(shape, device)
+    vae, pixels = case.model(device, setting.dtype), dummy_pixels(shape, device)
     exact, flops = exact_moments(case, pixels)
 
     def encoding(encode: Callable[[Tensor], Tensor], searches_kernels: bool) -> Callable[[], Tensor]:
@@ -27,7 +27,7 @@ def bench_vae(case: VaeCase, setting: Setting, compiled: bool = True) -> Iterato
 
     ways = []
     for tuned in (False, "auto", True)[: 2 + compiled]:
-        name = (codec := case.codec(vae)).tune("auto" if tuned == "auto" else bool(tuned), flops=0)
+        name = (codec := case.codec(vae)).optimize("auto" if tuned == "auto" else bool(tuned), flops=0)
         compiler = codec.tuned.compiler if codec.tuned else None
         ways.append(Way(name, encoding(codec.encode, tuned is True), held_bytes(vae), compiler))
     if device.type == "cuda":  # cuDNN keeps the kernels that it first chose, so both tuned paths get the searched ones.
@@ -36,7 +36,7 @@ def bench_vae(case: VaeCase, setting: Setting, compiled: bool = True) -> Iterato
     yield from compare(case.work("VAE", shape), ways, setting, flops, exact if rounded else None)
 
 
-def made_up_pixels(shape: Shape, device: torch.device) -> Tensor:
+def dummy_pixels(shape: Shape, device: torch.device) -> Tensor:
     return torch.randint(256, (1, *shape, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0)).to(device)
 
 

@@ -49,13 +49,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from pipeline_lib.generate.output import Output
+    from pipeline_lib.inference.output import Output
 
     output = Output.choose(arguments.output, arguments.format, arguments.prompt, arguments.shrink, arguments.every)
 
-    from pipeline_lib.generate.order import Order
-    from pipeline_lib.generate.run import generate
+    from pipeline_lib.inference.generate import generate
+    from pipeline_lib.inference.request import GenerationRequest
 
-    order = Order(**{field.name: getattr(arguments, field.name) for field in fields(Order)})
+    order = GenerationRequest(**{field.name: getattr(arguments, field.name) for field in fields(GenerationRequest)})
     output.write(*generate(arguments.model, order, arguments.base))
     say(f"Wrote {output.path}")

@@ -4,10 +4,11 @@ import os
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 from pipeline_lib.cli.template import IGNORE_FILES, project_files
-from pipeline_lib.cli.tracking import COMMIT_MESSAGE, start_tracking
 from pipeline_lib.console import say
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.fileio import check_project_path, user_path
@@ -54,7 +55,7 @@ def make_project(folder: Path, preset: str = "demo", source: str | None = None) 
 
 
 def _find_source(source: str, folder: Path) -> Path:
-    from pipeline_lib.places import SOURCE_FILES  # The benchmark's model parts run without what that imports.
+    from pipeline_lib.preflight import SOURCE_FILES  # The benchmark's model parts run without what that imports.
 
     place = user_path(source, Path.cwd()).resolve()
     if not place.exists():
@@ -88,3 +89,33 @@ def _add(path: Path, content: bytes) -> None:
         say(f"Added Reelmill's lines to the end of {path}")
     with path.open("ab") as file:
         file.write(content)
+
+
+COMMIT_MESSAGE = "Start a Reelmill project"
+_FALLBACK_IDENTITY = {"user.name": "Reelmill", "user.email": "reelmill@localhost"}
+
+
+def start_tracking(folder: Path, names: list[str]) -> bool:
+    """Returns whether it was committed. In a user's own repository that is left to them, as it is if it fails."""
+    # 1 is for a file in a repository that does not ignore it.
+    is_own = _run(folder, "git", "check-ignore", "--quiet", "dvc.yaml", check=False).returncode != 1
+    if is_own:
+        _run(folder, "git", "init", "--quiet")
+    if not (folder / ".dvc").is_dir():
+        _run(folder, sys.executable, "-m", "dvc", "init", "--quiet", *["--subdir"] * (not (folder / ".git").exists()))
+        _run(folder, sys.executable, "-m", "dvc", "config", "core.analytics", "false")
+        names.append(".dvc/config")
+    _run(folder, "git", "add", "--force", "--", *names)
+    if is_own:  # `dvc exp run` commits, and needs a commit to start from.
+        for key, value in _FALLBACK_IDENTITY.items():
+            if _run(folder, "git", "config", key, check=False).returncode:
+                _run(folder, "git", "config", key, value)
+    return is_own and not _run(folder, "git", "commit", "--quiet", "--message", COMMIT_MESSAGE, check=False).returncode
+
+
+def _run(folder: Path, *command: str, check: bool = True) -> subprocess.CompletedProcess[str]:
+    environment = os.environ | {"DVC_NO_ANALYTICS": "1"}
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, errors="replace")
+    if check and done.returncode:
+        raise ReelmillError(f"`{shlex.join(command)}` failed in {folder}: {done.stderr.strip()}")
+    return done

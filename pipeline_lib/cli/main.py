@@ -60,13 +60,13 @@ def main(argv: Sequence[str] | None = None) -> None:
 
             status(Path.cwd())
         elif arguments.command == "doctor":
-            from pipeline_lib.upkeep.doctor import doctor
+            from pipeline_lib.maintenance.doctor import doctor
 
             doctor(Path.cwd())
         elif arguments.command == "store":
             store.run(arguments)
         elif arguments.command == "check":
-            from pipeline_lib.conformance.run import check_model
+            from pipeline_lib.maintenance.parity import check_model
 
             check_model(Path.cwd(), arguments.model)
         elif arguments.command == "generate":

@@ -20,8 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from pipeline_lib.places import store_of
-    from pipeline_lib.upkeep import inventory, prune, sync
+    from pipeline_lib.maintenance import inventory, prune, sync
+    from pipeline_lib.preflight import store_of
 
     store = store_of(root := Path.cwd())
     if arguments.action != "pull" and not store.latents.folder.is_dir():

@@ -5,31 +5,37 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from pipeline_lib.conditioning.cached import ConditionKind
 from pipeline_lib.conditioning.degradations import Degradation
-from pipeline_lib.conditioning.extras import Kind
-from pipeline_lib.models.protocols import Codec
+from pipeline_lib.models.protocols import VAE
 from pipeline_lib.models.spec import ModelSpec
 
 _GREY = 127.5  # what a VAE sees as zero
 
 
-def encode_extra(
-    kind: Kind, frames_thwc: Tensor, codec: Codec, spec: ModelSpec, degradation: Degradation | None = None
+def encode_condition(
+    kind: ConditionKind, frames_thwc: Tensor, vae: VAE, spec: ModelSpec, degradation: Degradation | None = None
 ) -> Tensor:
     """The posterior's moments, [2C, T, H, W], for a window's uint8 frames."""
-    return torch.cat([codec.encode(each[None])[0] for each in videos_of(kind, frames_thwc, spec, degradation)], dim=1)
+    return torch.cat([vae.encode(each[None])[0] for each in videos_of(kind, frames_thwc, spec, degradation)], dim=1)
 
 
-def videos_of(kind: Kind, frames_thwc: Tensor, spec: ModelSpec, degradation: Degradation | None) -> list[Tensor]:
+def videos_of(
+    kind: ConditionKind, frames_thwc: Tensor, spec: ModelSpec, degradation: Degradation | None
+) -> list[Tensor]:
     """Each is encoded alone, and an extra is their moments, one after the other."""
     if degradation:
         video = degrade(frames_thwc, degradation)
         return [video] if spec.causal else [video, video[:1].clone()]
-    if kind is Kind.PADDED:
+    if kind is ConditionKind.PADDED:
         video = torch.full(frames_thwc.shape, _GREY, dtype=torch.float16)
         video[0] = frames_thwc[0]
         return [video]
-    stills = {Kind.FIRST: frames_thwc[:1], Kind.LAST: frames_thwc[-1:], Kind.EACH: frames_thwc[:: spec.frame_stride]}
+    stills = {
+        ConditionKind.FIRST: frames_thwc[:1],
+        ConditionKind.LAST: frames_thwc[-1:],
+        ConditionKind.EACH: frames_thwc[:: spec.temporal_compression],
+    }
     return list(stills[kind].clone().split(1))  # A view would keep the whole clip while it waits for its batch.
 
 

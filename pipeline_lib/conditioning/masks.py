@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pipeline_lib.errors import nearest
+from pipeline_lib.errors import closest_match
 
 IDENTITY = "identity"
 ALIASES = {
@@ -19,7 +19,7 @@ ALIASES = {
 }
 _ROUNDING = 1e-6
 
-Rule = Callable[[np.ndarray, np.random.Generator], np.ndarray]
+MaskRule = Callable[[np.ndarray, np.random.Generator], np.ndarray]
 """The numbers 0 to T − 1, for a T of 2 or more -> whether each of those frames is given."""
 
 
@@ -52,7 +52,7 @@ def _first_half(frame: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 
 # The order is part of every seeded result.
-_RULES: dict[str, Rule] = {
+_RULES: dict[str, MaskRule] = {
     "image_head": lambda frame, rng: frame == 0,
     "image_tail": lambda frame, rng: frame[::-1] == 0,
     "image_head_tail": lambda frame, rng: _both_ends(frame, 1),
@@ -128,5 +128,5 @@ def is_degraded(name: str) -> bool:
 
 def _canonical(name: str) -> str:
     if name not in _RULES and name not in ALIASES:
-        raise ValueError(f"there is no mask {name}. Nearest valid: {nearest(name, [*_RULES, *ALIASES])}")
+        raise ValueError(f"there is no mask {name}. Nearest valid: {closest_match(name, [*_RULES, *ALIASES])}")
     return ALIASES.get(name, name)

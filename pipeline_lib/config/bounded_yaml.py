@@ -6,7 +6,7 @@ from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.composer import Composer, ComposerError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 
-from pipeline_lib import limits
+from pipeline_lib.utils import input_limits
 
 _CHARACTERS_A_NODE = 256  # A long text counts as several, since an alias can repeat it.
 
@@ -53,7 +53,9 @@ class _BoundedComposer(Composer):
 
 
 def _check(nodes: int, levels: int, mark: Any) -> None:
-    if nodes > limits.YAML_NODES:
-        raise ComposerError(problem=f"there are over {limits.YAML_NODES:,} values, with aliases", problem_mark=mark)
-    if levels > limits.YAML_LEVELS:
-        raise ComposerError(problem=f"values are nested over {limits.YAML_LEVELS} deep", problem_mark=mark)
+    if nodes > input_limits.YAML_NODES:
+        raise ComposerError(
+            problem=f"there are over {input_limits.YAML_NODES:,} values, with aliases", problem_mark=mark
+        )
+    if levels > input_limits.YAML_LEVELS:
+        raise ComposerError(problem=f"values are nested over {input_limits.YAML_LEVELS} deep", problem_mark=mark)

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import date
 from pathlib import Path
 from typing import Any
@@ -11,12 +11,12 @@ from pydantic import ValidationError
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
-from pipeline_lib import limits
 from pipeline_lib.config.bounded_yaml import load_yaml
-from pipeline_lib.config.conflicts import conflicts
-from pipeline_lib.config.explain import Location, Problem, explain
+from pipeline_lib.config.checks import conflicts
+from pipeline_lib.config.errors import explain
 from pipeline_lib.config.schema import Buckets, Params
-from pipeline_lib.errors import ReelmillError, first_line
+from pipeline_lib.errors import Location, Problem, ReelmillError, first_line
+from pipeline_lib.utils import input_limits
 
 _TEXTS = (
     *(("data", key) for key in ("source", "default_caption", "trigger")),
@@ -56,8 +56,8 @@ def read_params(path: Path) -> tuple[Params, list[Problem]]:
 
 def _read_yaml(path: Path) -> dict[Any, Any]:
     try:
-        if path.stat().st_size > limits.PARAMS_BYTES:
-            raise ReelmillError(f"{path.name} has over {limits.PARAMS_BYTES:,} bytes. Shorten it.")
+        if path.stat().st_size > input_limits.PARAMS_BYTES:
+            raise ReelmillError(f"{path.name} has over {input_limits.PARAMS_BYTES:,} bytes. Shorten it.")
         raw = load_yaml(path.read_bytes())
     except FileNotFoundError as error:
         raise ReelmillError(f"{path} does not exist. Run this in a project; `reelmill init` makes one.") from error
@@ -111,3 +111,11 @@ def _without(raw: dict[Any, Any], locations: list[Location]) -> dict[Any, Any]:
                 break
             holder = holder[part]
     return raw
+
+
+def flattened(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings by their dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
+    return flat

@@ -1,7 +1,6 @@
 """What the params make of `runtime.plugin`."""
 
-from pipeline_lib.config.conflicts import needs_whole_tensors
-from pipeline_lib.config.packages import has_colossalai
+from pipeline_lib.config.checks import has_colossalai, needs_whole_tensors
 from pipeline_lib.config.schema import Params
 
 

@@ -149,7 +149,7 @@ class Model(Section):
     scratch: Scratch = Scratch()
 
 
-class Prodigy(Section):
+class ProdigyConfig(Section):
     beta3: BelowOne | None = None
     decouple: bool = True
     use_bias_correction: bool = False
@@ -160,13 +160,13 @@ class Prodigy(Section):
     slice_p: Positive = 1
 
 
-class Optimizer(Section):
+class OptimizerConfig(Section):
     name: Literal["adam", "adamw", "adam8bit", "adamw8bit", "prodigy"] = "adamw"
     lr: Rate = 0.002
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.99)
     eps: Rate = 1e-8
     weight_decay: Amount = 0.0
-    prodigy: Prodigy = Prodigy()
+    prodigy: ProdigyConfig = ProdigyConfig()
 
 
 class Lora(Section):
@@ -185,7 +185,7 @@ class Timesteps(Section):
     shift: Auto | Rate = "auto"
 
 
-class Ema(Section):
+class EmaConfig(Section):
     enabled: bool = True
     decay: BelowOne = 0.9999
 
@@ -237,7 +237,7 @@ class Train(Section):
     method: Literal["lora", "full"] = "full"
     steps: Limit = 1500
     batches_per_step: Large = 2
-    optimizer: Optimizer = Optimizer()
+    optimizer: OptimizerConfig = OptimizerConfig()
     lora: Lora = Lora()
     schedule: Schedule = Schedule()
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
@@ -247,7 +247,7 @@ class Train(Section):
     max_grad_norm: Amount = 1.0
     caption_dropout: Probability = 0.1
     timesteps: Timesteps = Timesteps()
-    ema: Ema = Ema()
+    ema: EmaConfig = EmaConfig()
     masks: Masks = Masks()
     degradations: Degradations = Degradations()
     run_tag: str = ""
@@ -317,7 +317,7 @@ class Evaluate(Section):
     loss_samples: Limit = 64
 
 
-class Zero(Section):
+class ZeroConfig(Section):
     reduce_bucket_size: Limit = 20_000_000
     overlap_communication: bool = True
 
@@ -327,7 +327,7 @@ class Runtime(Section):
     plugin: Literal["auto", "single", "ddp", "fsdp2", "zero1", "zero2", "zero1-seq", "zero2-seq"] = "auto"
     sp_size: Positive = 1
     nodes: Annotated[Auto | Hosts, BeforeValidator(_auto_or_list)] = "auto"
-    zero: Zero = Zero()
+    zero: ZeroConfig = ZeroConfig()
     store: Annotated[Name, AfterValidator(_no_url)] = "data/store"
     checkpoint_every: Limit = 500
     keep_checkpoints: Limit = 2

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 
 from pipeline_lib.console import listing, say
-from pipeline_lib.dvc_files import LOCK, locked_copy, locked_outputs, read_lock
-from pipeline_lib.hashing import file_md5
 from pipeline_lib.tables import FILES, joined_captions, read_table
+from pipeline_lib.utils.dvc_files import LOCK, locked_copy, locked_outputs, read_lock
+from pipeline_lib.utils.hashing import file_md5
 
 TABLE = "data/files.parquet"
 _NAME = ["source", "path"]

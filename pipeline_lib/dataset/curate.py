@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 
 from pipeline_lib.config.schema import Curate
-from pipeline_lib.console import count, listing, progress, say
-from pipeline_lib.dataset.clips import Clip, clips_of
+from pipeline_lib.console import listing, pluralize, progress, say
 from pipeline_lib.dataset.duplicates import QUARTERS, THUMBNAIL, are_alike, find_groups
+from pipeline_lib.dataset.filters import Clip, clips_of
 from pipeline_lib.dataset.measurer import Measurer
 from pipeline_lib.dataset.split import held_out, source_ids
 from pipeline_lib.errors import ReelmillError
@@ -34,10 +34,11 @@ def curate_files(files: pd.DataFrame, settings: Curate, seed: int, measurer: Mea
         measured = measurer.prepare(usable)
         clips, prints = _cut(usable, settings, measurer)
         clips, copy_of = _with_duplicates(clips, prints, settings)
-        say(f"Measured {count(measured, 'file')}; the rest were known")
+        say(f"Measured {pluralize(measured, 'file')}; the rest were known")
         if settings.split_scenes and settings.drop_transitions == "auto" and (old := measurer.unsearched(usable)):
             say(
-                f"Not searched for fades, dissolves and wipes: {count(old, 'video')} that an earlier release measured. "
+                f"Not searched for fades, dissolves and wipes: {pluralize(old, 'video')} that an earlier release "
+                "measured. "
                 "curate.drop_transitions: true decodes them once more."
             )
     else:
@@ -130,7 +131,7 @@ def _with_split(clips: pd.DataFrame, ids: np.ndarray, share: float, seed: int) -
 def _announce(clips: pd.DataFrame, files: pd.DataFrame, settings: Curate) -> None:
     dropped = clips[["path", "start", "end", "reason", "duplicate_of"]][~clips["kept"]]
     distinct = len(files[["source", "path"]].drop_duplicates())
-    line = f"{count(distinct, 'file')} → {count(len(clips) - len(dropped), 'clip')}"
+    line = f"{pluralize(distinct, 'file')} → {pluralize(len(clips) - len(dropped), 'clip')}"
     if len(dropped):
         causes = Counter(reason.partition(": ")[0] for reason in dropped["reason"])
         line += f"; {len(dropped):,} dropped: " + ", ".join(
@@ -142,7 +143,7 @@ def _announce(clips: pd.DataFrame, files: pd.DataFrame, settings: Curate) -> Non
     say(line)
     kept = clips[["duplicate_of", *CROP_COLUMNS]][clips["kept"]]
     if cropped := int(kept[list(CROP_COLUMNS)].any(axis=1).sum()):
-        say(f"Black bars are cropped from {count(cropped, 'clip')} (curate.crop_bars)")
+        say(f"Black bars are cropped from {pluralize(cropped, 'clip')} (curate.crop_bars)")
     if copies := int((kept["duplicate_of"] != "").sum()):
         say(f"Duplicates that are kept (curate.drop_duplicates is {settings.drop_duplicates}): {copies:,}")
 

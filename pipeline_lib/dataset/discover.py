@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pipeline_lib.archives import PICTURE_SUFFIXES, read_archive, sequence_problem
+from pipeline_lib.utils.archives import PICTURE_SUFFIXES, read_archive, sequence_problem
 
 MANIFEST_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx", ".xls", ".ods", ".numbers")
 VIDEO_LIST, PROMPT_LISTS = "videos.txt", ("prompts.txt", "prompt.txt")

@@ -8,18 +8,18 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from pipeline_lib import limits
-from pipeline_lib.archives import source_signature
 from pipeline_lib.config.schema import Curate
 from pipeline_lib.console import progress
-from pipeline_lib.dataset.examine import Scanned, probing_seconds
-from pipeline_lib.dataset.measures import FIRST_RECIPE, FRAME, RECIPE, Measures
-from pipeline_lib.dataset.probes import Probes
-from pipeline_lib.hashing import digest
-from pipeline_lib.isolation import Lost, is_passing, isolated
+from pipeline_lib.dataset.frame_stats import FIRST_RECIPE, FRAME, RECIPE, Measures
+from pipeline_lib.dataset.probe import Scanned, probing_seconds
+from pipeline_lib.dataset.probe_cache import Probes
 from pipeline_lib.store import Store
+from pipeline_lib.store.pack_store import CacheMiss
 from pipeline_lib.store.reservations import reserved
-from pipeline_lib.store.shelf import LostItem
+from pipeline_lib.utils import input_limits
+from pipeline_lib.utils.archives import source_signature
+from pipeline_lib.utils.hashing import digest
+from pipeline_lib.utils.process_pool import Lost, is_passing, isolated
 
 _FILES_AT_ONCE = 2**16
 
@@ -56,7 +56,7 @@ class Measurer:
             if self.takes_earlier and has_earlier and not has_current:
                 return Measures.from_bytes(self.store.measures.read(earlier), FIRST_RECIPE)
             return Measures.from_bytes(self.store.measures.read(key))
-        except LostItem:
+        except CacheMiss:
             self.store.measures.refresh()
             self.prepare(files)
             return Measures.from_bytes(self.store.measures.read(key))
@@ -82,7 +82,7 @@ class Measurer:
         """For its stored failure."""
         try:
             return not is_passing(Measures.from_bytes(self.store.measures.read(key)).problem)
-        except LostItem:
+        except CacheMiss:
             return False
 
     def _measure_all(self, files: pd.DataFrame) -> None:
@@ -96,7 +96,7 @@ class Measurer:
 
         if not len(files):
             return
-        from pipeline_lib.dataset.measure import measure_scanned  # Where all is stored, no decoder is needed.
+        from pipeline_lib.dataset.frame_analysis import measure_scanned  # Where all is stored, no decoder is needed.
 
         workers, total = min(self.workers, len(files)), int((files["frames"] * files["height"] * files["width"]).sum())
         with (
@@ -122,4 +122,4 @@ def _keys(files: pd.DataFrame, recipe: int = RECIPE) -> list[str]:
 
 
 def _seconds(job: Job) -> float:
-    return probing_seconds(job[0].path) + job[1] / limits.SLOWEST_PIXELS_PER_S
+    return probing_seconds(job[0].path) + job[1] / input_limits.SLOWEST_PIXELS_PER_S

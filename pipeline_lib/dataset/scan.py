@@ -11,10 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline_lib.config.schema import Data
-from pipeline_lib.console import count, listing, say
-from pipeline_lib.dataset.entries import Notes, as_text, folder_of, list_entries
+from pipeline_lib.console import listing, pluralize, say
+from pipeline_lib.dataset.captions import Notes, as_text, folder_of, list_entries
 from pipeline_lib.dataset.manifests.paths import MISSING
-from pipeline_lib.dataset.probes import UNKNOWN, Probes
+from pipeline_lib.dataset.probe_cache import UNKNOWN, Probes
 from pipeline_lib.dataset.spans import FrameClock, spans_of, uncovered
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.store import Store
@@ -140,7 +140,7 @@ def _announce(result: Scan, read: int, sources: Mapping[str, Path], data: Data) 
         )
     if data.require_captions and len(uncaptioned):
         raise ReelmillError(
-            f"data.require_captions is true, and there is no caption for {count(len(uncaptioned), 'file')}:"
+            f"data.require_captions is true, and there is no caption for {pluralize(len(uncaptioned), 'file')}:"
             f"{_listed(uncaptioned, '')}{hints}"
         )
     if (data.columns.start or data.columns.end) and files["start"].isna().all() and not notes["already_cut"]:
@@ -148,14 +148,15 @@ def _announce(result: Scan, read: int, sources: Mapping[str, Path], data: Data) 
         raise ReelmillError(f"data.columns names times, but no row has any. Correct the names, or set null.{doubts}")
     if notes["manifests"]:
         say(f"Manifests:{_listed(pd.DataFrame(notes['manifests']), 'outputs/scan.json')}")
-    parts = f" in {count(len(files), 'row')}" * (len(files) != summary["files"])
+    parts = f" in {pluralize(len(files), 'row')}" * (len(files) != summary["files"])
     kinds = [
         f"{summary[key]:,} {text}"
         for key, text in (("missing_files", "missing"), ("without_a_caption", "without a caption"))
         if summary[key]
     ]
     say(
-        f"{count(summary['files'], 'file')}{parts}: {len(files) - len(rejected):,} usable, {len(rejected):,} rejected"
+        f"{pluralize(summary['files'], 'file')}{parts}: {len(files) - len(rejected):,} usable, {len(rejected):,} "
+        "rejected"
         f"{''.join(f', {kind}' for kind in kinds)} ({read:,} read, the rest unchanged)"
         f"{_listed(rejected, 'data/files.parquet')}{hints}"
     )

@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline_lib.archives import source_sha256
-from pipeline_lib.dataset.examine import probing_seconds
-from pipeline_lib.isolation import isolated
+from pipeline_lib.dataset.probe import probing_seconds
 from pipeline_lib.store import Store
+from pipeline_lib.utils.archives import source_sha256
+from pipeline_lib.utils.process_pool import isolated
 
 _PRECUT_SLACK_S = 0.5  # by which a clip that was cut may differ from the span that was asked for
 _LEAST_GAP_S = 0.5

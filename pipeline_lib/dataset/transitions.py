@@ -12,7 +12,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from pipeline_lib.dataset.measures import Transition
+from pipeline_lib.dataset.frame_stats import Transition
 
 _SIDE = 64  # of the pictures, whatever their shape was
 _BLACK = 20  # the highest level of a bar or a blank frame; with a wrong range tag they are at 16

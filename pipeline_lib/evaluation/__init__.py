@@ -1,3 +1,3 @@
-"""Held-out loss before and after training, and samples."""
+"""Validation loss before and after training, and samples."""
 
 __all__: list[str] = []

@@ -5,11 +5,11 @@ from pathlib import Path
 import numpy as np
 
 from pipeline_lib.dataset import demo
+from pipeline_lib.inference.prompts import VideoRequest
 from pipeline_lib.media.read import read_all, read_window
-from pipeline_lib.samples.requests import Request
 
 
-def follows_caption(requests: list[Request], folder: Path) -> dict[str, float] | None:
+def follows_caption(requests: list[VideoRequest], folder: Path) -> dict[str, float] | None:
     """The share of the demo's prompts that get the colour, and the direction, asked for."""
     asked = [request for request in requests if request.prompt in demo.PROMPTS and request.clip is None]
     if not asked:
@@ -19,7 +19,7 @@ def follows_caption(requests: list[Request], folder: Path) -> dict[str, float] |
     return {"colour": float(right[0]), "direction": float(right[1])}
 
 
-def continues_image(requests: list[Request], folder: Path, footage: Path) -> dict[str, float] | None:
+def continues_image(requests: list[VideoRequest], folder: Path, footage: Path) -> dict[str, float] | None:
     """The share of held-out first frames after which the shape is where the real clip's is, and of its colour."""
     verdicts = [
         demo.judge_continuation(

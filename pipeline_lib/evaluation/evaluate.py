@@ -8,29 +8,29 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from pipeline_lib.checkpoint.weights import chosen_weights
 from pipeline_lib.conditioning.masks import IDENTITY
 from pipeline_lib.config.plugins import most_processes
 from pipeline_lib.config.schema import DEMO
-from pipeline_lib.console import count, say
+from pipeline_lib.console import pluralize, say
 from pipeline_lib.evaluation.demo_scores import continues_image, follows_caption
-from pipeline_lib.evaluation.share import EvaluationJob, evaluate_share
+from pipeline_lib.evaluation.worker import EvaluationJob, evaluate_share
 from pipeline_lib.extraction.repair import with_repairs
 from pipeline_lib.fileio import write_json
+from pipeline_lib.inference.prompts import VideoRequest, requests_for, spread
+from pipeline_lib.inference.videos import VideoGenerator
 from pipeline_lib.models.identity import ModelIdentity
+from pipeline_lib.parallel.launcher import claim_workers
 from pipeline_lib.parallel.plugins import inference_plugin
-from pipeline_lib.parallel.team import claim_team
 from pipeline_lib.project import Project
-from pipeline_lib.samples.requests import Request, requests_for, spread
-from pipeline_lib.samples.samples import Samples
 from pipeline_lib.tables import bucket_names, write_csv
-from pipeline_lib.training.held_out import HeldOut
-from pipeline_lib.training.weights import chosen_weights
+from pipeline_lib.training.validation import ValidationSet
 
 _SET_DIGITS = 5  # hexadecimal, of the number that stands for the validation set in the metrics
 
 
 def evaluate(project: Project, latents: pd.DataFrame, identity: ModelIdentity, weights: Path, folder: Path) -> None:
-    weights, held_out = chosen_weights(weights, project.params.export), HeldOut(project, latents, identity)
+    weights, held_out = chosen_weights(weights, project.params.export), ValidationSet(project, latents, identity)
     requests = requests_for(project, latents)
     twins = {each: replace(each, folder="base") for each in spread(requests, project.params.evaluate.base_samples)}
     measure = partial(_measure, project, identity, held_out, [*twins.values()], requests, weights, folder)
@@ -63,10 +63,11 @@ def evaluate(project: Project, latents: pd.DataFrame, identity: ModelIdentity, w
     if len(rows):
         mask = f", with the mask {held_out.mask}" * (held_out.mask != IDENTITY)
         say(
-            f"Held-out loss on {count(len(rows), 'sample')}{mask}: {means[0]:.4f} before, {means[1]:.4f} after training"
+            f"Validation loss on {pluralize(len(rows), 'sample')}{mask}: {means[0]:.4f} before, {means[1]:.4f} "
+            "after training"
         )
     else:
-        say("No held-out sample, so no held-out loss. It needs two usable videos and a higher curate.holdout.")
+        say("No held-out sample, so no validation loss. It needs two usable videos and a higher curate.holdout.")
     if followed:
         say("Colour follows the caption in {colour:.0%} of samples, direction in {direction:.0%}".format(**followed))
     if continued:
@@ -74,28 +75,28 @@ def evaluate(project: Project, latents: pd.DataFrame, identity: ModelIdentity, w
             "Of {clips} held-out first frames, {place:.0%} go on in the right place and {colour:.0%} in the right "
             "colour".format(**continued)
         )
-    say(f"{count(len(requests), 'sample')} in {folder / 'samples'}")
+    say(f"{pluralize(len(requests), 'sample')} in {folder / 'samples'}")
 
 
 def _measure(
     project: Project,
     identity: ModelIdentity,
-    held_out: HeldOut,
-    of_base: list[Request],
-    requests: list[Request],
+    held_out: ValidationSet,
+    of_base: list[VideoRequest],
+    requests: list[VideoRequest],
     weights: Path,
     folder: Path,
 ) -> np.ndarray:
     """Writes the samples, and returns the losses [base or trained, rows, levels]."""
-    samples, base = Samples(project, identity, requests), Samples(project, identity, of_base)
+    samples, base = VideoGenerator(project, identity, requests), VideoGenerator(project, identity, of_base)
     (folder / "samples").mkdir(parents=True, exist_ok=True)
     shares = max(1, len(held_out.passes), len(samples.batches))
     runtime = project.params.runtime
     most = sys.maxsize if runtime.plugin == "fsdp2" else most_processes(project.params, shares)
-    with claim_team(runtime, project.store, most) as team:
-        say(f"Evaluating on {team.description}")
-        plugin = inference_plugin(project.params, project.model.spec, team.size, team.device_bytes)
+    with claim_workers(runtime, project.store, most) as launcher:
+        say(f"Evaluating on {launcher.description}")
+        plugin = inference_plugin(project.params, project.model.spec, launcher.size, launcher.device_bytes)
         job = EvaluationJob(project, identity, held_out, base, samples, weights.absolute(), folder.absolute(), plugin)
-        losses = np.sum(team.run(evaluate_share, [job] * team.size), axis=0)
+        losses = np.sum(launcher.run(evaluate_share, [job] * launcher.size), axis=0)
     samples.finish(folder)
     return np.asarray(losses)

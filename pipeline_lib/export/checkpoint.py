@@ -6,21 +6,20 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from pipeline_lib.checkpoint.folders import META, Checkpoint, Checkpoints
+from pipeline_lib.checkpoint.reader import SavedState
 from pipeline_lib.config import Params, load_params
-from pipeline_lib.config.explain import KeyProblem
 from pipeline_lib.config.schema import Export
 from pipeline_lib.console import say
-from pipeline_lib.errors import ReelmillError
+from pipeline_lib.errors import KeyProblem, ReelmillError
 from pipeline_lib.export.write import Trained, write_export
 from pipeline_lib.fileio import user_path
 from pipeline_lib.models.identity import ModelIdentity, identify
 from pipeline_lib.models.locate import locate
 from pipeline_lib.project import Project
 from pipeline_lib.store import Store
-from pipeline_lib.store.checkpoints import META, Checkpoint, Checkpoints
 from pipeline_lib.tables import LATENTS, read_table, usable_rows
-from pipeline_lib.training.lineage import Lineage
-from pipeline_lib.training.saved import Saved
+from pipeline_lib.training.run_key import RunKey
 
 
 def export_checkpoint(root: Path, run: str | None, step: int | None, settings: Export, folder: Path | None) -> None:
@@ -29,7 +28,7 @@ def export_checkpoint(root: Path, run: str | None, step: int | None, settings: E
     checkpoint = _find(root, Store(user_path(current.runtime.store, root)), run, step)
     (project, identity), saved = (
         _project(root, current, checkpoint, settings),
-        Saved.open(checkpoint.folder, checkpoint),
+        SavedState.open(checkpoint.folder, checkpoint),
     )
     kind = "ema" if settings.weights != "raw" and saved.ema.shapes else "raw"
     if settings.weights not in ("auto", kind):
@@ -65,7 +64,7 @@ def _own_run(root: Path) -> str:
     """The run that was trained last may be another: DVC skips a stage that it has seen, and stores are shared."""
     project, data = Project.load(root / "params.yaml", root), root / "data"
     rows = usable_rows(read_table(data / "latents.parquet", LATENTS), "train")
-    return str(project.store.run_folder(Lineage.of(project, rows, ModelIdentity.read(data / "model.json")).key))
+    return str(project.store.run_folder(RunKey.of(project, rows, ModelIdentity.read(data / "model.json")).key))
 
 
 def _sound(folder: Path) -> Checkpoint:

@@ -9,25 +9,25 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from pipeline_lib.checkpoint.reader import SavedTensors
+from pipeline_lib.checkpoint.shard import FlatShard
+from pipeline_lib.checkpoint.weights import WeightsFolder, check_fit, chosen_weights
 from pipeline_lib.console import say
-from pipeline_lib.export.card import model_card
-from pipeline_lib.export.check import FROM_DISK, probe_inputs, relative_error, verify
+from pipeline_lib.export.model_card import model_card
+from pipeline_lib.export.verification import FROM_DISK, probe_inputs, relative_error, verify
 from pipeline_lib.fileio import atomic, write_json, write_text
-from pipeline_lib.manifest import Manifest
-from pipeline_lib.models.frugality import ON_DEVICE, Residence
+from pipeline_lib.inference.manifest import ExportManifest
 from pipeline_lib.models.identity import ModelIdentity
+from pipeline_lib.models.optimizations.policy import ON_DEVICE, WeightPlacement
 from pipeline_lib.models.protocols import CPU, Denoiser, Family, Inputs
 from pipeline_lib.models.registry import open_family
-from pipeline_lib.parallel.pieces import Piece
 from pipeline_lib.project import Project
 from pipeline_lib.tables import data_summary
-from pipeline_lib.training.saved import Tensors
-from pipeline_lib.training.weights import WeightsFolder, check_fit, chosen_weights
 
 
 @dataclass(frozen=True)
 class Trained:
-    tensors: Tensors
+    tensors: SavedTensors
     folder: Path  # that they are read from
     kind: str  # raw or ema
     step: int
@@ -51,7 +51,7 @@ def export(
 @torch.no_grad()
 def write_export(project: Project, identity: ModelIdentity, trained: Trained, folder: Path) -> None:
     family, is_lora = open_family(project.model), project.params.train.adapter is not None
-    inputs, manifest = probe_inputs(project.model.spec, family), Manifest.of(project, identity, trained.data)
+    inputs, manifest = probe_inputs(project.model.spec, family), ExportManifest.of(project, identity, trained.data)
     with atomic(folder) as partial:
         partial.mkdir()
         expected = _write(project, family, trained, partial, inputs)
@@ -83,10 +83,10 @@ def _write(project: Project, family: Family, trained: Trained, folder: Path, inp
     return denoiser.module(*inputs)
 
 
-def _trained(project: Project, family: Family, trained: Trained, residence: Residence) -> Denoiser:
+def _trained(project: Project, family: Family, trained: Trained, placement: WeightPlacement) -> Denoiser:
     lora = project.params.train.adapter
-    denoiser = family.denoiser(CPU, torch.float32, lora, project.params.seed, residence if lora else ON_DEVICE)
-    pieces = {name: Piece.whole(each) for name, each in denoiser.trainable().items()}
-    check_fit(trained.tensors.shapes, pieces, trained.folder, "Run `dvc repro`.")
-    trained.tensors.fill(pieces)
+    denoiser = family.denoiser(CPU, torch.float32, lora, project.params.seed, placement if lora else ON_DEVICE)
+    shards = {name: FlatShard.whole(each) for name, each in denoiser.trainable().items()}
+    check_fit(trained.tensors.shapes, shards, trained.folder, "Run `dvc repro`.")
+    trained.tensors.fill(shards)
     return denoiser

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline_lib.archives import source_signature
-from pipeline_lib.dataset.examine import Scanned, probing_seconds
+from pipeline_lib.dataset.probe import Scanned, probing_seconds
 from pipeline_lib.errors import ReelmillError
-from pipeline_lib.isolation import Lost, isolated
-from pipeline_lib.limits import DECODING_FACTOR
 from pipeline_lib.media import MediaError
 from pipeline_lib.media.read import probe, read_window
+from pipeline_lib.utils.archives import source_signature
+from pipeline_lib.utils.input_limits import DECODING_FACTOR
+from pipeline_lib.utils.process_pool import Lost, isolated
 from pipeline_lib.window import Window
 
 _PIPED_BYTES = 2**20  # Through a pipe, a long clip would take as long as a GPU does to encode it.

@@ -1,29 +1,30 @@
 """Encode clips and captions into the store, one process per device."""
 
 import math
+from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from pipeline_lib.conditioning.cached import ConditionKind
 from pipeline_lib.conditioning.encode import videos_of
-from pipeline_lib.conditioning.extras import Kind
-from pipeline_lib.console import count, progress, say
+from pipeline_lib.console import pluralize, progress, say
 from pipeline_lib.errors import ReelmillError
-from pipeline_lib.extraction.batcher import Batcher
 from pipeline_lib.extraction.decode import decode_all
-from pipeline_lib.extraction.items import to_bytes
-from pipeline_lib.extraction.jobs import ClipJob, Share, divide
+from pipeline_lib.extraction.jobs import ClipJob, ExtractionWork, divide
+from pipeline_lib.memory.encoding import batch_size
 from pipeline_lib.models.identity import ModelIdentity
 from pipeline_lib.models.precision import allow_tf32, dtype_name, encoding_dtype
 from pipeline_lib.models.registry import open_family
-from pipeline_lib.models.tiles import tiled
-from pipeline_lib.parallel.devices import free_gpu_memory
-from pipeline_lib.parallel.team import claim_team
+from pipeline_lib.models.vae import tiled
+from pipeline_lib.parallel.devices import explaining_memory, free_gpu_memory
+from pipeline_lib.parallel.launcher import claim_workers
 from pipeline_lib.parallel.worker import Worker
 from pipeline_lib.project import Project
+from pipeline_lib.store.tensors import to_bytes
 
 _TEXTS_WORTH_A_PROCESS = 256
 
@@ -32,18 +33,23 @@ _TEXTS_WORTH_A_PROCESS = 256
 class _Job:
     project: Project
     identity: ModelIdentity
-    share: Share
+    share: ExtractionWork
 
 
-def encode_all(project: Project, identity: ModelIdentity, work: Share) -> None:
+def encode_all(project: Project, identity: ModelIdentity, work: ExtractionWork) -> None:
     # Texts are quick, so a few are not worth a second copy of their encoder.
     most = len(work.clips) or math.ceil(len(work.texts) / _TEXTS_WORTH_A_PROCESS)
-    with claim_team(project.params.runtime, project.store, most) as team:
-        say(f"Encoding {count(len(work.clips), 'window')} and {count(len(work.texts), 'text')} on {team.description}")
-        cut = sum(team.run(_encode_share, [_Job(project, identity, share) for share in divide(work, team.size)]))
+    with claim_workers(project.params.runtime, project.store, most) as launcher:
+        say(
+            f"Encoding {pluralize(len(work.clips), 'window')} and {pluralize(len(work.texts), 'text')} on "
+            f"{launcher.description}"
+        )
+        cut = sum(
+            launcher.run(_encode_share, [_Job(project, identity, share) for share in divide(work, launcher.size)])
+        )
     if cut:
         length = project.model.spec.text_length
-        say(f"Cut at the limit of {length} tokens (model.text_length): {count(cut, 'caption')}")
+        say(f"Cut at the limit of {length} tokens (model.text_length): {pluralize(cut, 'caption')}")
 
 
 def _encode_share(worker: Worker, job: _Job) -> int:
@@ -80,12 +86,12 @@ def _encode_clips(worker: Worker, project: Project, identity: ModelIdentity, cli
     runtime, pixels = project.params.runtime, sum(clip.pixels for clip in clips)
     dtype = encoding_dtype(project.params.extract.precision, worker.device)
     family, spec = open_family(project.model), project.model.spec
-    codec, kinds = family.codec(worker.device, dtype), {extra.kind for clip in clips for extra in clip.extras}
-    image_encoder = family.image_encoder(worker.device, dtype) if Kind.FEATURES in kinds else None
+    vae, kinds = family.vae(worker.device, dtype), {extra.kind for clip in clips for extra in clip.extras}
+    image_encoder = family.image_encoder(worker.device, dtype) if ConditionKind.FEATURES in kinds else None
     project.check_identity(identity)
-    path = codec.tune(runtime.tuned, pixels * spec.vae_flops)
-    batcher = Batcher(tiled(codec.encode, project.params.extract.tile, spec.pixel_stride), worker.device)
-    decoders = project.decoders(worker.neighbours)
+    path = vae.optimize(runtime.tuned, pixels * spec.vae_flops)
+    batcher = Batcher(tiled(vae.encode, project.params.extract.tile, spec.spatial_compression), worker.device)
+    decoders = project.decoders(worker.local_world_size)
     with (
         project.store.latents.writer({"dtype": dtype_name(dtype), "path": path}) as writer,
         closing(decode_all([(clip.file, clip.window) for clip in clips], decoders)) as decoded,
@@ -104,7 +110,7 @@ def _encode_clips(worker: Worker, project: Project, identity: ModelIdentity, cli
                 if not clip.has_latent:
                     batcher.add([frames], partial(store, clip.key, clip))
                 for extra in clip.extras:
-                    if image_encoder and extra.kind is Kind.FEATURES:
+                    if image_encoder and extra.kind is ConditionKind.FEATURES:
                         store(extra.key, clip, image_encoder.encode(frames[0]))
                     else:
                         videos = videos_of(extra.kind, frames, spec, extra.degradation)
@@ -121,3 +127,61 @@ def _check_finite(tensor: Tensor, subject: str, dtype: torch.dtype) -> None:
     if not tensor.isfinite().all():
         fix = "Check the model's weights" + ("" if dtype == torch.float32 else ", or set extract.precision: fp32")
         raise ReelmillError(f"{subject} is not finite, and was not stored. {fix}.")
+
+
+@dataclass
+class _Item:
+    done: Callable[[Tensor], None]
+    lacking: int
+    moments: dict[int, Tensor] = field(default_factory=dict)
+
+
+_Place = tuple[_Item, int]
+
+
+class Batcher:
+    def __init__(self, encode: Callable[[Tensor], Tensor], device: torch.device) -> None:
+        self._encode, self._device = encode, device
+        self._waiting: dict[tuple[torch.Size, torch.dtype], list[tuple[_Place, Tensor]]] = {}
+        self._running: tuple[list[_Place], Tensor, torch.Event] | None = None
+
+    def add(self, videos_thwc: Sequence[Tensor], done: Callable[[Tensor], None]) -> None:
+        """Within a later call, `done` is given their moments on the host, one after the other in time."""
+        item = _Item(done, len(videos_thwc))
+        for number, video in enumerate(videos_thwc):
+            alike = self._waiting.setdefault(kind := (video.shape, video.dtype), [])
+            alike.append(((item, number), video))
+            if len(alike) == batch_size(video.shape, self._device.type):
+                self._start(self._waiting.pop(kind))
+
+    def finish(self) -> None:
+        while self._waiting:
+            self._start(self._waiting.popitem()[1])
+        self.collect()
+
+    def collect(self) -> None:
+        """Wait for the batch that is on the device."""
+        if self._running:
+            (places, moments, arrived), self._running = self._running, None
+            arrived.synchronize()
+            for (item, number), own in zip(places, moments, strict=False):
+                item.moments[number], item.lacking = own, item.lacking - 1
+                if not item.lacking:
+                    item.done(torch.cat([item.moments[each] for each in sorted(item.moments)], dim=1))
+
+    def _start(self, batch: list[tuple[_Place, Tensor]]) -> None:
+        places, videos = zip(*batch, strict=True)
+        on_gpu, (frames, height, width, _) = self._device.type == "cuda", videos[0].shape
+        # Always full: in a batch of another size a latent may round otherwise, and cuDNN searches for kernels again.
+        videos += videos[:1] * (batch_size(videos[0].shape, self._device.type) - len(videos))
+        pixels = torch.empty(len(videos), *videos[0].shape, dtype=videos[0].dtype, pin_memory=on_gpu)
+        tile = max(32, min(512, max(height, width) // 64 * 32))
+        fix = f"Try runtime.tuned: false, which takes less and loses nothing, or else extract.tile: {tile}."
+        with explaining_memory(lambda: f"while encoding the bucket {height}×{width}×{frames}. {fix}"):
+            moments = self._encode(torch.stack(videos, out=pixels)).to("cpu", non_blocking=True)
+        arrived = torch.get_device_module(self._device).Event()
+        arrived.record()
+        self.collect()  # The one before, which is stored while the device works on this one.
+        self._running = list(places), moments, arrived
+        if not on_gpu:
+            self.collect()

@@ -9,20 +9,20 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from pipeline_lib.conditioning.cached import CachedCondition
 from pipeline_lib.conditioning.captions import training_captions
-from pipeline_lib.conditioning.extras import Extra
-from pipeline_lib.console import count, listing, say
-from pipeline_lib.dataset.probes import Probes
+from pipeline_lib.console import listing, pluralize, say
+from pipeline_lib.dataset.probe_cache import Probes
 from pipeline_lib.errors import ReelmillError
-from pipeline_lib.extraction.jobs import ClipJob, Share, caption_keys, extras_of, missing_texts
-from pipeline_lib.hashing import digest
-from pipeline_lib.isolation import is_passing
+from pipeline_lib.extraction.jobs import ClipJob, ExtractionWork, caption_keys, extras_of, missing_texts
 from pipeline_lib.models.identity import ModelIdentity, identify
 from pipeline_lib.models.spec import ModelSpec
 from pipeline_lib.project import Project
 from pipeline_lib.store.keys import latent_key
 from pipeline_lib.store.reservations import reserved
 from pipeline_lib.tables import LATENTS, SAMPLES, completed
+from pipeline_lib.utils.hashing import digest
+from pipeline_lib.utils.process_pool import is_passing
 from pipeline_lib.window import ON_SHOW, WINDOW_COLUMNS, Window
 
 
@@ -45,7 +45,7 @@ def extract(project: Project, samples: pd.DataFrame) -> tuple[pd.DataFrame, Mode
     identity = identify(project.model, store)
     rows, texts = _with_keys(project, identity, samples)
     distinct = rows.drop_duplicates("latent_key")
-    store.uses.claim(
+    store.references.claim(
         project.root, chain(distinct["latent_key"], texts.values(), _extra_keys(project, identity, distinct))
     )
     store.refresh()
@@ -53,7 +53,7 @@ def extract(project: Project, samples: pd.DataFrame) -> tuple[pd.DataFrame, Mode
     lacking = _unencoded(project, identity, distinct)
     _announce_corrections(project, identity, lacking[~lacking["has_latent"]])
     complete = not (len(lacking) or missing_texts(texts, project))
-    work = Share() if complete else encode_missing(project, identity, distinct, texts)
+    work = ExtractionWork() if complete else encode_missing(project, identity, distinct, texts)
     present, _ = store.latents.lookup(rows["latent_key"].tolist())
     rows, reasons = _with_status(project, rows, present)
 
@@ -126,12 +126,15 @@ def _announce_corrections(project: Project, identity: ModelIdentity, lacking: pd
     if len(files := rows[held].drop_duplicates(["source", "path"])):
         reasons = [each or "nearest frames, in an even cadence" for each in files["corrections"]]
         say(
-            f"Encoding {count(int(held.sum()), 'window')} of {count(len(files), 'file')} again, since this release "
+            f"Encoding {pluralize(int(held.sum()), 'window')} of {pluralize(len(files), 'file')} again, since "
+            "this release "
             f"corrects their pixels:{listing(files['path'].tolist(), reasons, 'data/latents.parquet')}"
         )
 
 
-def encode_missing(project: Project, identity: ModelIdentity, rows: pd.DataFrame, texts: dict[str, str]) -> Share:
+def encode_missing(
+    project: Project, identity: ModelIdentity, rows: pd.DataFrame, texts: dict[str, str]
+) -> ExtractionWork:
     """Returns what there was to encode."""
     store = project.store
     # Experiments side by side mostly need the same items. The first encodes them, the rest wait. Texts are quick,
@@ -173,7 +176,7 @@ def _unencoded(project: Project, identity: ModelIdentity, rows: pd.DataFrame) ->
         project.params.runtime.retry_failed or is_passing(shelf.read(key).decode())
         for key in rows["latent_key"][failed]
     ]
-    lacking: dict[str, tuple[Extra, ...]] = {}
+    lacking: dict[str, tuple[CachedCondition, ...]] = {}
     if extras:
         windows = zip(rows["latent_key"][decodable], rows["frames"][decodable], strict=True)
         wanted = [(key, extra) for key, frames in windows for extra in extras.of(key, frames)]
@@ -185,8 +188,8 @@ def _unencoded(project: Project, identity: ModelIdentity, rows: pd.DataFrame) ->
     return rows.assign(has_latent=present[chosen], extras=[lacking.get(key, ()) for key in rows["latent_key"]])
 
 
-def _missing(project: Project, identity: ModelIdentity, rows: pd.DataFrame, texts: dict[str, str]) -> Share:
-    work = Share(texts=missing_texts(texts, project))
+def _missing(project: Project, identity: ModelIdentity, rows: pd.DataFrame, texts: dict[str, str]) -> ExtractionWork:
+    work = ExtractionWork(texts=missing_texts(texts, project))
     for source, group in _unencoded(project, identity, rows).groupby("source"):
         files = Probes(project.store, project.source_place(source)).scanned(group["path"], group["sha256"])
         for row, file in zip(group.itertuples(), files, strict=True):
@@ -208,6 +211,6 @@ def _report(rows: pd.DataFrame, latents: int, texts: int, decoded: list[ClipJob]
     ) + f" Stills, image conditions and degraded copies: encoded {extras:,}." * bool(extras)
     if len(failed := rows[["source", "path", "reason"]][rows["status"] != "ok"]):
         files = failed.drop_duplicates(["source", "path"])
-        report += f"\n{count(len(failed), 'window')} failed to decode (runtime.retry_failed tries again):"
+        report += f"\n{pluralize(len(failed), 'window')} failed to decode (runtime.retry_failed tries again):"
         report += listing(files["path"].tolist(), files["reason"].tolist(), "data/latents.parquet")
     return report

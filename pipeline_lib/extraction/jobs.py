@@ -3,12 +3,12 @@
 import heapq
 from dataclasses import dataclass, field
 
-from pipeline_lib.conditioning.extras import Extra, Extras, Kind
-from pipeline_lib.dataset.examine import Scanned
-from pipeline_lib.hashing import digest
+from pipeline_lib.conditioning.cached import CachedCondition, CachedConditions, ConditionKind
+from pipeline_lib.dataset.probe import Scanned
 from pipeline_lib.models.identity import ModelIdentity
 from pipeline_lib.project import Project
 from pipeline_lib.store.keys import text_key
+from pipeline_lib.utils.hashing import digest
 from pipeline_lib.window import Window
 
 
@@ -17,18 +17,20 @@ class ClipJob:
     key: str
     file: Scanned
     window: Window
-    extras: tuple[Extra, ...] = ()
+    extras: tuple[CachedCondition, ...] = ()
     has_latent: bool = False  # so that only the extras are to be encoded
 
     @property
     def pixels(self) -> int:
         """About as many as go through the VAE."""
-        videos = sum(extra.kind in (Kind.PADDED, Kind.DEGRADED) for extra in self.extras) + (not self.has_latent)
+        videos = sum(extra.kind in (ConditionKind.PADDED, ConditionKind.DEGRADED) for extra in self.extras) + (
+            not self.has_latent
+        )
         return max(1, videos * self.window.frames) * self.window.height * self.window.width
 
 
 @dataclass
-class Share:
+class ExtractionWork:
     """One process's work."""
 
     clips: list[ClipJob] = field(default_factory=list)
@@ -42,8 +44,10 @@ def caption_keys(captions: set[str], project: Project, identity: ModelIdentity) 
     return {caption: text_key(caption, encoder) for caption in sorted(captions)}
 
 
-def extras_of(project: Project, identity: ModelIdentity) -> Extras:
-    return Extras(project.params, project.model.spec, digest(identity.image_encoder, identity.image_processor))
+def extras_of(project: Project, identity: ModelIdentity) -> CachedConditions:
+    return CachedConditions(
+        project.params, project.model.spec, digest(identity.image_encoder, identity.image_processor)
+    )
 
 
 def missing_texts(keys: dict[str, str], project: Project) -> dict[str, str]:
@@ -52,9 +56,9 @@ def missing_texts(keys: dict[str, str], project: Project) -> dict[str, str]:
     return {key: caption for (caption, key), there in zip(keys.items(), held, strict=True) if not there}
 
 
-def divide(work: Share, processes: int) -> list[Share]:
+def divide(work: ExtractionWork, processes: int) -> list[ExtractionWork]:
     """The dearest clip left goes to the least loaded process. Each then takes its clips file by file."""
-    shares = [Share() for _ in range(processes)]
+    shares = [ExtractionWork() for _ in range(processes)]
     loads = [(0, rank) for rank in range(processes)]
     for clip in sorted(work.clips, key=lambda clip: -clip.pixels):
         load, rank = loads[0]

@@ -11,7 +11,7 @@ from pipeline_lib.extraction.extract import encode_missing
 from pipeline_lib.extraction.jobs import caption_keys
 from pipeline_lib.models.identity import ModelIdentity
 from pipeline_lib.project import Project
-from pipeline_lib.store.shelf import LostItem
+from pipeline_lib.store.pack_store import CacheMiss
 
 Result = TypeVar("Result")
 
@@ -25,7 +25,7 @@ def with_repairs(
     for _ in range(_MOST_REPAIRS):
         try:
             return work()
-        except LostItem as error:
+        except CacheMiss as error:
             say(f"{error.what}; encoding it again.")
         rows = latents[latents["status"] == "ok"].drop_duplicates("latent_key")
         texts = caption_keys({"", *latents["captions"].explode()}, project, identity)

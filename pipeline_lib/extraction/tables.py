@@ -9,12 +9,12 @@ from pathlib import Path
 from pipeline_lib.console import say
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.fileio import atomic
-from pipeline_lib.hashing import digest, file_sha256, stat_signature
-from pipeline_lib.isolation import is_passing
 from pipeline_lib.models.identity import identify
 from pipeline_lib.project import Project
 from pipeline_lib.store import Store
 from pipeline_lib.store.file_cache import read_cache, write_cache
+from pipeline_lib.utils.hashing import digest, file_sha256, stat_signature
+from pipeline_lib.utils.process_pool import is_passing
 
 
 def extract_tables(project: Project, samples: Path, stamp: Path, latents: Path, model: Path) -> None:
@@ -28,7 +28,7 @@ def extract_tables(project: Project, samples: Path, stamp: Path, latents: Path, 
 
     with suppress(OSError, ReelmillError, KeyError, TypeError):  # It is only a shortcut.
         last = read_cache(folder / "last.json")
-        is_claimed = last["inputs"] == digest(inputs) and store.uses.claim_again(project.root, last["claim"])
+        is_claimed = last["inputs"] == digest(inputs) and store.references.claim_again(project.root, last["claim"])
         if is_claimed and last["packs"] == _packs(store) and not project.params.runtime.retry_failed:
             with atomic(latents) as partial:
                 if file_sha256(Path(shutil.copyfile(folder / latents.name, partial))) != last["sha256"]:
@@ -43,8 +43,8 @@ def extract_tables(project: Project, samples: Path, stamp: Path, latents: Path, 
     rows, found = extract(project, read_table(samples, SAMPLES))
     write_table(latents, rows, LATENTS)
     found.write(model)
-    if claim := store.uses.latest(project.root):
-        store.uses.link(latents, claim)
+    if claim := store.references.latest(project.root):
+        store.references.link(latents, claim)
     if found == identity and not any(map(is_passing, rows["reason"].unique())):
         with atomic(folder / latents.name) as partial:
             shutil.copyfile(latents, partial)

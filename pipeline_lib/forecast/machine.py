@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from pipeline_lib.config.plugins import most_processes
 from pipeline_lib.config.schema import Params
-from pipeline_lib.hardware import nvidia_cards, ram_bytes
 from pipeline_lib.memory.plan import GIB
+from pipeline_lib.utils.hardware import nvidia_cards, ram_bytes
 
 _PROCESS_BYTES = {"cpu": 0.9 * GIB, "cuda": 2.5 * GIB}
 _CUDA_BYTES = GIB / 2  # of a card, for its context and kernels
@@ -40,8 +40,8 @@ class Machine:
         """Of Python with the model libraries, before any tensor."""
         return self.measured_process_bytes or _PROCESS_BYTES[self.device_type]
 
-    def usable_bytes(self, neighbours: int) -> float:
-        return self.gpu_bytes if self.gpus else ram_bytes() / 2 / neighbours
+    def usable_bytes(self, local_world_size: int) -> float:
+        return self.gpu_bytes if self.gpus else ram_bytes() / 2 / local_world_size
 
     def training_itemsize(self, params: Params) -> int:
         return 4 if params.train.precision == "fp32" or (params.train.precision == "auto" and not self.gpus) else 2

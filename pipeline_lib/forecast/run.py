@@ -6,16 +6,16 @@ from pathlib import Path
 import pandas as pd
 import psutil
 
-from pipeline_lib.console import say
+from pipeline_lib.console import say, warn
 from pipeline_lib.dataset.curate import curate_files
 from pipeline_lib.dataset.measurer import Measurer
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.fileio import write_json
 from pipeline_lib.footage import scan_project
 from pipeline_lib.forecast.machine import Machine
-from pipeline_lib.forecast.needs import Needs
+from pipeline_lib.forecast.resources import Resources
 from pipeline_lib.forecast.summary import details, figures, summary
-from pipeline_lib.forecast.work import Work
+from pipeline_lib.forecast.workload import Workload
 from pipeline_lib.memory.plan import GIB
 from pipeline_lib.project import Project
 from pipeline_lib.sampling.display import announce_plan
@@ -31,9 +31,9 @@ def forecast(root: Path, gpu_gib: float | None, gpus: int, json_file: Path | Non
     project = Project.load(root / "params.yaml", root)
     project.check_sources(root / "params.yaml")
     for warning in project.warnings():
-        say(f"Warning: {warning}")
-    work = Work(project, _planned(project))
-    found = figures(Needs(work, Machine.of_cards(gpus, gpu_gib * GIB))) if gpu_gib else _on_this_machine(work)
+        warn(warning)
+    work = Workload(project, _planned(project))
+    found = figures(Resources(work, Machine.of_cards(gpus, gpu_gib * GIB))) if gpu_gib else _on_this_machine(work)
     say(f"\n{details(found)}\n\nForecast: {summary(found)}")
     if json_file:
         write_json(json_file, found)
@@ -49,14 +49,13 @@ def _planned(project: Project) -> pd.DataFrame:
     return plan.samples
 
 
-def _on_this_machine(work: Work) -> dict[str, object]:
+def _on_this_machine(work: Workload) -> dict[str, object]:
     started = time.perf_counter()
     import torch
 
-    from pipeline_lib.forecast.trial import Trial
+    from pipeline_lib.forecast.timing import TimingRun
     from pipeline_lib.models.registry import families
-    from pipeline_lib.parallel.devices import claim_devices, explaining_memory, usable_bytes
-    from pipeline_lib.parallel.gpus import count_gpus
+    from pipeline_lib.parallel.devices import claim_devices, count_gpus, explaining_memory, usable_bytes
 
     families()
     start_s = time.perf_counter() - started
@@ -64,12 +63,12 @@ def _on_this_machine(work: Work) -> dict[str, object]:
         has_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
         # A GPU's libraries load as they are used, so what a process takes is not yet known.
         process_bytes = None if device.type == "cuda" else psutil.Process().memory_info().rss
-        needs = Needs(work, Machine(count_gpus(), usable_bytes(device), has_bf16, process_bytes))
-        found, trial = figures(needs), Trial(needs, device, start_s)
+        needs = Resources(work, Machine(count_gpus(), usable_bytes(device), has_bf16, process_bytes))
+        found, trial = figures(needs), TimingRun(needs, device, start_s)
         say("Timing this machine, with random weights")
         try:
             with explaining_memory(lambda: "in the trial, so there are no hours."):
                 found["hours"] = {"extract": trial.extraction_s() / 3600, "train": trial.training_s() / 3600}
         except ReelmillError as error:
-            say(f"Warning: {error}")
+            warn(str(error))
     return found

@@ -5,14 +5,14 @@ from typing import Any
 
 import pandas as pd
 
-from pipeline_lib.console import count, gib, listing, say
+from pipeline_lib.console import format_bytes, listing, pluralize, say
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.forecast.machine import Machine
-from pipeline_lib.forecast.needs import Needs
-from pipeline_lib.forecast.work import Work
-from pipeline_lib.hardware import ram_bytes
-from pipeline_lib.memory.run import run_flops
+from pipeline_lib.forecast.resources import Resources
+from pipeline_lib.forecast.workload import Workload
+from pipeline_lib.memory.plan import run_flops
 from pipeline_lib.project import Project
+from pipeline_lib.utils.hardware import ram_bytes
 
 _CAPTIONS_DRAWN = 5000
 _ROUGH_FLOPS = {"cuda": 1e14, "cpu": 1e11}  # a second, of each device
@@ -21,7 +21,7 @@ _ROUGH_FLOPS = {"cuda": 1e14, "cpu": 1e11}  # a second, of each device
 def announce_forecast(project: Project, samples: pd.DataFrame) -> None:
     """In a moment and without torch, so its hours are rough."""
     try:
-        needs = Needs(Work(project, samples, _CAPTIONS_DRAWN), Machine.without_torch())
+        needs = Resources(Workload(project, samples, _CAPTIONS_DRAWN), Machine.without_torch())
         found = figures(needs)
     except ReelmillError as error:  # The stage that needs the tokenizer will stop for it.
         return say(f"No forecast: {error}")
@@ -35,7 +35,7 @@ def announce_forecast(project: Project, samples: pd.DataFrame) -> None:
     say(f"Forecast: {summary(found)}, at {rate / 1e12:g} TFLOP/s. `reelmill forecast` times this machine.")
 
 
-def figures(needs: Needs) -> dict[str, Any]:
+def figures(needs: Resources) -> dict[str, Any]:
     captions, limit = needs.work.captions, needs.work.project.model.spec.text_length
     cut = sorted(
         ((int(n), text) for n, text in zip(captions.tokens, captions.read, strict=True) if n > limit), reverse=True
@@ -68,31 +68,32 @@ def summary(found: dict[str, Any]) -> str:
     largest = max(found["buckets"], key=lambda each: each["peak_bytes"])
     lines = [
         f"on {found['processes']} {found['device']}{'s' * (found['processes'] > 1)}, from an empty store",
-        f"Store: {gib(sum(store.values()))} ({_listed(store)})",
-        f"Peak {found['device']} memory: train {gib(largest['peak_bytes'])} (at {largest['shape']}), "
-        f"extract {gib(found['extract_peak_bytes'])}",
-        f"Peak RAM: {gib(max(ram.values()))} ({_listed(ram)})",
+        f"Store: {format_bytes(sum(store.values()))} ({_listed(store)})",
+        f"Peak {found['device']} memory: train {format_bytes(largest['peak_bytes'])} (at {largest['shape']}), "
+        f"extract {format_bytes(found['extract_peak_bytes'])}",
+        f"Peak RAM: {format_bytes(max(ram.values()))} ({_listed(ram)})",
         f"Captions cut at {captions['limit']} tokens (model.text_length): {'' if captions['exact'] else 'about '}"
         f"{captions['cut']:,} of {captions['distinct']:,}",
     ]
     if found["swapped_blocks"]:
-        lines.append(f"{count(found['swapped_blocks'], 'block')} will wait on the host (runtime.swap_blocks)")
+        lines.append(f"{pluralize(found['swapped_blocks'], 'block')} will wait on the host (runtime.swap_blocks)")
     for each in found["buckets"]:
         if not each["fits"]:
             remedies = ", ".join([*each["remedies"], "a smaller row in buckets.table"])
-            lines.append(f"Warning: {each['shape']} may not fit, at {gib(each['peak_bytes'])}. Try {remedies}")
+            lines.append(f"Warning: {each['shape']} may not fit, at {format_bytes(each['peak_bytes'])}. Try {remedies}")
     if too_large := found["too_large_to_encode"]:
         frames, height, width = too_large["shape"]
         card = "this GPU" if found["device"] == "GPU" else "a GPU of 24 GB"
         lines.append(
-            f"Warning: encoding {height}×{width}×{frames} takes about {gib(too_large['needed_bytes'])}, which may "
+            f"Warning: encoding {height}×{width}×{frames} takes about {format_bytes(too_large['needed_bytes'])}, "
+            "which may "
             f"not fit {card}. Set extract.tile: {too_large['tile']}"
         )
     elif not found["extract_fits"]:
         lines.append("Warning: the text encoder may not fit. Try extract.precision: bf16, or a larger GPU")
     if max(ram.values()) > found["machine_ram_bytes"]:
         fix = "Try train.fp8 or fewer runtime.workers, and leave export.merged off"
-        lines.append(f"Warning: this machine has only {gib(found['machine_ram_bytes'])} of RAM. {fix}")
+        lines.append(f"Warning: this machine has only {format_bytes(found['machine_ram_bytes'])} of RAM. {fix}")
     if "hours" in found:
         lines.append("Time: " + ", ".join(f"{stage} {_duration(hours)}" for stage, hours in found["hours"].items()))
     return "\n  ".join(lines)
@@ -100,7 +101,7 @@ def summary(found: dict[str, Any]) -> str:
 
 def details(found: dict[str, Any]) -> str:
     rows = pd.DataFrame(found["buckets"]).rename(columns={"shape": "H×W×T"})
-    rows[peak := f"peak {found['device']} memory"] = rows["peak_bytes"].map(gib)
+    rows[peak := f"peak {found['device']} memory"] = rows["peak_bytes"].map(format_bytes)
     text = rows[["H×W×T", "clips", "samples", "batch", "tokens", peak, "blocks"]].to_string(index=False)
     if cut := found["captions"]["those_cut"]:
         lengths, endings = [f"{each['tokens']:,} tokens" for each in cut], [each["caption"][:90] + "…" for each in cut]
@@ -109,7 +110,7 @@ def details(found: dict[str, Any]) -> str:
 
 
 def _listed(sizes: dict[str, float]) -> str:
-    return ", ".join(f"{name} {gib(size)}" for name, size in sizes.items())
+    return ", ".join(f"{name} {format_bytes(size)}" for name, size in sizes.items())
 
 
 def _duration(hours: float) -> str:

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline_lib.archives import frame_files, sequence_problem
-from pipeline_lib.cadence import FRAME_FOLDER
 from pipeline_lib.media.info import MediaError, MediaInfo, Size
 from pipeline_lib.media.picture import Picture, read_still, stored_size
+from pipeline_lib.utils.archives import frame_files, sequence_problem
+from pipeline_lib.window import FRAME_FOLDER
 
 _FPS = 24  # It has no rate. This one gives it times, for curation and for a manifest's parts.
 

@@ -13,12 +13,12 @@ import numpy as np
 import pillow_heif
 from PIL import Image, ImageCms, ImageOps, ImageSequence, UnidentifiedImageError
 
-from pipeline_lib import limits
-from pipeline_lib.archives import open_source
-from pipeline_lib.cadence import even_period
 from pipeline_lib.errors import first_line
 from pipeline_lib.media.colour import HDR_TRANSFERS, ColourTags, from_hdr, narrowed, on_black
 from pipeline_lib.media.info import MediaError, MediaInfo, Size, check_size
+from pipeline_lib.utils import input_limits
+from pipeline_lib.utils.archives import open_source
+from pipeline_lib.window import even_period
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
 _ANIMATED = ("PNG", "WEBP", "GIF", "AVIF")  # Further frames in the others are thumbnails or pages.
@@ -27,7 +27,7 @@ _SRGB_LEVELS = 4  # by which the many copies of sRGB's profile differ
 
 pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False, decode_threads=1)
 if Image.MAX_IMAGE_PIXELS:  # Its own limit would refuse a phone's largest photos.
-    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, limits.STILL_PIXELS)
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, input_limits.STILL_PIXELS)
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, module="PIL")  # Those are refused here.
 
 
@@ -43,7 +43,7 @@ def is_picture(path: Path) -> bool:
 def stored_size(path: Path) -> Size:
     """From its header alone."""
     with _opened(path) as image:
-        check_size(image.height, image.width, limits.STILL_PIXELS)
+        check_size(image.height, image.width, input_limits.STILL_PIXELS)
         return image.height, image.width
 
 
@@ -56,7 +56,7 @@ class Picture:
     def __init__(self, path: Path) -> None:
         self._path = path
         with _opened(path) as image:
-            check_size(image.height, image.width, limits.STILL_PIXELS)
+            check_size(image.height, image.width, input_limits.STILL_PIXELS)
             animated = image.format in _ANIMATED and getattr(image, "is_animated", False)
             width, height = ImageOps.exif_transpose(image).size
             corrections = "ICC profile" if _to_srgb(image) else "gamut" if _tags(image).is_wide else ""
@@ -144,7 +144,7 @@ def _reading() -> Iterator[None]:
     try:
         yield
     except Image.DecompressionBombError as error:
-        raise MediaError(f"it has over {limits.STILL_PIXELS:,} pixels a frame; shrink it") from error
+        raise MediaError(f"it has over {input_limits.STILL_PIXELS:,} pixels a frame; shrink it") from error
     except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:
         if isinstance(error, OSError) and error.filename:
             raise

@@ -8,14 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline_lib.archives import open_source, source_signature
-from pipeline_lib.cadence import frames_taken, on_show
 from pipeline_lib.errors import first_line
 from pipeline_lib.media.frame_folder import FrameFolder
 from pipeline_lib.media.info import MediaError, MediaInfo, Size
 from pipeline_lib.media.picture import Picture, is_picture
 from pipeline_lib.media.video import Video
-from pipeline_lib.window import ON_SHOW, Window
+from pipeline_lib.utils.archives import open_source, source_signature
+from pipeline_lib.window import ON_SHOW, Window, frames_taken, on_show
 
 Media = Picture | Video | FrameFolder
 

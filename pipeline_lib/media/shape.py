@@ -11,8 +11,8 @@ from av.container import InputContainer
 from av.video.codeccontext import VideoCodecContext
 from av.video.stream import VideoStream
 
-from pipeline_lib import limits
 from pipeline_lib.media.info import Size
+from pipeline_lib.utils import input_limits
 from pipeline_lib.window import NO_CROP
 
 Crop = tuple[int, int, int, int]
@@ -85,7 +85,7 @@ class KeyFrames:
         decoder = av.CodecContext.create(self._decoder, "r")
         assert isinstance(decoder, VideoCodecContext)
         decoder.extradata, decoder.thread_count = extradata, 1
-        decoder.options = {"max_pixels": str(limits.VIDEO_PIXELS)}
+        decoder.options = {"max_pixels": str(input_limits.VIDEO_PIXELS)}
         try:
             frames = [*decoder.decode(packet), *decoder.decode(None)]
         except av.InvalidDataError:  # Curation lists the damage.

@@ -11,10 +11,10 @@ from av.container import InputContainer
 from av.stream import Disposition
 from av.video.stream import VideoStream
 
-from pipeline_lib import limits
-from pipeline_lib.archives import open_source, split_member
 from pipeline_lib.media.info import MediaError, check_size
 from pipeline_lib.media.shape import KeyFrames, Shape
+from pipeline_lib.utils import input_limits
+from pipeline_lib.utils.archives import open_source, split_member
 
 # Containers that hold their own frames. Playlists are left out: they open other files and URLs.
 _CONTAINERS = (
@@ -55,7 +55,7 @@ def open_video(path: Path) -> Iterator[tuple[InputContainer, VideoStream]]:
             container = av.open(
                 source,
                 "r",
-                options={"max_pixels": str(limits.VIDEO_PIXELS)},
+                options={"max_pixels": str(input_limits.VIDEO_PIXELS)},
                 container_options=options,
                 metadata_errors="replace",
             )
@@ -75,8 +75,8 @@ def open_video(path: Path) -> Iterator[tuple[InputContainer, VideoStream]]:
         with suppress(UnicodeDecodeError):  # PyAV reads a tag as ASCII, which not all are.
             if streams[0].codec_context.codec_tag in _DOLBY_VISION_ONLY:
                 raise MediaError(DOLBY_VISION_5)
-        check_size(streams[0].codec_context.height, streams[0].codec_context.width, limits.VIDEO_PIXELS)
-        streams[0].codec_context.options = {"max_pixels": str(limits.VIDEO_PIXELS)}
+        check_size(streams[0].codec_context.height, streams[0].codec_context.width, input_limits.VIDEO_PIXELS)
+        streams[0].codec_context.options = {"max_pixels": str(input_limits.VIDEO_PIXELS)}
         try:
             yield container, streams[0]
         except av.FFmpegError as error:

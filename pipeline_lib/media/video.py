@@ -13,13 +13,13 @@ from av.video.codeccontext import VideoCodecContext
 from av.video.frame import VideoFrame
 from av.video.stream import VideoStream
 
-from pipeline_lib import limits
-from pipeline_lib.cadence import even_period
 from pipeline_lib.media.colour import ColourTags, ToRgb
 from pipeline_lib.media.filters import cropped, deinterlaced
 from pipeline_lib.media.info import MediaError, MediaInfo, Size, check_size
 from pipeline_lib.media.shape import container_crop
 from pipeline_lib.media.timeline import DOLBY_VISION_5, moving_streams, open_video, read_timeline
+from pipeline_lib.utils import input_limits
+from pipeline_lib.window import even_period
 
 # FFmpeg's own VP8 and VP9 decoders ignore the alpha plane.
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
@@ -89,7 +89,7 @@ class Video:
             height, width = max(1, first.height - top - bottom), max(1, first.width - left - right)
             self._aspect = width * self._pixel_aspects[0] / height
             stored = height, max(1, round(width * self._pixel_aspects[0]))
-            check_size(*stored, limits.VIDEO_PIXELS)
+            check_size(*stored, input_limits.VIDEO_PIXELS)
             periods = [float(1 / rate) for rate in (stream.guessed_rate, stream.average_rate) if rate]
             corrections = {
                 "default stream": stream.index != moving_streams(container)[0].index,

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from pipeline_lib.models.frugality import causal_chunk_frames
+from pipeline_lib.models.optimizations.policy import causal_chunk_frames
 from pipeline_lib.models.spec import ModelSpec
 
 # In a batch, with the frames that are put before each video. On a GPU, a long clip's chunk at 480p has about as many.
@@ -23,7 +23,7 @@ def batch_size(shape: Sequence[int], device_type: str) -> int:
 
 def vae_bytes(spec: ModelSpec, shape: Sequence[int], itemsize: int, device_type: str, tile: int | None) -> float:
     frames, height, width = shape
-    size, is_video = (min(height, tile or height), min(width, tile or width)), spec.frame_stride > 1
+    size, is_video = (min(height, tile or height), min(width, tile or width)), spec.temporal_compression > 1
     chunk = 1 + (causal_chunk_frames(*size) if spec.causal and is_video else _CHUNK_FRAMES)
     values = batch_size(shape, device_type) * math.prod(size) * spec.vae_width
     history = itemsize * is_video * (_HISTORY_FRAMES if frames > chunk else 2 * _FRAMES_BEFORE)

@@ -5,10 +5,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pipeline_lib.console import gib
-from pipeline_lib.memory.activations import Pass
-from pipeline_lib.memory.footprint import Footprint
-from pipeline_lib.models.frugality import BLOCKS_AT_ONCE, Kept, Residence
+from pipeline_lib.conditioning import MaskGenerator
+from pipeline_lib.config.schema import Params
+from pipeline_lib.console import format_bytes
+from pipeline_lib.memory.estimate import BatchShape, Footprint
+from pipeline_lib.models.optimizations.policy import BLOCKS_AT_ONCE, CheckpointPolicy, WeightPlacement, should_compile
+from pipeline_lib.models.spec import ModelSpec
+from pipeline_lib.sampling.steps import StepStream
 
 GIB = 2**30
 TENSORS_SHARE = 0.88  # The rest is for CUDA itself, the allocator's gaps and the error of the estimate.
@@ -32,7 +35,7 @@ class MemoryPlan:
         """With less room than a pass that was planned at this size, and did not fit."""
         return replace(self, usable_bytes=_TIGHTENING * min(self.room, failed_bytes) / TENSORS_SHARE)
 
-    def residence(self, shapes: Iterable[Pass], training: bool = True) -> Residence:
+    def placement(self, shapes: Iterable[BatchShape], training: bool = True) -> WeightPlacement:
         """Blocks are swapped only if the least that a pass can keep is too much."""
         footprint, params, least = self.footprint, self.footprint.params, self._ladder()[-1]
         swapped, layers = params.runtime.swap_blocks, footprint.spec.layers
@@ -43,19 +46,19 @@ class MemoryPlan:
             lacking = max(needs, default=0) - self.room
             may_swap = self._has_a_host and footprint.frozen and footprint.plugin != "fsdp2" and lacking > 0
             swapped = BLOCKS_AT_ONCE + int(-(-lacking // footprint.block_bytes)) if may_swap else 0
-        return Residence(params.train.fp8, 0 if footprint.plugin == "fsdp2" else min(swapped, layers))
+        return WeightPlacement(params.train.fp8, 0 if footprint.plugin == "fsdp2" else min(swapped, layers))
 
-    def kept(self, shape: Pass, swapped: int) -> Kept:
+    def checkpointing(self, shape: BatchShape, swapped: int) -> CheckpointPolicy:
         """If nothing fits, the least."""
         ladder = self._ladder()
         return next(
             (each for each in ladder if self.footprint.in_training(shape, each, swapped) <= self.room), ladder[-1]
         )
 
-    def remedies(self, shape: Pass) -> list[str]:
+    def remedies(self, shape: BatchShape) -> list[str]:
         """Each key that would lower the need of this pass, with what it would then be at the least."""
 
-        def least(plan: "MemoryPlan", shape: Pass) -> float:
+        def least(plan: "MemoryPlan", shape: BatchShape) -> float:
             swapped = plan.footprint.spec.layers if plan._has_a_host and plan.footprint.frozen else 0
             setting = plan.footprint.params.runtime.swap_blocks
             return plan.footprint.in_training(shape, plan._ladder()[-1], swapped if setting == "auto" else setting)
@@ -69,18 +72,22 @@ class MemoryPlan:
                 other, shape._replace(samples=changed.runtime.per_pass(shape.samples))
             )
         now = least(self, shape)
-        return [f"{key} ({gib(need)})" for key, need in sorted(needs.items(), key=lambda each: each[1]) if need < now]
+        return [
+            f"{key} ({format_bytes(need)})"
+            for key, need in sorted(needs.items(), key=lambda each: each[1])
+            if need < now
+        ]
 
-    def advice(self, shape: Pass, swapped: int) -> str:
-        kept, first = self.kept(shape, swapped), ""
-        need = self.footprint.in_training(shape, kept, swapped)
+    def advice(self, shape: BatchShape, swapped: int) -> str:
+        checkpointing, first = self.checkpointing(shape, swapped), ""
+        need = self.footprint.in_training(shape, checkpointing, swapped)
         tighter = (
-            self.residence([shape]).swapped < self.footprint.spec.layers and self._has_a_host and self.footprint.frozen
+            self.placement([shape]).swapped < self.footprint.spec.layers and self._has_a_host and self.footprint.frozen
         )
-        if need <= self.room and (kept != self._ladder()[-1] or tighter):
+        if need <= self.room and (checkpointing != self._ladder()[-1] or tighter):
             first = f" First try runtime.memory_gib: {0.85 * need / TENSORS_SHARE / GIB:.3g}, which changes no result."
         remedies = ", ".join([*self.remedies(shape), "a smaller row in buckets.table"])
-        return f"It was estimated to need {gib(need)}.{first} These lower the least that it needs: {remedies}."
+        return f"It was estimated to need {format_bytes(need)}.{first} These lower the least that it needs: {remedies}."
 
     def _changes(self) -> Iterator[tuple[str, str, Any]]:
         footprint = self.footprint
@@ -102,23 +109,54 @@ class MemoryPlan:
         """On a CPU, moving a tensor frees nothing. But a set size is taken for that of a device."""
         return self.footprint.on_gpu or self.footprint.params.runtime.memory_gib != "auto"
 
-    def _ladder(self) -> list[Kept]:
+    def _ladder(self) -> list[CheckpointPolicy]:
         """What the params allow, from the quickest to the smallest."""
         footprint, runtime = self.footprint, self.footprint.params.runtime
         layers, attention = footprint.spec.layers, footprint.compiled
         if runtime.activation_checkpointing is False:
-            return [Kept(everything=layers)]
+            return [CheckpointPolicy(keep_all=layers)]
         if runtime.offload_activations is True:
-            return [Kept(on_host=layers)]
+            return [CheckpointPolicy(offloaded=layers)]
         # A block that keeps everything would keep its fp8 weights at their full size too.
         most = layers if runtime.activation_checkpointing == "auto" and not footprint.params.train.fp8 else 0
-        ladder = [Kept(whole, (layers - whole) * attention) for whole in range(most, -1, -1)]
-        ladder += [Kept(attention=blocks) for blocks in range(layers * attention - 1, -1, -1)]
+        ladder = [CheckpointPolicy(whole, (layers - whole) * attention) for whole in range(most, -1, -1)]
+        ladder += [CheckpointPolicy(keep_attention=blocks) for blocks in range(layers * attention - 1, -1, -1)]
         if runtime.offload_activations == "auto" and self._has_a_host:
-            ladder += [Kept(on_host=blocks) for blocks in range(1, layers + 1)]
+            ladder += [CheckpointPolicy(offloaded=blocks) for blocks in range(1, layers + 1)]
         return ladder
 
 
 def _with(section: Any, key: str, value: Any) -> Any:
     first, _, rest = key.partition(".")
     return section.model_copy(update={first: _with(getattr(section, first), rest, value) if rest else value})
+
+
+def largest_batches(stream: StepStream, params: Params) -> list[BatchShape]:
+    """One for each of the stream's buckets."""
+    rows = stream.buckets.itertuples()
+    return [BatchShape(params.runtime.per_pass(row.batch_size), row.frames, row.height, row.width) for row in rows]
+
+
+def run_flops(stream: StepStream, params: Params) -> float:
+    return float(stream.costs(stream.epochs.batches(0)).mean()) * params.train.batches_per_step * params.train.steps
+
+
+def plan_memory(
+    params: Params, spec: ModelSpec, itemsize: int, device_type: str, usable_bytes: float, processes: int, flops: float
+) -> MemoryPlan:
+    """`flops` are the whole run's, so that a resume chooses the same."""
+    compiled = should_compile(params.runtime.tuned, flops / processes, device_type)
+    gives_frames = MaskGenerator(params.train.masks.model_dump()).gives_frames
+    footprint = Footprint(params, spec, itemsize, device_type == "cuda", processes, compiled, gives_frames)
+    return MemoryPlan(footprint, usable_bytes)
+
+
+def inference_placement(
+    params: Params, spec: ModelSpec, itemsize: int, device_type: str, usable_bytes: float, shapes: Iterable[BatchShape]
+) -> WeightPlacement:
+    """For inference with a model that is whole on one device, in the dtype of its products, however it was trained."""
+    train = params.train.model_copy(update={"method": "lora"})
+    runtime = params.runtime.model_copy(update={"plugin": "single", "sp_size": 1})
+    alone = params.model_copy(update={"train": train, "runtime": runtime})
+    plan = plan_memory(alone, spec, itemsize, device_type, usable_bytes, processes=1, flops=0)
+    return plan.placement(shapes, training=False)

@@ -11,13 +11,13 @@ from peft import LoraConfig
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
-from pipeline_lib.models.assembly import swap_blocks
-from pipeline_lib.models.attention_backends import fastest_backend, preferring
-from pipeline_lib.models.frugality import Kept
-from pipeline_lib.models.protocols import Adapter, SequenceGroup
+from pipeline_lib.models.loading.weights import swap_blocks
+from pipeline_lib.models.optimizations.attention_backends import fastest_backend, preferring
+from pipeline_lib.models.optimizations.compile import CompiledBlocks, run_block
+from pipeline_lib.models.optimizations.offload import InputOffloader
+from pipeline_lib.models.optimizations.policy import CheckpointPolicy
+from pipeline_lib.models.protocols import LoraSettings, SequenceGroup
 from pipeline_lib.models.spec import is_targeted
-from pipeline_lib.models.stowing import InputOffloader
-from pipeline_lib.models.tuned_blocks import CompiledBlocks, run_block
 
 
 class Predictor(nn.Module):
@@ -47,7 +47,7 @@ class BlockDenoiser(ABC):
     """What diffusers computes, whatever has taken the place of `block.forward`."""
     inductor_options: ClassVar[dict[str, Any]] = {}
 
-    def __init__(self, transformer: Any, device: torch.device, dtype: torch.dtype, lora: Adapter | None) -> None:
+    def __init__(self, transformer: Any, device: torch.device, dtype: torch.dtype, lora: LoraSettings | None) -> None:
         """A LoRA's first weights come from torch's global CPU generator."""
         self.transformer = transformer.requires_grad_(lora is None)
         if lora:
@@ -56,7 +56,7 @@ class BlockDenoiser(ABC):
         self.module: nn.Module = self._predictor
         self.compiled: CompiledBlocks | None = None
         self._layers, self._offloader = len(self.blocks), InputOffloader()
-        self.kept = Kept(everything=self._layers)
+        self.checkpointing = CheckpointPolicy(keep_all=self._layers)
         # Within `forward`, so that the hooks of a plugin stay outside what is compiled or computed twice.
         for number, block in enumerate(self.blocks):
             block.forward = partial(self._run_block, block, number)
@@ -73,14 +73,16 @@ class BlockDenoiser(ABC):
         named = self.transformer.named_parameters()
         return {name.replace(".default.", "."): parameter for name, parameter in named if parameter.requires_grad}
 
-    def tune(self, *, compiled: bool, checkpointed: bool) -> None:
+    def optimize(self, *, compiled: bool, checkpointed: bool) -> None:
         self.compiled = CompiledBlocks(type(self).stock_block, self.inductor_options) if compiled else None
-        self.kept = Kept(attention=self._layers) if checkpointed else Kept(everything=self._layers)
+        self.checkpointing = (
+            CheckpointPolicy(keep_attention=self._layers) if checkpointed else CheckpointPolicy(keep_all=self._layers)
+        )
 
     def swap_blocks(self, number: int) -> None:
         swap_blocks(self.transformer, number)
 
-    def share_tokens(self, group: SequenceGroup) -> None:
+    def enable_sequence_parallel(self, group: SequenceGroup) -> None:
         self._predictor.group = group
 
     @abstractmethod
@@ -98,21 +100,21 @@ class BlockDenoiser(ABC):
         if number == 0:
             self._offloader = InputOffloader()
         compute = partial(self._compute, block, self._layers - number, inputs)
-        return self._offloader.run(number, inputs[0], compute) if number < self.kept.on_host else compute()
+        return self._offloader.run(number, inputs[0], compute) if number < self.checkpointing.offloaded else compute()
 
     def _compute(self, block: nn.Module, from_end: int, inputs: tuple[Any, ...]) -> Any:
         # Eager blocks keep more than was planned. Ranks that share a sequence must go on keeping alike, though.
         if self.compiled and not self.is_compiled and not self._predictor.group:
             self.compiled = None
-            self.kept = Kept(on_host=self.kept.on_host)
-        recomputes = from_end > self.kept.everything
+            self.checkpointing = CheckpointPolicy(offloaded=self.checkpointing.offloaded)
+        recomputes = from_end > self.checkpointing.keep_all
         backend = self._predictor.attention_backend
         if self.compiled:
-            keeps_attention = from_end <= self.kept.everything + self.kept.attention
+            keeps_attention = from_end <= self.checkpointing.keep_all + self.checkpointing.keep_attention
             return self.compiled(block, self._for_one_graph(*inputs), backend, recomputes, keeps_attention)
         return run_block(type(self).stock_block, block, inputs, backend, recomputes, keeps_attention=False)
 
-    def _add_lora(self, lora: Adapter) -> None:
+    def _add_lora(self, lora: LoraSettings) -> None:
         # By full names, since a layer outside the blocks may end alike.
         layers = getattr(self.transformer, self.blocks_name).named_modules(prefix=self.blocks_name)
         targets = [name for name, layer in layers if isinstance(layer, nn.Linear) and is_targeted(name, lora.targets)]

@@ -4,11 +4,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from pipeline_lib.fileio import check_format, read_json, write_json
-from pipeline_lib.hashing import digest
+from pipeline_lib.models.loading.components import Component
 from pipeline_lib.models.locate import LocatedModel
-from pipeline_lib.models.parts import Part
-from pipeline_lib.models.scratch.spec import CODEC_NAME, TEXT_ENCODER_NAME
+from pipeline_lib.models.scratch.spec import TEXT_ENCODER_NAME, VAE_NAME
 from pipeline_lib.store import Store
+from pipeline_lib.utils.hashing import digest
 
 FORMAT_VERSION = 1
 
@@ -18,7 +18,7 @@ class ModelIdentity:
     """Each digest covers a part's weights and its configs."""
 
     family: str
-    vae: str = CODEC_NAME
+    vae: str = VAE_NAME
     text_encoder: str = TEXT_ENCODER_NAME
     tokenizer: str = ""
     transformer: str = ""
@@ -38,15 +38,15 @@ class ModelIdentity:
 
 
 def identify(model: LocatedModel, store: Store) -> ModelIdentity:
-    digests = {name: part_digest(part, store) for name, part in model.parts.items()}
+    digests = {name: component_digest(component, store) for name, component in model.components.items()}
     if not model.is_pretrained:
         digests["transformer"] = digest(model.settings.scratch.model_dump(exclude={"vae", "text_encoder"}))
     return ModelIdentity(model.spec.family, **digests)
 
 
-def part_digest(part: Part, store: Store) -> str:
+def component_digest(component: Component, store: Store) -> str:
     def hashes(paths: list[Path], folder: Path) -> dict[str, str]:
         return {path.name: each for path, each in store.file_cache("model", folder).hashes(paths, folder).items()}
 
-    own = hashes(part.files(), part.repository.folder)
-    return digest(own, *hashes([part.file], part.file.parent).values()) if part.file else digest(own)
+    own = hashes(component.files(), component.repository.folder)
+    return digest(own, *hashes([component.file], component.file.parent).values()) if component.file else digest(own)

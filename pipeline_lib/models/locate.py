@@ -4,12 +4,12 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pipeline_lib.config.explain import KeyProblem
 from pipeline_lib.config.schema import SCRATCH, Model
+from pipeline_lib.errors import KeyProblem
 from pipeline_lib.fileio import user_path
 from pipeline_lib.models.cogvideox.spec import read_cogvideox
-from pipeline_lib.models.parts import Parts
-from pipeline_lib.models.repository import INDEX, Repository
+from pipeline_lib.models.loading.components import Components
+from pipeline_lib.models.loading.hub import INDEX, Repository
 from pipeline_lib.models.scratch.spec import read_scratch
 from pipeline_lib.models.spec import ALL_SIGMAS, ModelSpec
 from pipeline_lib.models.unsupported import unsupported
@@ -27,32 +27,34 @@ _READERS = {
 class LocatedModel:
     settings: Model
     spec: ModelSpec
-    parts: Parts  # those that have files
+    components: Components  # those that have files
 
     @property
     def is_pretrained(self) -> bool:
-        return "transformer" in self.parts
+        return "transformer" in self.components
 
     def download(self, leave_out: Collection[str] = ()) -> None:
         """Fetch what is missing of the weights."""
-        wanted = [part for name, part in self.parts.items() if name not in leave_out]
-        for repository in dict.fromkeys(part.repository for part in wanted):
-            parts = [part for part in wanted if part.repository == repository]
-            repository.download([pattern for part in parts for pattern in part.patterns()])
-            if older := [pattern for part in parts if part.needs_bin for pattern in part.patterns(".bin")]:
+        wanted = [component for name, component in self.components.items() if name not in leave_out]
+        for repository in dict.fromkeys(component.repository for component in wanted):
+            components = [component for component in wanted if component.repository == repository]
+            repository.download([pattern for component in components for pattern in component.patterns()])
+            if older := [
+                pattern for component in components if component.needs_bin for pattern in component.patterns(".bin")
+            ]:
                 repository.download(older)
 
 
 def locate(settings: Model, root: Path) -> LocatedModel:
     """Raises `KeyProblem`."""
     try:
-        spec, parts = read_scratch(settings, root) if settings.name == SCRATCH else _read_pipeline(settings, root)
+        spec, components = read_scratch(settings, root) if settings.name == SCRATCH else _read_pipeline(settings, root)
     except (KeyError, TypeError, AttributeError, ValueError, ZeroDivisionError) as error:
         message = f"the model's configs are incomplete ({type(error).__name__}: {error}). Fetch the model again"
         raise KeyProblem("model.name", message) from error
     if settings.expert != "auto" and spec.sigmas == ALL_SIGMAS:
         raise KeyProblem("model.expert", f"{settings.name} has one transformer, not two. Nearest valid: auto")
-    taken = {part.role for part in parts.values() if part.file}
+    taken = {component.role for component in components.values() if component.file}
     for role in sorted(settings.files.model_dump(exclude_none=True).keys() - taken):
         cause = f"{settings.name} has no {role}" if spec.family == "wan" else "single files are read only for Wan"
         raise KeyProblem(f"model.files.{role}", f"{cause}. Check model.name. Nearest valid: null")
@@ -61,10 +63,10 @@ def locate(settings: Model, root: Path) -> LocatedModel:
             cause = f"this transformer takes exactly {spec.text_length} tokens"
             raise KeyProblem("model.text_length", f"{cause}. Nearest valid: auto")
         spec = replace(spec, text_length=int(settings.text_length))
-    return LocatedModel(settings, spec, parts)
+    return LocatedModel(settings, spec, components)
 
 
-def _read_pipeline(settings: Model, root: Path) -> tuple[ModelSpec, Parts]:
+def _read_pipeline(settings: Model, root: Path) -> tuple[ModelSpec, Components]:
     if settings.name.endswith(".safetensors") and not user_path(settings.name, root).is_dir():
         message = (
             "a single file holds no configs or tokenizer. Put it under model.files.transformer, and name here the "

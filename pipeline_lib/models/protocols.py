@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, Self
 import torch
 from torch import Tensor, nn
 
-from pipeline_lib.models.frugality import ON_DEVICE, Kept, Residence
+from pipeline_lib.models.optimizations.policy import ON_DEVICE, CheckpointPolicy, WeightPlacement
 
 if TYPE_CHECKING:  # The benchmark's model parts run without pydantic.
     from pipeline_lib.config.schema import Lora
@@ -21,7 +21,7 @@ Predict = Callable[..., Tensor]
 CPU = torch.device("cpu")
 
 
-class Adapter(Protocol):
+class LoraSettings(Protocol):
     """A LoRA's settings."""
 
     @property
@@ -34,8 +34,8 @@ class Adapter(Protocol):
     def targets(self) -> Sequence[str]: ...
 
 
-class Codec(Protocol):
-    def tune(self, setting: bool | Literal["auto"], flops: float) -> str:
+class VAE(Protocol):
+    def optimize(self, setting: bool | Literal["auto"], flops: float) -> str:
         """Choose a path for a job of this size, and name it."""
 
     def encode(self, pixels_bthwc: Tensor) -> Tensor:
@@ -80,7 +80,7 @@ class SequenceGroup(Protocol):
 class Denoiser(Protocol):
     module: nn.Module
     """Callable as a `Predict`."""
-    kept: Kept
+    checkpointing: CheckpointPolicy
     """For the passes to come. It changes no result."""
 
     @property
@@ -94,17 +94,17 @@ class Denoiser(Protocol):
     def swap_blocks(self, number: int) -> None:
         """From now on this many blocks of a frozen base model wait on the host. It can only grow."""
 
-    def share_tokens(self, group: SequenceGroup) -> None:
+    def enable_sequence_parallel(self, group: SequenceGroup) -> None:
         """From now on, compute a share of each sample's tokens. Inputs and predictions stay whole."""
 
     def trainable(self) -> dict[str, nn.Parameter]:
         """In fp32, under the names that they are saved with."""
 
-    def tune(self, *, compiled: bool, checkpointed: bool) -> None:
+    def optimize(self, *, compiled: bool, checkpointed: bool) -> None:
         """`checkpointed` sets `kept` alike for all blocks."""
 
 
-class Objective(Protocol):
+class NoiseSchedule(Protocol):
     """Sigma runs from data at 0 to noise at 1."""
 
     def noisy(self, clean: Tensor, noise: Tensor, sigma: Tensor) -> Tensor: ...
@@ -120,28 +120,28 @@ class Family(Protocol):
         """The names of the diffusers pipeline and transformer that run it, if there are such."""
 
     @property
-    def objective(self) -> Objective: ...
+    def noise_schedule(self) -> NoiseSchedule: ...
 
-    def blank(self, layers: int) -> Self:
+    def with_random_weights(self, layers: int) -> Self:
         """For timing: with random weights, so that none is read, and at most this many layers in each model."""
 
-    def codec(self, device: torch.device, dtype: torch.dtype) -> Codec: ...
+    def vae(self, device: torch.device, dtype: torch.dtype) -> VAE: ...
 
     def text_encoder(self, device: torch.device, dtype: torch.dtype) -> TextEncoder: ...
 
     def image_encoder(self, device: torch.device, dtype: torch.dtype) -> ImageEncoder:
         """Only where the spec has image features."""
 
-    def other_expert(self, device: torch.device, dtype: torch.dtype, residence: Residence = ON_DEVICE) -> Predict:
+    def other_expert(self, device: torch.device, dtype: torch.dtype, placement: WeightPlacement = ON_DEVICE) -> Predict:
         """Only where the spec leaves some noise levels to one."""
 
     def denoiser(
         self,
         device: torch.device,
         dtype: torch.dtype,
-        lora: Adapter | None,
+        lora: LoraSettings | None,
         seed: int,
-        residence: Residence = ON_DEVICE,
+        placement: WeightPlacement = ON_DEVICE,
     ) -> Denoiser:
         """The model before training. `dtype` is that of its products; `seed` draws any fresh weights.
 
@@ -159,7 +159,7 @@ class Family(Protocol):
         is_lora: bool,
         device: torch.device = CPU,
         dtype: torch.dtype = torch.float32,
-        residence: Residence = ON_DEVICE,
+        placement: WeightPlacement = ON_DEVICE,
     ) -> Predict:
         """With stock diffusers' loaders, as a user would. A LoRA's `folder` may be its file."""
 

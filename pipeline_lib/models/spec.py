@@ -12,9 +12,9 @@ ALL_SIGMAS = (0.0, 1.0)
 
 @dataclass(frozen=True, kw_only=True)
 class LatentSpace:
-    frame_stride: int  # frames per latent frame, after the first
-    frame_step: int  # clips have this many times k, plus 1, frames
-    pixel_stride: int
+    temporal_compression: int  # frames per latent frame, after the first
+    frame_multiple: int  # clips have this many times k, plus 1, frames
+    spatial_compression: int
     latents_mean: tuple[float, ...]
     latents_std: tuple[float, ...]
     causal: bool = True  # whether a video's first latent is that of its first frame alone
@@ -59,17 +59,17 @@ class ModelSpec(LatentSpace):
     blocks: str = "blocks"
     block_layers: tuple[tuple[str, str], ...]  # the linear layers that a LoRA may target: in diffusers, in ComfyUI
     sigmas: tuple[float, float] = ALL_SIGMAS  # the noise levels that it serves; another expert has the rest
-    noise_schedule: str = ""  # a digest of it, if it is the checkpoint's own
+    noise_schedule_digest: str = ""  # a digest of it, if it is the checkpoint's own
     shift: float  # what `auto` means for train.timesteps.shift
     guidance: float  # and for evaluate.guidance
 
     @property
     def size_multiple(self) -> int:
-        return self.pixel_stride * self.patch
+        return self.spatial_compression * self.patch
 
     @property
     def grid(self) -> Grid:
-        return Grid(self.frame_step, self.size_multiple, self.fixed_size, stills=self.image is None)
+        return Grid(self.frame_multiple, self.size_multiple, self.fixed_size, stills=self.image is None)
 
     @property
     def block_weights(self) -> int:
@@ -94,16 +94,16 @@ class ModelSpec(LatentSpace):
         }
 
     def latent_frames(self, frames: int) -> int:
-        return (frames - 1) // self.frame_stride + 1
+        return (frames - 1) // self.temporal_compression + 1
 
-    def lead_in(self, latent_frames: int) -> int:
+    def padding_frames(self, latent_frames: int) -> int:
         """The copies of the first latent frame that go before it, to fill the first token."""
         return -latent_frames % self.patch_frames
 
     def latent_shape(self, frames: int, height: int, width: int) -> tuple[int, int, int, int]:
         """Channels, frames, height and width of what is denoised, with the lead-in."""
-        own, stride = self.latent_frames(frames), self.pixel_stride
-        return len(self.latents_mean), own + self.lead_in(own), height // stride, width // stride
+        own, stride = self.latent_frames(frames), self.spatial_compression
+        return len(self.latents_mean), own + self.padding_frames(own), height // stride, width // stride
 
     def tokens(self, frames: int, height: int, width: int) -> int:
         return math.prod(self.latent_shape(frames, height, width)[1:]) // (self.patch_frames * self.patch**2)

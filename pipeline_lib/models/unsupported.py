@@ -1,7 +1,7 @@
 """The refusal of a checkpoint, with the list of those that work."""
 
-from pipeline_lib.config.explain import KeyProblem
-from pipeline_lib.models.repository import Repository
+from pipeline_lib.errors import KeyProblem
+from pipeline_lib.models.loading.hub import Repository
 
 _SUPPORTED = (
     "scratch; Wan 2.1 (T2V 1.3B and 14B, I2V 14B) and 2.2 (TI2V 5B, T2V and I2V A14B), such as "

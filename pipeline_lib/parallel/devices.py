@@ -1,17 +1,26 @@
-"""Choose the devices of this machine for a stage."""
+"""Find this machine's GPUs, lease them to a stage, and explain why one cannot be used or has run out of memory."""
 
 import gc
-from collections.abc import Callable, Iterator
+import getpass
+import math
+import random
+import re
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Literal
 
 import torch
+from filelock import BaseFileLock, FileLock, Timeout
 
-from pipeline_lib.console import count
+from pipeline_lib.console import pluralize, say
 from pipeline_lib.errors import ReelmillError
-from pipeline_lib.hardware import ram_bytes
-from pipeline_lib.parallel.gpus import check_kernels, count_gpus
-from pipeline_lib.parallel.leases import lease
+from pipeline_lib.fileio import make_lock_folder
+from pipeline_lib.utils.environment import use_expandable_segments
+from pipeline_lib.utils.hardware import ram_bytes
 
 _GPU = "GPU"
 _WHO_RAN_OUT = {
@@ -60,7 +69,7 @@ def process_count(processes: int | Literal["auto"], most: int, multiple: int, gp
     if 0 < gpus < wanted:
         key, value = ("sp_size", multiple) if processes == "auto" else ("processes", processes)
         where = "this machine has" if machines == 1 else f"the {machines} nodes have"
-        raise ReelmillError(f"runtime.{key} is {value}, but {where} {count(gpus, 'GPU')}. Lower it.")
+        raise ReelmillError(f"runtime.{key} is {value}, but {where} {pluralize(gpus, 'GPU')}. Lower it.")
     return wanted
 
 
@@ -114,12 +123,99 @@ def _who_ran_out(error: BaseException) -> str | None:
     return next((who for words, who in _WHO_RAN_OUT.items() if words in str(error)), None)
 
 
-def usable_bytes(device: torch.device, neighbours: int = 1) -> float:
+def usable_bytes(device: torch.device, local_world_size: int = 1) -> float:
     """For this process's tensors, with those that it has. In whole GiB, so that a resumed run finds the same."""
     if device.type != "cuda":
-        return ram_bytes() / 2 / neighbours
+        return ram_bytes() / 2 / local_world_size
     return (torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)) // 2**30 * 2**30
 
 
 def describe(processes: int, gpus: int) -> str:
-    return f"{processes} of {count(gpus, 'GPU')}" if gpus else count(processes, "CPU process")
+    return f"{processes} of {pluralize(gpus, 'GPU')}" if gpus else pluralize(processes, "CPU process")
+
+
+_OLDEST_DRIVERS = {"12": 525, "13": 580}  # by CUDA's major version
+_OTHER_BUILD = "install torch's build for CUDA 12.6, as pytorch.org/get-started shows"
+
+
+def count_gpus() -> int:
+    """Every use of a GPU begins here. Raises if there is one that torch cannot start."""
+    use_expandable_segments()
+    gpus = torch.cuda.device_count()  # It asks the driver, and so also counts cards that CUDA cannot start.
+    if not gpus:
+        return 0
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        if torch.cuda.is_available():
+            return gpus
+    cause = f"torch {torch.__version__} cannot start this machine's GPU"
+    if caught:
+        cause += f" ({str(caught[0].message).partition('. ')[0]})"
+    cuda = torch.version.cuda or ""
+    if oldest := _OLDEST_DRIVERS.get(cuda.partition(".")[0]):
+        cause += f". It is built for CUDA {cuda}, which needs NVIDIA's driver {oldest} or newer"
+    fix = "Update the driver and restart the machine"
+    if not cuda.startswith("12."):
+        fix += f", or {_OTHER_BUILD}"
+    raise ReelmillError(f"{cause}. {fix}. An empty CUDA_VISIBLE_DEVICES runs on the CPU instead.")
+
+
+def check_kernels(index: int) -> None:
+    """Raise if this build of torch has no kernels for that GPU."""
+    card = torch.cuda.get_device_properties(index)
+    capability = card.major, card.minor
+    built = []
+    for name in torch.cuda.get_arch_list():
+        if found := re.fullmatch(r"(sm|compute)_(\d+)(\d)[a-z]?", name):
+            version = int(found[2]), int(found[3])
+            # Compiled kernels serve later cards of their generation. PTX serves all later cards.
+            if version <= capability and (found[1] == "compute" or version[0] == card.major):
+                return
+            built.append(version)
+    if not built:  # ROCm names its cards otherwise.
+        return
+    fix = _OTHER_BUILD if capability < min(built) else "install a newer torch, built for CUDA 12.8 or later"
+    raise ReelmillError(
+        f"torch {torch.__version__} has no kernels for GPU {index}, {card.name} (compute capability "
+        f"{card.major}.{card.minor}). Either {fix}, or leave that card out of CUDA_VISIBLE_DEVICES."
+    )
+
+
+def smallest_gpu_bytes() -> float:
+    sizes = [torch.cuda.get_device_properties(index).total_memory for index in range(count_gpus())]
+    return min(sizes, default=math.inf)
+
+
+@contextmanager
+def lease(names: Sequence[str], least: int, most: int, folder: Path | None = None) -> Iterator[list[int]]:
+    """Hold up to `most` of the named devices, waiting until `least` are free. Yields their indexes."""
+    folder = folder or Path(tempfile.gettempdir()) / f"reelmill-gpus-{getpass.getuser()}"
+    make_lock_folder(folder, "Set TMPDIR to a folder on a local disk")
+    locks = [FileLock(folder / f"{name}.lock") for name in names]
+    held: list[int] = []
+    try:
+        told = False
+        while len(held := _take(locks, most)) < least:
+            # Holding some while waiting for more would let two runs block each other for ever.
+            while held:
+                locks[held.pop()].release()
+            if not told:
+                say(f"Waiting for {pluralize(least, 'free GPU')}: other runs hold the rest.")
+                told = True
+            time.sleep(random.uniform(0.5, 1.5))
+        yield held
+    finally:
+        for index in held:
+            locks[index].release()
+
+
+def _take(locks: Sequence[BaseFileLock], most: int) -> list[int]:
+    held: list[int] = []
+    for index, lock in enumerate(locks):
+        if len(held) == most:
+            break
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            continue
+        held.append(index)
+    return held

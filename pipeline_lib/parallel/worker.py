@@ -23,7 +23,7 @@ class Worker:
     world_size: int
     device: torch.device
     rendezvous: str | None = None  # torch's `init_method`; a worker that is alone needs none
-    neighbours: int = 1  # workers on this machine, itself included
+    local_world_size: int = 1  # workers on this machine, itself included
 
     @contextmanager
     def process_group(self) -> Iterator[None]:
@@ -58,13 +58,13 @@ class Worker:
             torch.distributed.reduce_scatter_tensor(part, whole)
         torch.cuda.synchronize(self.device)
 
-    def total(self, values: torch.Tensor) -> torch.Tensor:
+    def all_reduce_sum(self, values: torch.Tensor) -> torch.Tensor:
         """The sum over ranks, in place. Several ranks must be within `process_group`."""
         if self.world_size > 1:
             torch.distributed.all_reduce(values)
         return values
 
-    def least(self, value: float) -> float:
+    def all_reduce_min(self, value: float) -> float:
         """Of all ranks', likewise."""
         if self.world_size == 1:
             return value
@@ -73,5 +73,5 @@ class Worker:
         return values.item()
 
 
-Work = Callable[[Worker, Any], Any]
+WorkerFunction = Callable[[Worker, Any], Any]
 """A function at the top of a module, given a worker and its job."""

@@ -7,8 +7,8 @@ import pandas as pd
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 
-from pipeline_lib.charts import BLUE, GREY, new_chart
 from pipeline_lib.report.results import Results
+from pipeline_lib.utils.charts import BLUE, GREY, new_chart
 
 _MOST_POINTS, _MOST_BUCKETS = 2000, 10
 _NOISE = "noise level (0 is clean, 1 is pure noise)"
@@ -17,7 +17,7 @@ _NOISE = "noise level (0 is clean, 1 is pure noise)"
 def loss_charts(results: Results) -> Iterator[Axes]:
     base, on_the_way = results.evaluation["base_loss"], results.held_out
     if base is not None and on_the_way:
-        axes = new_chart("Held-out loss", "step")
+        axes = new_chart("Validation loss", "step")
         axes.plot(list(on_the_way), list(on_the_way.values()), "o-", color=BLUE, label="in training")
         axes.locator_params(axis="x", integer=True)
         if results.held_out_compares and base < 2 * max(on_the_way.values()):  # Otherwise it would flatten the curve.
@@ -32,13 +32,13 @@ def loss_charts(results: Results) -> Iterator[Axes]:
     axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
     yield _with_legend(axes)
     if len(by_noise := results.loss_by_noise):
-        axes = new_chart("Held-out loss by timestep", _NOISE)
+        axes = new_chart("Validation loss by timestep", _NOISE)
         for name, colour in (("base", GREY), ("trained", BLUE)):
             axes.plot(by_noise["sigma"], by_noise[name], "o-", color=colour, label=name)
         axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
         yield _with_legend(axes)
     if len(by_bucket := results.loss_by_bucket[:_MOST_BUCKETS]):
-        axes = new_chart("Held-out loss by bucket", "loss")
+        axes = new_chart("Validation loss by bucket", "loss")
         for name, shift, colour in (("base", -0.2, GREY), ("trained", 0.2, BLUE)):
             axes.barh(by_bucket.index + shift, by_bucket[name], 0.4, color=colour, label=name)
         axes.set_yticks(by_bucket.index, by_bucket["bucket"])

@@ -8,13 +8,13 @@ from typing import Any
 import jinja2
 from matplotlib.axes import Axes
 
-from pipeline_lib.charts import as_png
 from pipeline_lib.config import Params
-from pipeline_lib.console import gib
+from pipeline_lib.console import format_bytes
 from pipeline_lib.report import pictures
 from pipeline_lib.report.charts import bucket_map, loss_charts
 from pipeline_lib.report.results import Results, of_each_cause
 from pipeline_lib.report.verdict import judge
+from pipeline_lib.utils.charts import as_png
 
 _MOST_ROWS, _MOST_THUMBNAILS, _MOST_VIDEOS, _MOST_CAUSES = 200, 24, 32, 12
 
@@ -23,7 +23,7 @@ def render(results: Results, params: Params) -> str:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters |= {
         "number": "{:,}".format,
-        "gib": gib,
+        "gib": format_bytes,
         "video": lambda name: pictures.video(results.outputs / name),
     }
     template = environment.from_string(Path(__file__).with_suffix(".html").read_text(encoding="utf-8"))

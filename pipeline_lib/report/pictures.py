@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from pipeline_lib.isolation import isolated
 from pipeline_lib.media import MediaError, probe
 from pipeline_lib.media.read import read_all, read_window, shrunk
 from pipeline_lib.media.write import write_mp4
+from pipeline_lib.utils.process_pool import isolated
 from pipeline_lib.window import Window
 
 _VIDEO_BYTES, _VIDEO_SIDE, _CRFS = 200_000, 640, (26, 32, 38, 46)

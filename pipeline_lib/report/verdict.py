@@ -1,4 +1,4 @@
-"""Whether a run worked, from its held-out losses."""
+"""Whether a run worked, from its validation losses."""
 
 from dataclasses import dataclass
 
@@ -16,13 +16,13 @@ class Verdict:
 def judge(base: float | None, final: float | None, on_the_way: dict[int, float], compares: bool = True) -> Verdict:
     """`compares` is whether the losses on the way were measured as the other two were."""
     if base is None or final is None:
-        none = "No sample was held out (curate.holdout), so there is no held-out loss."
+        none = "No sample was held out (curate.holdout), so there is no validation loss."
         return Verdict(False, none, ["Judge by the samples."])
     fell, change = final < base, f"from {base:.4f} to {final:.4f}"
     outcome = f"fell by {_share(1 - final / base)}," if fell else "did not fall: it went"
     is_sound, details = _course(on_the_way, base if compares else None)
     details += ["The losses on the way were measured under other keys of evaluate or export."] * (not compares)
-    return Verdict(fell and is_sound, f"Held-out loss {outcome} {change}.", details)
+    return Verdict(fell and is_sound, f"Validation loss {outcome} {change}.", details)
 
 
 def _course(losses: dict[int, float], base: float | None) -> tuple[bool, list[str]]:

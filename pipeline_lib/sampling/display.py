@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from pipeline_lib.console import count, listing, say
+from pipeline_lib.console import listing, pluralize, say
 from pipeline_lib.errors import ReelmillError
 
 
@@ -15,7 +15,7 @@ def announce_plan(summary: dict[str, Any]) -> None:
     if summary["samples"] == summary["held_out_samples"]:
         others = " Those that fit are all held out (curate.holdout)." if summary["samples"] else ""
         raise ReelmillError(f"no clip of the training split fits a bucket.{others}{listing(paths, reasons, '')}")
-    say(f"{count(summary['clips'], 'clip')} → {count(summary['samples'], 'sample')}")
+    say(f"{pluralize(summary['clips'], 'clip')} → {pluralize(summary['samples'], 'sample')}")
     for note, number in summary["notes"].items():
         say(f"{note[0].upper()}{note[1:]}: {number:,}")
     if paths:
@@ -27,14 +27,15 @@ def statistics_table(statistics: dict[str, Any]) -> str:
     table = rows.drop(columns="tokens").to_string(index=False, formatters={"crop_loss": "{:.1%}".format})
     waiting = ", ".join(f"{row['share']:.0%} on {row['world_size']}" for row in statistics["waiting"][1:])
     return (
-        f"{table}\nAn epoch: {count(statistics['samples'], 'sample')}, {count(statistics['batches'], 'batch')}, "
-        f"{statistics['steps_per_epoch']:g} steps, {count(statistics['tokens'], 'token')}\n"
+        f"{table}\nAn epoch: {pluralize(statistics['samples'], 'sample')}, "
+        f"{pluralize(statistics['batches'], 'batch')}, "
+        f"{statistics['steps_per_epoch']:g} steps, {pluralize(statistics['tokens'], 'token')}\n"
         f"Devices would wait: {waiting}"
     )
 
 
 def write_charts(statistics: dict[str, Any], folder: Path) -> None:
-    from pipeline_lib.charts import BLUE, GREY, as_png, new_chart
+    from pipeline_lib.utils.charts import BLUE, GREY, as_png, new_chart
 
     folder.mkdir(parents=True, exist_ok=True)
     for group, title in {"bucket": "bucket", "shape": "H×W×T", "aspect": "aspect ratio"}.items():

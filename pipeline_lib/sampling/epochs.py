@@ -67,7 +67,7 @@ class Epochs:
 
     def batches(self, epoch: int, *, shuffle: bool = True, drop_last: bool = False) -> Batches:
         """Each sample once. Without `shuffle`, rows keep their order and batches that of their first rows."""
-        rows = self._landings(epoch)
+        rows = self._assign_buckets(epoch)
         order = scramble(self.ids[rows], self.seed, epoch, Purpose.SAMPLE_ORDER) if shuffle else rows
         rows = rows[np.argsort(order)]
         narrow = np.min_scalar_type(len(self.batch_sizes))  # NumPy sorts narrow keys in linear time.
@@ -83,7 +83,7 @@ class Epochs:
         order = scramble(self.ids[leaders], self.seed, epoch, Purpose.BATCH_ORDER) if shuffle else leaders
         return batches.select(np.argsort(order))
 
-    def _landings(self, epoch: int) -> np.ndarray:
+    def _assign_buckets(self, epoch: int) -> np.ndarray:
         """For each sample, the first of its rows whose draw keeps it."""
         if len(self._firsts) == len(self.ids):
             return self._by_sample

@@ -1,18 +1,19 @@
 """Cut clips into windows, and list each window with every bucket that it can reach."""
 
+import functools
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from pipeline_lib.cadence import FRAME_FOLDER, SPEED_TOLERANCE, takes_those_on_show
 from pipeline_lib.config.schema import Bucket, Buckets
+from pipeline_lib.console import pluralize
 from pipeline_lib.randomness import ids_of, scramble
-from pipeline_lib.sampling.misfits import why_no_bucket
 from pipeline_lib.sampling.shapes import Grid
 from pipeline_lib.tables import CLIPS, SAMPLES, completed, joined_captions
-from pipeline_lib.window import CROP_COLUMNS, ON_SHOW
+from pipeline_lib.window import CROP_COLUMNS, FRAME_FOLDER, ON_SHOW, SPEED_TOLERANCE, takes_those_on_show
 
 _END_SLACK_S = 0.002  # Rounded durations must not add a frame.
 _READ = ("start", "end", "is_image", "height", "width", "frames", "first_frame", "repeats", "period", *CROP_COLUMNS)
@@ -202,3 +203,39 @@ def _rows(clips: pd.DataFrame, chosen: np.ndarray, first: np.ndarray, fit: _Fit,
         aspect=fit.aspects[chosen],
         crop_loss=1 - np.minimum(stretch, 1 / stretch),
     )
+
+
+_cached_sizes = functools.cache(Grid.sizes)
+
+
+def why_no_bucket(clip: Any, buckets: Buckets, grid: Grid) -> str:
+    """`clip` is a row of the clips table, with the frames that it can give as `available`."""
+    multiple, too_small = grid.size_multiple, f"too small ({clip.width}×{clip.height})"
+    key = "frame_interval" if buckets.frame_interval else "fps"
+    too_short = f"too short ({pluralize(clip.available, 'frame')} at buckets.{key} {getattr(buckets, key):g})"
+    if not grid.stills and clip.is_image:
+        return "it is a still, and an image-to-video model (model.name) learns nothing from stills"
+    if not grid.stills and clip.available <= grid.frame_multiple:
+        return f"{too_short}: an image-to-video model (model.name) needs {grid.frame_multiple + 1}"
+    if grid.fixed_size and (clip.height < grid.fixed_size[0] or clip.width < grid.fixed_size[1]):
+        return f"{too_small}: the model (model.name) takes only {grid.fixed_size[1]}×{grid.fixed_size[0]}"
+    if min(clip.height, clip.width) < multiple:
+        return f"{too_small}: the model needs {multiple} pixels a side"
+
+    def fills(resolution: int) -> bool:
+        sizes = _cached_sizes(grid, resolution, tuple(buckets.aspect_ratios))
+        return any(height <= clip.height and width <= clip.width for height, width in sizes)
+
+    short_enough = [row.frames for row in buckets.table if row.frames <= clip.available]
+    small_enough = [row.resolution for row in buckets.table if fills(row.resolution)]
+    frames = max(short_enough, default=grid.frames_within(clip.available))
+    own = range(math.isqrt(clip.height * clip.width) // multiple * multiple, 0, -multiple)
+    resolution = max(small_enough) if small_enough else next(filter(fills, own))
+
+    if not short_enough and clip.is_image:
+        cause = "it is a still, and no bucket has 1 frame"
+    elif short_enough and (clip.is_image or not small_enough):
+        cause = too_small
+    else:
+        cause = too_short if small_enough else f"{too_short} and {too_small}"
+    return f"{cause}; add {{resolution: {resolution}, frames: {frames}}} to buckets.table"

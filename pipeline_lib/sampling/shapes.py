@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Grid:
-    """Frame counts are `frame_stride`·k + 1, and sides are multiples of `size_multiple`."""
+    """Frame counts are `frame_multiple`·k + 1, and sides are multiples of `size_multiple`."""
 
-    frame_stride: int
+    frame_multiple: int
     size_multiple: int
     fixed_size: tuple[int, int] | None = None  # the only height and width, if there is just one
     stills: bool = True  # whether single frames are of any use
@@ -22,7 +22,7 @@ class Grid:
         return {self.fixed_size: f"{width // unit}:{height // unit}"}
 
     def frames_within(self, frames: int) -> int:
-        return frames - (frames - 1) % self.frame_stride
+        return frames - (frames - 1) % self.frame_multiple
 
 
 def bucket_size(resolution: int, aspect: str, multiple: int) -> tuple[int, int]:

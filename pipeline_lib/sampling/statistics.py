@@ -1,14 +1,13 @@
-"""What training will see in its first epoch."""
+"""What training will see in its first epoch, and how long ranks would wait for each other."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from pipeline_lib.sampling.steps import CostOfShape, Position, StepStream
-from pipeline_lib.sampling.waiting import passes_of, waiting_share
+from pipeline_lib.sampling.steps import CostOfShape, Position, Step, StepStream
 
 _WORLD_SIZES = (1, 2, 4, 8, 16, 64)
 _SIMULATED_BATCHES = 20_000
@@ -59,3 +58,18 @@ def _waiting(stream: StepStream, world_size: int, batches_per_step: int) -> dict
     steps = islice(stream.steps(per_step, Position()), max(wanted, 8))
     share = waiting_share(passes_of(steps, world_size))
     return {"world_size": world_size, "batches_per_step": per_step, "share": round(share, 4)}
+
+
+def passes_of(steps: Iterable[Step], ranks: int) -> np.ndarray:
+    """[passes, ranks]: the cost of what each rank runs at the same time, and 0 where it has nothing."""
+    passes = []
+    for step in steps:
+        shares = step.shares(ranks)
+        for turn in range(max(map(len, shares))):
+            passes.append([share[turn].cost if turn < len(share) else 0.0 for share in shares])
+    return np.array(passes)
+
+
+def waiting_share(passes: np.ndarray) -> float:
+    """Of all device time, if ranks meet after every pass, as under ZeRO-2 and FSDP2. Other plugins wait no longer."""
+    return float(1 - passes.mean(1).sum() / passes.max(1).sum())

@@ -41,7 +41,7 @@ class Step:
     def shares(self, groups: int) -> list[list[MicroBatch]]:
         """Each group's batches, dearest first, so that passes of like cost run at the same time."""
         costs = np.array([batch.cost for batch in self.batches])
-        owners = deal(costs[None], groups)[0]
+        owners = assign_to_ranks(costs[None], groups)[0]
         shares: list[list[MicroBatch]] = [[] for _ in range(groups)]
         for index in np.argsort(-costs, kind="stable"):
             shares[owners[index]].append(self.batches[index])
@@ -88,7 +88,7 @@ class StepStream:
         return batches.select(np.concatenate([by_cost[:head], whole[order].ravel(), by_cost[head:loose]]))
 
 
-def deal(costs: np.ndarray, world_size: int) -> np.ndarray:
+def assign_to_ranks(costs: np.ndarray, world_size: int) -> np.ndarray:
     """The rank for each of [steps, batches] costs: in rounds, the dearest left goes to the least loaded."""
     steps = np.arange(len(costs))[:, None]
     owners, loads = np.empty(costs.shape, np.int64), np.zeros((len(costs), world_size))

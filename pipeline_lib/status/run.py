@@ -5,19 +5,18 @@ from pathlib import Path
 
 import pandas as pd
 
-from pipeline_lib.config.explain import KeyProblem
-from pipeline_lib.console import count, say, silenced
+from pipeline_lib.checkpoint.folders import Checkpoint, Checkpoints
+from pipeline_lib.console import pluralize, say, silenced
 from pipeline_lib.dataset.changes import TABLE, changes_since_lock
-from pipeline_lib.dvc_files import LOCK, locked_outputs, read_lock
-from pipeline_lib.errors import ReelmillError
+from pipeline_lib.errors import KeyProblem, ReelmillError
 from pipeline_lib.extraction.extract import Pending, pending_work
 from pipeline_lib.models.identity import ModelIdentity, identify
 from pipeline_lib.project import Project
 from pipeline_lib.status.stages import PIPELINE, DvcStatus, Verdict, describe_stages, judge_stages
 from pipeline_lib.status.tables import DryRun
-from pipeline_lib.store.checkpoints import Checkpoint, Checkpoints
 from pipeline_lib.tables import usable_rows
-from pipeline_lib.training.lineage import Lineage
+from pipeline_lib.training.run_key import RunKey
+from pipeline_lib.utils.dvc_files import LOCK, locked_outputs, read_lock
 
 
 def status(root: Path) -> None:
@@ -51,7 +50,7 @@ def status(root: Path) -> None:
 
 
 def _footage(root: Path, files: pd.DataFrame, locked_md5: str | None, md5: str) -> str:
-    total = count(len(files.drop_duplicates(["source", "path"])), "file")
+    total = pluralize(len(files.drop_duplicates(["source", "path"])), "file")
     if locked_md5 is None:
         return f"Footage: {total}, all new, since {LOCK} records none."
     changes = changes_since_lock(root, files) if md5 != locked_md5 else None
@@ -63,7 +62,7 @@ def _identity(project: Project) -> ModelIdentity | None:
     try:
         return identify(project.model, project.store)
     except KeyProblem:
-        if any(part.repository.hub_id for part in project.model.parts.values()):
+        if any(part.repository.hub_id for part in project.model.components.values()):
             return None
         raise
 
@@ -73,12 +72,12 @@ def _encoding(pending: Pending, uncurated: int) -> str:
     if not (pending.latents or pending.extras or pending.texts):
         line = "Encoding: nothing."
     else:
-        total = count(pending.rows["latent_key"].nunique(), "latent")
-        line = f"Encoding: {about}{pending.latents:,} of {total}, and {count(pending.texts, 'text')}."
+        total = pluralize(pending.rows["latent_key"].nunique(), "latent")
+        line = f"Encoding: {about}{pending.latents:,} of {total}, and {pluralize(pending.texts, 'text')}."
     if pending.extras:
         line += f" Stills, image conditions and degraded copies: {about}{pending.extras:,}."
     if uncurated:
-        line += f" That takes {count(uncurated, 'file')} whole, which curation has yet to cut and filter."
+        line += f" That takes {pluralize(uncurated, 'file')} whole, which curation has yet to cut and filter."
     return line
 
 
@@ -88,16 +87,16 @@ def _training(project: Project, latents: pd.DataFrame, identity: ModelIdentity |
         return "Training: up to date."
     if identity is None:
         return f"Training: would start at step 0 of {steps:,}, unless the store has this run."
-    lineage = Lineage.of(project, usable_rows(latents, "train"), identity)
-    checkpoints = Checkpoints(project.store.run_folder(lineage.key))
+    run_key = RunKey.of(project, usable_rows(latents, "train"), identity)
+    checkpoints = Checkpoints(project.store.run_folder(run_key.key))
     step = next((each for each in checkpoints.steps(steps) if Checkpoint.read(checkpoints.folder_of(each))), None)
     if step == steps:
-        return f"Training: none, since the run {lineage.key} is at step {steps:,} already."
+        return f"Training: none, since the run {run_key.key} is at step {steps:,} already."
     if step is not None:
-        return f"Training: would resume the run {lineage.key} from step {step:,} of {steps:,}."
+        return f"Training: would resume the run {run_key.key} from step {step:,} of {steps:,}."
     if later := checkpoints.steps():
         cause = f"its earliest checkpoint, step {later[-1]:,}, is past train.steps"
         return f"Training: would restart at step 0 of {steps:,}, because {cause}."
-    if difference := lineage.nearest_run(project.store.runs):
+    if difference := run_key.nearest_run(project.store.runs):
         return f"Training: would restart at step 0 of {steps:,}, {difference}"
     return f"Training: would start at step 0 of {steps:,}, since the store has no checkpoint of this run."

@@ -10,8 +10,8 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
-from pipeline_lib.dvc_files import LockedStage
 from pipeline_lib.errors import ReelmillError
+from pipeline_lib.utils.dvc_files import LockedStage
 
 PIPELINE = "dvc.yaml"
 

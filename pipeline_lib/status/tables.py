@@ -7,20 +7,20 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-from pipeline_lib.config.inheritance import flattened
+from pipeline_lib.config.load import flattened
 from pipeline_lib.dataset.changes import TABLE
 from pipeline_lib.dataset.curate import curate_files
 from pipeline_lib.dataset.measurer import Measurer
-from pipeline_lib.dvc_files import LockedStage, local_copy
 from pipeline_lib.fileio import read_json, write_json
 from pipeline_lib.footage import scan_project
-from pipeline_lib.hashing import file_md5
 from pipeline_lib.models.identity import ModelIdentity
 from pipeline_lib.project import Project
 from pipeline_lib.sampling.plan import plan_samples
 from pipeline_lib.stamps import STAGE_KEYS, stamp_of
 from pipeline_lib.status.stages import Expected
 from pipeline_lib.tables import CLIPS, FILES, LATENTS, SAMPLES, read_table, write_table
+from pipeline_lib.utils.dvc_files import LockedStage, local_copy
+from pipeline_lib.utils.hashing import file_md5
 
 _CLIPS, _SAMPLES, _LATENTS = "data/clips.parquet", "data/samples.parquet", "data/latents.parquet"
 _MOST_PIXELS = 10**9  # that are decoded for curation, which takes a few seconds

@@ -6,9 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pipeline_lib import hashing
 from pipeline_lib.console import progress
 from pipeline_lib.fileio import write_text
+from pipeline_lib.utils import hashing
 
 _SECOND_NS = 10**9
 _WORTH_A_BAR_BYTES = 2**30

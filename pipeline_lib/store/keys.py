@@ -2,7 +2,7 @@
 
 import math
 
-from pipeline_lib.hashing import digest
+from pipeline_lib.utils.hashing import digest
 from pipeline_lib.window import ON_SHOW, Window
 
 # Raise one when a change to the code gives other numbers for the same input.

@@ -5,8 +5,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from pipeline_lib.fileio import locked, write_text
-from pipeline_lib.hashing import digest
-from pipeline_lib.store.layout import Store
+from pipeline_lib.store.store import Store
+from pipeline_lib.utils.hashing import digest
 
 
 @contextmanager

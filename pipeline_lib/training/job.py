@@ -7,12 +7,11 @@ from typing import Any
 
 import pandas as pd
 
+from pipeline_lib.checkpoint.folders import Checkpoint, ValidationHistory
+from pipeline_lib.inference.videos import VideoGenerator
 from pipeline_lib.models.identity import ModelIdentity
 from pipeline_lib.project import Project
-from pipeline_lib.samples.samples import Samples
-from pipeline_lib.store.checkpoints import Checkpoint
-from pipeline_lib.training.held_out import HeldOut
-from pipeline_lib.training.scores import Scores
+from pipeline_lib.training.validation import ValidationSet
 
 DIVERGENCE_FIX = "Lower train.optimizer.lr, or set train.precision to bf16 or fp32."
 
@@ -22,22 +21,22 @@ class TrainingJob:
     project: Project
     identity: ModelIdentity
     rows: pd.DataFrame
-    held_out: HeldOut
+    held_out: ValidationSet
     empty_text_key: str
     run_folder: Path
     log_file: Path
     labels: dict[str, Any]  # kept in each checkpoint: the code's hash, the base model's, the settings and the data
-    samples: Samples | None = None  # to draw on the way
+    samples: VideoGenerator | None = None  # to draw on the way
     resume: Checkpoint | None = None
-    unmeasured: bool = False  # whether a stop came before the held-out loss or the samples of that checkpoint
+    unmeasured: bool = False  # whether a stop came before the validation loss or the samples of that checkpoint
 
     @property
     def steps_done(self) -> int:
         return self.resume.step if self.resume else 0
 
     @cached_property
-    def scores(self) -> Scores:
-        return Scores(self.run_folder, self.held_out.key)
+    def scores(self) -> ValidationHistory:
+        return ValidationHistory(self.run_folder, self.held_out.key)
 
     @property
     def workers_lock(self) -> Path:

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pipeline_lib.checkpoint.reader import SavedTensors
+from pipeline_lib.checkpoint.shard import FlatShard
 from pipeline_lib.config.schema import Train
-from pipeline_lib.parallel.pieces import Piece
-from pipeline_lib.parallel.plugins.protocol import Plugin
-from pipeline_lib.training.ema import Ema
-from pipeline_lib.training.optimizers import make_rule
-from pipeline_lib.training.saved import Tensors
+from pipeline_lib.parallel.ema import Ema
+from pipeline_lib.parallel.plugins.base import Plugin
+from pipeline_lib.training.optimizers import make_optimizer
 
 _CALM_STEPS_TO_GROW = 2000
 
@@ -49,7 +49,7 @@ class Optimizer:
     def __init__(self, plugin: Plugin, train: Train, world_size: int, dtype: torch.dtype) -> None:
         self._plugin, self._train, self._world_size = plugin, train, world_size
         self._copies = 1 if plugin.sharded else world_size
-        self._rule = make_rule(plugin.masters, train.optimizer, among_ranks=plugin.sharded and world_size > 1)
+        self._rule = make_optimizer(plugin.masters, train.optimizer, among_ranks=plugin.sharded and world_size > 1)
         self.loss_scale = LossScale(train.loss_scale) if dtype == torch.float16 else None
         self.ema = Ema(plugin.masters, train.ema)
 
@@ -86,11 +86,11 @@ class Optimizer:
             self.loss_scale.follow(overflowed=not finite)
         return finite
 
-    def pieces(self) -> Iterator[tuple[str, Piece]]:
+    def shards(self) -> Iterator[tuple[str, FlatShard]]:
         """All tensors of a checkpoint."""
         moments = self._rule.state() if self._rule.updates else ()
-        kinds = {"raw": self._plugin.masters.items(), "ema": self.ema.pieces.items(), "optimizer": moments}
-        return ((f"{kind}/{name}", piece) for kind, pieces in kinds.items() for name, piece in pieces)
+        kinds = {"raw": self._plugin.masters.items(), "ema": self.ema.shards.items(), "optimizer": moments}
+        return ((f"{kind}/{name}", shard) for kind, shards in kinds.items() for name, shard in shards)
 
     def meta(self) -> dict[str, Any]:
         scale = asdict(self.loss_scale) if self.loss_scale else None
@@ -101,7 +101,7 @@ class Optimizer:
             "ema_age": self.ema.age,
         }
 
-    def restore(self, moments: Tensors, meta: dict[str, Any]) -> None:
+    def restore(self, moments: SavedTensors, meta: dict[str, Any]) -> None:
         """All but the weights and their average."""
         self._rule.updates = meta["updates"]
         if self._rule.updates:

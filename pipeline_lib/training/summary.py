@@ -13,8 +13,8 @@ import pandas as pd
 from pipeline_lib.fileio import atomic, write_json
 from pipeline_lib.media.write import write_overview
 from pipeline_lib.tables import bucket_names, write_csv
-from pipeline_lib.training.interim_samples import InterimSamples
 from pipeline_lib.training.job import TrainingJob
+from pipeline_lib.training.validation_videos import TrainingVideos
 
 _MOST_BYTES = 2**26  # of each kind of log, from its end: over a million samples
 _LEVELS, _HARDEST, _MOST_STEPS_SHOWN = 10, 12, 8
@@ -73,7 +73,7 @@ def _speed(logs: Path, steps: int) -> dict[str, Any] | None:
 
 def _copy_samples(job: TrainingJob, folder: Path) -> list[dict[str, Any]]:
     """Those of a few steps, evenly spread. `samples.gif` has one prompt's."""
-    drawn = InterimSamples(job.project, job.run_folder).decoded()
+    drawn = TrainingVideos(job.project, job.run_folder).decoded()
     steps = sorted({each["step"] for each in drawn if each["step"] <= job.project.params.train.steps})
     chosen = {steps[round(place)] for place in np.linspace(0, len(steps) - 1, min(len(steps), _MOST_STEPS_SHOWN))}
     entries = [each | {"mp4": Path(shutil.copy(each["mp4"], folder)).name} for each in drawn if each["step"] in chosen]

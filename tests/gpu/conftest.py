@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from pipeline_lib.models import attention_backends
+from pipeline_lib.models.optimizations import attention_backends
 from tests import simulated_gpu
 
 
@@ -39,4 +39,4 @@ def quick_launches(monkeypatch):
     if simulated_gpu.is_wanted():
         forking = SimpleNamespace(**vars(multiprocessing))
         forking.get_context = lambda method: multiprocessing.get_context("forkserver")
-        monkeypatch.setattr("pipeline_lib.parallel.launch.multiprocessing", forking)
+        monkeypatch.setattr("pipeline_lib.parallel.local.multiprocessing", forking)

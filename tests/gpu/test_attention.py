@@ -5,11 +5,11 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pipeline_lib.bench.cases import Size, case_for
-from pipeline_lib.bench.step import made_up_inputs, tuned_denoiser
+from pipeline_lib.bench.step import dummy_inputs, optimized_denoiser
 from pipeline_lib.bench.timing import Setting
-from pipeline_lib.models import attention_backends
-from pipeline_lib.models.attention_backends import BACKENDS, fastest_backend, time_backends
-from pipeline_lib.models.frugality import Kept
+from pipeline_lib.models.optimizations import attention_backends
+from pipeline_lib.models.optimizations.attention_backends import BACKENDS, fastest_backend, time_backends
+from pipeline_lib.models.optimizations.policy import CheckpointPolicy
 from tests.simulated_gpu import native
 
 GPU = torch.device("cuda", 0)
@@ -76,9 +76,9 @@ def test_a_faster_one_that_is_wrong_is_not_taken(timed, monkeypatch, result, fac
 def test_the_choice_holds_in_the_backward_pass_and_when_a_block_is_computed_again(name, compiled, graphs, monkeypatch):
     monkeypatch.setattr("pipeline_lib.models.denoiser.fastest_backend", lambda *arguments: name)
     case = case_for("step", Size.TINY)
-    denoiser = tuned_denoiser(case, Setting(GPU, torch.bfloat16, 1), compiled)
-    denoiser.kept = Kept()
-    inputs = made_up_inputs(case.spec, case.shapes[0], GPU)[:3]
+    denoiser = optimized_denoiser(case, Setting(GPU, torch.bfloat16, 1), compiled)
+    denoiser.kept = CheckpointPolicy()
+    inputs = dummy_inputs(case.spec, case.shapes[0], GPU)[:3]
     denoiser.module(*inputs).sum().backward()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         denoiser.module(*inputs).sum().backward()
@@ -94,9 +94,9 @@ def test_the_choice_holds_in_the_backward_pass_and_when_a_block_is_computed_agai
 def test_a_choice_from_the_cache_holds_in_a_process_whose_first_attention_puts_cudnn_first(monkeypatch):
     monkeypatch.setattr(attention_backends, "time_backends", lambda *arguments: {"flash": 1.0})
     case = case_for("step", Size.TINY)
-    denoiser = tuned_denoiser(case, Setting(GPU, torch.bfloat16, 1), compiled=False)
-    denoiser.kept = Kept()
-    inputs = made_up_inputs(case.spec, case.shapes[0], GPU)[:3]
+    denoiser = optimized_denoiser(case, Setting(GPU, torch.bfloat16, 1), compiled=False)
+    denoiser.kept = CheckpointPolicy()
+    inputs = dummy_inputs(case.spec, case.shapes[0], GPU)[:3]
     native.library().put_cudnn_first_at_next_attention()
     with sdpa_kernel([*BACKENDS.values(), SDPBackend.MATH], set_priority=True):  # which puts the order back
         denoiser.module(*inputs).sum().backward()  # Its checkpoints refuse a second pass with other kernels.

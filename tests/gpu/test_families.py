@@ -5,7 +5,7 @@ import pytest
 from pipeline_lib.cli.main import main
 from pipeline_lib.fileio import read_json
 from pipeline_lib.media.read import read_all
-from pipeline_lib.models.stowing import BlockSwapper
+from pipeline_lib.models.optimizations.offload import BlockSwapper
 from pipeline_lib.preview import psnr_db
 from pipeline_lib.store.pack import read_index
 from tests.releases import FOLDER, PINS, run_case, unpack
@@ -77,7 +77,7 @@ def test_generate_swaps_the_blocks_of_a_full_export_that_does_not_fit(bench, mon
 
     swapped, stow = set(), BlockSwapper.stow
     monkeypatch.setattr(BlockSwapper, "stow", lambda self, *given: swapped.add(given[0]) or stow(self, *given))
-    monkeypatch.setattr("pipeline_lib.generate.run.usable_bytes", lambda device: 1)
+    monkeypatch.setattr("pipeline_lib.inference.generate.usable_bytes", lambda device: 1)
     main([*options, str(tmp_path / "swapped.mp4")])
     assert swapped == {0, 1}
     assert psnr_db(read_all(tmp_path / "whole.mp4"), read_all(tmp_path / "swapped.mp4")) > 30

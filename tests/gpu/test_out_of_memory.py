@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from pipeline_lib.errors import ReelmillError
-from pipeline_lib.training import loop
+from pipeline_lib.training import trainer as loop
 from tests.support.training import LORA, assert_same_run, on
 
 ONE_GPU = on("single", 1) | {"train.precision": "fp32"}

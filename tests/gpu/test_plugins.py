@@ -9,8 +9,8 @@ import torch
 from diffusers.models.transformers.transformer_wan import WanAttention
 
 from pipeline_lib.fileio import read_json
-from pipeline_lib.models.frugality import Residence
-from pipeline_lib.parallel.launch import launch
+from pipeline_lib.models.optimizations.policy import WeightPlacement
+from pipeline_lib.parallel.local import launch
 from pipeline_lib.training.model import placed_model
 from tests.support.training import LORA, assert_same_run, log_of, on
 from tests.support.waits import STEP_WAIT, WARM_UP_WAIT, assert_one_wait_a_step
@@ -55,7 +55,7 @@ def exchanges_before_the_plan(worker, job):
 
         def plan():
             counts.append(exchange.call_count)
-            return Residence()
+            return WeightPlacement()
 
         with placed_model(*job, worker, "zero2-seq", plan):
             return counts[0]

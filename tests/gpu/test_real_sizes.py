@@ -11,17 +11,16 @@ import torch
 
 from pipeline_lib.bench.cases import PUBLISHED
 from pipeline_lib.cli.presets import PRESETS
-from pipeline_lib.memory.activations import Pass
 from pipeline_lib.memory.encoding import batch_size, vae_bytes
-from pipeline_lib.memory.plan import GIB, TENSORS_SHARE
-from pipeline_lib.memory.run import frozen_residence
-from pipeline_lib.models import channels_last
+from pipeline_lib.memory.estimate import BatchShape
+from pipeline_lib.memory.plan import GIB, TENSORS_SHARE, inference_placement
 from pipeline_lib.models.cogvideox.spec import cogvideox_latents
-from pipeline_lib.models.compiling import Compiler, vary
+from pipeline_lib.models.optimizations import channels_last
+from pipeline_lib.models.optimizations.compile import Compiler, vary
 from pipeline_lib.models.registry import open_family
 from pipeline_lib.models.wan.spec import wan_latents
-from pipeline_lib.parallel.meter import rise_bytes
-from pipeline_lib.training.batches import made_up
+from pipeline_lib.parallel.device_stats import rise_bytes
+from pipeline_lib.training.data import dummy_batch
 from tests.simulated_gpu.allocator import CachingAllocator, OutOfMemory, in_any_order
 from tests.simulated_gpu.dry_run import card_of, dry_run, real_inductor
 from tests.support.published import preset_project
@@ -89,17 +88,17 @@ def test_with_half_a_gib_to_spare_they_fit_in_expandable_segments_and_not_in_fix
 
 def test_the_other_expert_of_a14b_is_swapped_under_fsdp2_too(tmp_path):
     settings = {"runtime.plugin": "fsdp2", "runtime.processes": 2, "train.batches_per_step": 2}
-    project, shape = preset_project(tmp_path, "wan-2.2-a14b", settings), Pass(1, 33, 480, 832)
-    residence = frozen_residence(project.params, project.model.spec, 2, "cuda", 23 * GIB, [shape])
+    project, shape = preset_project(tmp_path, "wan-2.2-a14b", settings), BatchShape(1, 33, 480, 832)
+    placement = inference_placement(project.params, project.model.spec, 2, "cuda", 23 * GIB, [shape])
     with card_of(24), dry_run(), torch.no_grad():
         torch.cuda.reset_peak_memory_stats()
         with without_values():
-            family = open_family(project.model).blank(layers=1000)
-            denoiser = family.denoiser(GPU, torch.bfloat16, project.params.train.adapter, 0, residence)
-            denoiser.module(*made_up(project.model.spec, shape).inputs(family.objective, GPU))
+            family = open_family(project.model).with_random_weights(layers=1000)
+            denoiser = family.denoiser(GPU, torch.bfloat16, project.params.train.adapter, 0, placement)
+            denoiser.module(*dummy_batch(project.model.spec, shape).inputs(family.noise_schedule, GPU))
         del denoiser
         gc.collect()
-    assert residence.swapped > 0
+    assert placement.swapped > 0
     assert torch.cuda.max_memory_allocated() <= TENSORS_SHARE * 23 * GIB
 
 
@@ -108,7 +107,7 @@ def encoding_peak(part, shape):
     case = PUBLISHED[part]
     with card_of(80), dry_run():
         codec = case.codec(vae := case.model(GPU, torch.bfloat16))
-        codec.tune("auto", flops=0)
+        codec.optimize("auto", flops=0)
         spec = (wan_latents if part == "vae" else cogvideox_latents)(vae.config)
         pixels = torch.empty(batch_size(shape, "cuda"), *shape, 3, dtype=torch.uint8, device=GPU)
         codec.encode(pixels)

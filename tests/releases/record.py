@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from pipeline_lib.config import Params
-from pipeline_lib.config.inheritance import flattened
+from pipeline_lib.config.load import flattened
 from tests.releases import ARCHIVE, FOLDER, PINS, run_case
 from tests.support.footage import add_clip
 from tests.support.projects import REPOSITORY, SMALL, Workspace

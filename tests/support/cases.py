@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from pipeline_lib.bench.cases import PUBLISHED, Adapter, StepCase
+from pipeline_lib.bench.cases import PUBLISHED, BenchLora, StepCase
 
 _BLOCKS = {"num_layers": 4, "num_attention_heads": 2, "attention_head_dim": 64}
 _CONFIGS = {
@@ -17,4 +17,4 @@ _CONFIGS = {
 
 def narrow_case(part):
     case = replace(PUBLISHED[part], config=PUBLISHED[part].config | _CONFIGS[part], shapes=((5, 32, 32),))
-    return replace(case, lora=Adapter(8, 8)) if isinstance(case, StepCase) else case
+    return replace(case, lora=BenchLora(8, 8)) if isinstance(case, StepCase) else case

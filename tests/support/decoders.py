@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline_lib.dataset import examine
+from pipeline_lib.dataset import probe as examine
 from pipeline_lib.extraction import decode
 
 _SIGNALS = {"crashes": signal.SIGSEGV, "killed": signal.SIGKILL}

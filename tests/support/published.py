@@ -10,7 +10,7 @@ from accelerate import init_empty_weights
 from pipeline_lib.bench.cases import PUBLISHED
 from pipeline_lib.cli.template import project_files
 from pipeline_lib.config import load_params
-from pipeline_lib.config.inheritance import flattened
+from pipeline_lib.config.load import flattened
 from pipeline_lib.project import Project
 from tests.support.projects import set_params
 

@@ -10,17 +10,15 @@ import torch
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from pipeline_lib.forecast.machine import Machine
-from pipeline_lib.forecast.needs import Needs
-from pipeline_lib.forecast.work import Work
-from pipeline_lib.memory.activations import Pass
-from pipeline_lib.memory.plan import GIB
-from pipeline_lib.memory.run import largest_passes
+from pipeline_lib.forecast.resources import Resources
+from pipeline_lib.forecast.workload import Workload
+from pipeline_lib.memory.estimate import BatchShape
+from pipeline_lib.memory.plan import GIB, largest_batches
 from pipeline_lib.models.registry import open_family
 from pipeline_lib.parallel.worker import Worker
 from pipeline_lib.sampling.steps import Position
-from pipeline_lib.training import loop
-from pipeline_lib.training.batches import made_up
-from pipeline_lib.training.feed import LoadedStep
+from pipeline_lib.training import trainer as loop
+from pipeline_lib.training.data import LoadedStep, dummy_batch
 from pipeline_lib.training.state import training_state
 from tests.simulated_gpu.dry_run import card_of, dry_run
 from tests.support.published import one_sample_a_row
@@ -30,8 +28,8 @@ GPU = torch.device("cuda", 0)
 
 @dataclass(frozen=True)
 class Measured:
-    shape: Pass
-    kept: str
+    shape: BatchShape
+    checkpointing: str
     planned_bytes: float
     forecast_bytes: float
     peak_bytes: float
@@ -39,7 +37,9 @@ class Measured:
 
     def __str__(self):
         planned, forecast, peak = (each / GIB for each in (self.planned_bytes, self.forecast_bytes, self.peak_bytes))
-        return f"{self.shape}, {self.kept}: planned {planned:.2f}, forecast {forecast:.2f}, peak {peak:.2f} GiB"
+        return (
+            f"{self.shape}, {self.checkpointing}: planned {planned:.2f}, forecast {forecast:.2f}, peak {peak:.2f} GiB"
+        )
 
 
 @dataclass(frozen=True)
@@ -53,9 +53,9 @@ class DryRun:
 
 def dry_training(project, gib, processes=1):
     """One step in each bucket, by the trainer's own code, as the first of that many ranks."""
-    work = Work(project, one_sample_a_row(project))
-    forecast = Needs(work, Machine.of_cards(processes, gib * GIB)).buckets
-    shapes = largest_passes(work.stream, project.params)
+    work = Workload(project, one_sample_a_row(project))
+    forecast = Resources(work, Machine.of_cards(processes, gib * GIB)).buckets
+    shapes = largest_batches(work.stream, project.params)
     worker = Worker(0, processes, GPU)
     job = SimpleNamespace(project=project, identity=None, resume=None)
     gc.collect()
@@ -68,14 +68,14 @@ def dry_training(project, gib, processes=1):
 
         with training_state(job, worker, work.stream) as state:
             one_step(state, shapes[0])
-            start, buckets, plan = taken(), [], state.economy._plan
+            start, buckets, plan = taken(), [], state.memory._plan
             for shape, foretold in zip(shapes, forecast, strict=True):
                 torch.cuda.reset_peak_memory_stats()
                 one_step(state, shape)
-                kept = state.economy.kept(shape)
-                planned = plan.footprint.in_training(shape, kept, state.economy.residence.swapped)
+                checkpointing = state.memory.checkpointing(shape)
+                planned = plan.footprint.in_training(shape, checkpointing, state.memory.placement.swapped)
                 peak = torch.cuda.max_memory_allocated()
-                buckets.append(Measured(shape, str(kept), planned, foretold["peak_bytes"], peak, taken()))
+                buckets.append(Measured(shape, str(checkpointing), planned, foretold["peak_bytes"], peak, taken()))
             is_compiled = state.plugin.denoiser.is_compiled
         del state
         gc.collect()
@@ -84,7 +84,7 @@ def dry_training(project, gib, processes=1):
 
 def one_step(state, shape):
     project = state.job.project
-    batch = made_up(project.model.spec, shape)
+    batch = dummy_batch(project.model.spec, shape)
     if project.masks.gives_frames and batch.clean.shape[2] > 1:
         first = (torch.arange(batch.clean.shape[2]) == 0).repeat(shape.samples, 1)
         given = replace(batch.given, frames=first, latents=batch.clean, timed=project.model.spec.frame_timesteps)
@@ -109,11 +109,11 @@ def without_values():
             torch.distributed.destroy_process_group()
 
     replacements = {
-        "pipeline_lib.training.model.open_family": lambda model: open_family(model).blank(layers=1000),
+        "pipeline_lib.training.model.open_family": lambda model: open_family(model).with_random_weights(layers=1000),
         "torch.nn.init.kaiming_uniform_": lambda weight, **options: weight,  # A scratch model is drawn on the CPU.
         "pipeline_lib.project.Project.check_identity": lambda project, identity: None,
         "pipeline_lib.parallel.worker.Worker.process_group": ranks_that_send_nothing,
-        "pipeline_lib.parallel.worker.Worker.least": lambda worker, value: value,
+        "pipeline_lib.parallel.worker.Worker.all_reduce_min": lambda worker, value: value,
         "pipeline_lib.parallel.readback.Readback.wait": lambda readback: [1.0, 1.0, 0.0],
         "pipeline_lib.models.denoiser.fastest_backend": lambda *arguments: "flash",
     }

@@ -10,8 +10,8 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
+from pipeline_lib.inference.denoise import draws_for
 from pipeline_lib.randomness import Purpose
-from pipeline_lib.samples.generation import draws_for
 
 # ComfyUI's own CogVideoX model, for which diffusers has no converter.
 COGVIDEOX_LAYERS = {"q": "attn1.to_q", "k": "attn1.to_k", "v": "attn1.to_v", "attn_out": "attn1.to_out.0"}

@@ -11,20 +11,20 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
+from pipeline_lib.checkpoint.folders import Checkpoint
 from pipeline_lib.conditioning.masks import ALIASES
 from pipeline_lib.config.schema import Masks
 from pipeline_lib.evaluation.evaluate import evaluate
 from pipeline_lib.export import export
 from pipeline_lib.extraction.extract import extract
-from pipeline_lib.extraction.given import GivenReader
 from pipeline_lib.extraction.jobs import caption_keys
+from pipeline_lib.extraction.reader import ConditioningReader
 from pipeline_lib.fileio import read_json
+from pipeline_lib.inference.videos import VideoGenerator
 from pipeline_lib.media.read import read_window
-from pipeline_lib.samples.samples import Samples
 from pipeline_lib.sampling.steps import Position, StepStream
-from pipeline_lib.store.checkpoints import Checkpoint
 from pipeline_lib.tables import usable_rows
-from pipeline_lib.training.feed import Feed
+from pipeline_lib.training.data import StepLoader
 from pipeline_lib.training.run import train
 from pipeline_lib.window import Window
 from tests.support.footage import add_clip, add_mixed_footage
@@ -111,8 +111,8 @@ class Bench:
 
     def samples(self, settings, trained):
         """What `evaluate` generates, before it is decoded: request -> latents."""
-        generated, write = {}, Samples.write
-        with patch.object(Samples, "write", lambda *given: generated.update(given[1]) or write(*given)):
+        generated, write = {}, VideoGenerator.write
+        with patch.object(VideoGenerator, "write", lambda *given: generated.update(given[1]) or write(*given)):
             self.evaluate(settings, trained)
         return generated
 
@@ -144,8 +144,8 @@ class Bench:
         project, rows = self.project(settings), usable_rows(self.latents, "train")
         stream = StepStream(rows, project.model.spec.flops, project.params.seed)
         empty = caption_keys({""}, project, self.identity)[""]
-        given = GivenReader(project, self.identity, project.masks)
-        return Feed(project, rows, empty, stream, given=given).steps(Position(), number)
+        given = ConditioningReader(project, self.identity, project.masks)
+        return StepLoader(project, rows, empty, stream, given=given).steps(Position(), number)
 
 
 def weights_of(folder):

@@ -15,23 +15,23 @@ from torch import Tensor
 
 from pipeline_lib.bench.cases import PUBLISHED, Size, VaeCase, case_for
 from pipeline_lib.bench.project import made_up_project
-from pipeline_lib.bench.step import made_up_inputs, seeded, tuned_denoiser
+from pipeline_lib.bench.step import dummy_inputs, optimized_denoiser, seeded
 from pipeline_lib.bench.timing import Setting
-from pipeline_lib.bench.vae import made_up_pixels
+from pipeline_lib.bench.vae import dummy_pixels
 from pipeline_lib.config.schema import Optimizer as OptimizerSettings
 from pipeline_lib.config.schema import Train
 from pipeline_lib.errors import first_line
 from pipeline_lib.extraction.extract import extract
 from pipeline_lib.fileio import remove
-from pipeline_lib.memory.activations import Pass
-from pipeline_lib.models.attention_backends import best_of, time_backends
+from pipeline_lib.memory.estimate import BatchShape
 from pipeline_lib.models.denoiser import BlockDenoiser
-from pipeline_lib.models.flow import FlowMatching
-from pipeline_lib.models.frugality import ON_DEVICE, Kept, Residence
+from pipeline_lib.models.noise_schedule import FlowMatching
+from pipeline_lib.models.optimizations.attention_backends import best_of, time_backends
+from pipeline_lib.models.optimizations.policy import ON_DEVICE, CheckpointPolicy, WeightPlacement
 from pipeline_lib.models.precision import allow_tf32
 from pipeline_lib.models.protocols import CPU
-from pipeline_lib.parallel.plugins.single import Single
-from pipeline_lib.training.batches import made_up
+from pipeline_lib.parallel.plugins.base import Single
+from pipeline_lib.training.data import dummy_batch
 from pipeline_lib.training.optimizer import Optimizer
 from pipeline_lib.training.run import train
 
@@ -83,10 +83,10 @@ def _close(found: Tensor, expected: Tensor, tolerance: float) -> str:
 def _vae(part: str, device: torch.device) -> str:
     case = case_for(part, Size.TINY)
     vae = case.model(CPU, torch.float32)
-    pixels = made_up_pixels((17, 32, 48), CPU)  # in several chunks
+    pixels = dummy_pixels((17, 32, 48), CPU)  # in several chunks
     expected = case.codec(vae).encode(pixels)
     codec = case.codec(vae.to(device))
-    codec.tune("auto", flops=0)
+    codec.optimize("auto", flops=0)
     return _close(codec.encode(pixels), expected, _FP32_TOLERANCE)
 
 
@@ -97,9 +97,9 @@ def _gradients(part: str, device: torch.device) -> str:
     gradients = []
     for each, compiled in ((CPU, False), (device, device.type == "cuda")):
         denoiser = case.denoiser(copy.deepcopy(model), each, torch.float32, case.lora)
-        denoiser.tune(compiled=compiled, checkpointed=True)
+        denoiser.optimize(compiled=compiled, checkpointed=True)
         seeded(list(denoiser.trainable().values()))
-        gradients.append(_gradient_of(denoiser, made_up_inputs(case.spec, case.shapes[0], each)))
+        gradients.append(_gradient_of(denoiser, dummy_inputs(case.spec, case.shapes[0], each)))
         if compiled and not denoiser.is_compiled:
             raise _Fault("compiling failed")
     return _close(gradients[1], gradients[0], _FP32_TOLERANCE)
@@ -108,11 +108,14 @@ def _gradients(part: str, device: torch.device) -> str:
 def _swapping(setting: Setting) -> str:
     case = case_for("memory", Size.TINY)
     layers = case.spec.layers
-    inputs = made_up_inputs(case.spec, case.shapes[0], setting.device)
+    inputs = dummy_inputs(case.spec, case.shapes[0], setting.device)
     gradients = []
-    for residence, kept in ((ON_DEVICE, Kept()), (Residence(swapped=layers), Kept(on_host=layers))):
-        denoiser = tuned_denoiser(case, setting, compiled=False, residence=residence)
-        denoiser.kept = kept
+    for placement, checkpointing in (
+        (ON_DEVICE, CheckpointPolicy()),
+        (WeightPlacement(swapped=layers), CheckpointPolicy(offloaded=layers)),
+    ):
+        denoiser = optimized_denoiser(case, setting, compiled=False, placement=placement)
+        denoiser.checkpointing = checkpointing
         _gradient_of(denoiser, inputs)  # A second pass begins where this one leaves the blocks.
         gradients.append(_gradient_of(denoiser, inputs))
     return _close(gradients[1], gradients[0], _HALF_TOLERANCE)
@@ -143,10 +146,10 @@ def _resuming(folder: Path, setting: Setting) -> str:
 
 def _host_waits(setting: Setting) -> str:
     case = case_for("step", Size.TINY)
-    batch = made_up(case.spec, Pass(2, *case.shapes[0])).pinned(setting.device)
+    batch = dummy_batch(case.spec, BatchShape(2, *case.shapes[0])).pinned(setting.device)
     names = ["adamw", "prodigy", *(["adamw8bit"] if find_spec("bitsandbytes") else [])]
     for name in names:
-        plugin = Single(tuned_denoiser(case, setting, compiled=False))
+        plugin = Single(optimized_denoiser(case, setting, compiled=False))
         optimizer = Optimizer(
             plugin, Train(optimizer=OptimizerSettings.model_validate({"name": name})), 1, setting.dtype
         )

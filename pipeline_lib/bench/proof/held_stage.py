@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from pipeline_lib.fileio import write_json
-from pipeline_lib.parallel.gpus import count_gpus
+from pipeline_lib.parallel.devices import count_gpus
 
 LIMIT_GIB = 23  # what such a card has free once CUDA has started
 

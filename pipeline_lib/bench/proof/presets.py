@@ -21,7 +21,7 @@ from pipeline_lib.bench.footage import caption, distinct_copy
 from pipeline_lib.bench.project import save_random_wan
 from pipeline_lib.bench.proof import held_stage
 from pipeline_lib.bench.timing import Setting
-from pipeline_lib.console import gib, say
+from pipeline_lib.console import format_bytes, say
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.fileio import read_json
 from pipeline_lib.media.write import write_mp4
@@ -78,7 +78,9 @@ def _save_model(folder: Path, case: StepCase, setting: Setting) -> None:
     is_published = setting.size is Size.PUBLISHED
     needed = 2 * 12 * case.spec.layers * case.spec.width**2 + _BESIDE_THE_TRANSFORMER_BYTES
     if is_published and shutil.disk_usage(folder.parent).free < needed:
-        raise ReelmillError(f"{folder.parent} has no room for {gib(needed)} of weights. Set TMPDIR to a larger disk.")
+        raise ReelmillError(
+            f"{folder.parent} has no room for {format_bytes(needed)} of weights. Set TMPDIR to a larger disk."
+        )
     with claim_devices(1, most=1):
         save_random_wan(folder, case, setting, _UMT5_XXL if is_published else None)
 

@@ -13,10 +13,10 @@ from typing import Any
 import psutil
 
 from pipeline_lib.bench.proof.rows import results_page
-from pipeline_lib.console import count, quiet_libraries, say
+from pipeline_lib.console import pluralize, quiet_libraries, say
 from pipeline_lib.errors import ReelmillError, first_line
 from pipeline_lib.fileio import read_json, write_json, write_text
-from pipeline_lib.parallel.gpus import count_gpus
+from pipeline_lib.parallel.devices import count_gpus
 
 FORMAT_VERSION = 1
 PART_SECONDS = 8 * 60
@@ -64,7 +64,7 @@ def run_proof(
         say(f"The {ALL_SECONDS // 60} minutes are over. To add the rest, run this again with {options}")
     if failed := [part for part in parts if part not in left_over and results[part]["outcome"] != "done"]:
         logs = ", ".join(str(folder / f"{part}.log") for part in failed)
-        raise ReelmillError(f"{count(len(failed), 'part')} of the proof did not end well. See {logs}.")
+        raise ReelmillError(f"{pluralize(len(failed), 'part')} of the proof did not end well. See {logs}.")
 
 
 def _write(folder: Path, results: dict[str, Any]) -> None:

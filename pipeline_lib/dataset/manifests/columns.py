@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from pipeline_lib.config.schema import Columns
-from pipeline_lib.dataset.text import clean_caption
+from pipeline_lib.dataset.text_encoding import clean_caption
 from pipeline_lib.errors import ReelmillError
 
 # Of several, the first in this order counts.

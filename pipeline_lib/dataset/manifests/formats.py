@@ -17,10 +17,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pipeline_lib import limits
-from pipeline_lib.archives import PICTURE_SUFFIXES
 from pipeline_lib.config.schema import Columns
-from pipeline_lib.console import count, printable
+from pipeline_lib.console import pluralize, printable
 from pipeline_lib.dataset.discover import PROMPT_LISTS, VIDEO_LIST
 from pipeline_lib.dataset.manifests.columns import (
     Layout,
@@ -33,10 +31,12 @@ from pipeline_lib.dataset.manifests.columns import (
     printed_list,
     texts,
 )
-from pipeline_lib.dataset.text import Decoder, Undecodable
-from pipeline_lib.embedded import bytes_column, member_name
+from pipeline_lib.dataset.text_encoding import Decoder, Undecodable
 from pipeline_lib.errors import ReelmillError, first_line
 from pipeline_lib.tables import is_own_table
+from pipeline_lib.utils import input_limits
+from pipeline_lib.utils.archives import PICTURE_SUFFIXES
+from pipeline_lib.utils.parquet_cells import bytes_column, member_name
 
 _DELIMITERS = ",;\t|"
 _LINES_BEFORE_A_HEADER = 50
@@ -85,18 +85,18 @@ def _blaming(path: Path, place: list[str]) -> Iterator[None]:
 def _lines(file: TextIO, path: Path) -> Iterator[str]:
     def next_line() -> str:
         try:
-            return file.readline(limits.ROW_CHARACTERS + 1)
+            return file.readline(input_limits.ROW_CHARACTERS + 1)
         except UnicodeError as error:
             raise ReelmillError(
                 f"{path} is not all {file.encoding}. Save it as UTF-8, or set data.encoding."
             ) from error
 
     for number, line in enumerate(iter(next_line, ""), 1):
-        if len(line) > limits.ROW_CHARACTERS or "\0" in line:
+        if len(line) > input_limits.ROW_CHARACTERS or "\0" in line:
             cause = (
                 "is not plain text. Save it as UTF-8"
                 if "\0" in line
-                else f"has over {limits.ROW_CHARACTERS:,} characters. Shorten it"
+                else f"has over {input_limits.ROW_CHARACTERS:,} characters. Shorten it"
             )
             raise (
                 NotAManifest(f"its first line {cause}")
@@ -115,8 +115,8 @@ def _workbook(path: Path, chosen: Columns) -> Iterator[Row]:
     """Every sheet that has a column of files."""
     try:
         with zipfile.ZipFile(path) as archive:
-            if sum(each.file_size for each in archive.infolist()) > limits.JSON_BYTES:
-                raise ValueError(f"it unpacks to over {limits.JSON_BYTES:,} bytes")
+            if sum(each.file_size for each in archive.infolist()) > input_limits.JSON_BYTES:
+                raise ValueError(f"it unpacks to over {input_limits.JSON_BYTES:,} bytes")
         with warnings.catch_warnings(action="ignore"):  # of styles
             sheets = pd.read_excel(path, None, header=None, dtype=object, na_filter=False, engine="openpyxl")
     except MemoryError:
@@ -140,7 +140,7 @@ def _workbook(path: Path, chosen: Columns) -> Iterator[Row]:
 
 def _table(path: Path, lines: Iterator[str], chosen: Columns, unit: str, has_notes: bool = False) -> Iterator[Row]:
     """With `has_notes`, cells beside the header's are no sign of a text that was split."""
-    csv.field_size_limit(max(csv.field_size_limit(), limits.ROW_CHARACTERS))
+    csv.field_size_limit(max(csv.field_size_limit(), input_limits.ROW_CHARACTERS))
     with _blaming(path, place := [f"{unit} 1"]):
         skipped, delimiter, header, rest = _find_header(lines, chosen)
         layout, reader = (
@@ -249,8 +249,8 @@ parse_json = json.JSONDecoder(parse_int=str, parse_float=str, object_pairs_hook=
 
 
 def _json(path: Path, chosen: Columns, decoder: Decoder) -> Iterator[Row]:
-    if path.stat().st_size > limits.JSON_BYTES:
-        raise NotAManifest(f"it is over {limits.JSON_BYTES:,} bytes. Save it as JSON Lines or Parquet")
+    if path.stat().st_size > input_limits.JSON_BYTES:
+        raise NotAManifest(f"it is over {input_limits.JSON_BYTES:,} bytes. Save it as JSON Lines or Parquet")
     try:
         content = parse_json(decoder.decode(path.read_bytes(), str(path)))
     except Undecodable as error:
@@ -345,8 +345,7 @@ def _two_lists(path: Path, decoder: Decoder) -> Iterator[Row]:
             raise ReelmillError(f"{cause}, so they could be paired in two ways. Give both one line for each file.")
         names, captions = filled
     elif len(names) != len(captions):
-        counts = (
-            f"{path} lists {count(len(filled[0]), 'file')}, and {prompts[-1].name} {count(len(filled[1]), 'caption')}"
-        )
+        files = pluralize(len(filled[0]), "file")
+        counts = f"{path} lists {files}, and {prompts[-1].name} {pluralize(len(filled[1]), 'caption')}"
         raise ReelmillError(f"{counts}, so they cannot be paired. Give both one line for each file.")
     return (Row(name, texts(caption)) for name, caption in zip(names, captions, strict=True) if name or caption)

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
-from pipeline_lib.archives import PICTURE_SUFFIXES, read_archive, split_member
 from pipeline_lib.dataset.discover import Found, folded
+from pipeline_lib.utils.archives import PICTURE_SUFFIXES, read_archive, split_member
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/|~/")

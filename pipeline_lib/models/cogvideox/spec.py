@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from pipeline_lib.config.schema import Model
-from pipeline_lib.hashing import digest
 from pipeline_lib.models.cogvideox import CHUNK_FRAMES
-from pipeline_lib.models.parts import Part, Parts
-from pipeline_lib.models.repository import Repository
+from pipeline_lib.models.loading.components import Component, Components
+from pipeline_lib.models.loading.hub import Repository
 from pipeline_lib.models.spec import ImageInput, LatentSpace, ModelSpec, encoder_size
 from pipeline_lib.models.unsupported import unsupported
+from pipeline_lib.utils.hashing import digest
 
 _BLOCK_LAYERS = (
     *((f"attn1.to_{each}", each) for each in "qkv"),
@@ -28,9 +28,11 @@ _GUIDANCE = 6.0  # the pipeline's default
 _MAX_POSITIONS = 1024  # Its positions are computed for each shape, so this only keeps out typing errors.
 
 
-def read_cogvideox(repository: Repository, settings: Model, root: Path) -> tuple[ModelSpec, Parts]:
-    parts = {role: Part(repository, role) for role in ("vae", "text_encoder", "tokenizer", "transformer", "scheduler")}
-    transformer, vae, scheduler = (parts[role].config for role in ("transformer", "vae", "scheduler"))
+def read_cogvideox(repository: Repository, settings: Model, root: Path) -> tuple[ModelSpec, Components]:
+    components = {
+        role: Component(repository, role) for role in ("vae", "text_encoder", "tokenizer", "transformer", "scheduler")
+    }
+    transformer, vae, scheduler = (components[role].config for role in ("transformer", "vae", "scheduler"))
     latents = cogvideox_latents(vae)
     if transformer.get("_class_name") != "CogVideoXTransformer3DModel":
         raise unsupported(repository, f"holds a {transformer.get('_class_name')}")
@@ -46,7 +48,10 @@ def read_cogvideox(repository: Repository, settings: Model, root: Path) -> tuple
 
     width = transformer["num_attention_heads"] * transformer["attention_head_dim"]
     learned, patch_frames = transformer.get("use_learned_positional_embeddings"), transformer.get("patch_size_t") or 1
-    native = transformer["sample_height"] * latents.pixel_stride, transformer["sample_width"] * latents.pixel_stride
+    native = (
+        transformer["sample_height"] * latents.spatial_compression,
+        transformer["sample_width"] * latents.spatial_compression,
+    )
     usual = range(17, _LONGEST + 1, 16) if patch_frames > 1 else ()
     spec = ModelSpec(
         family="cogvideox",
@@ -71,11 +76,11 @@ def read_cogvideox(repository: Repository, settings: Model, root: Path) -> tuple
         frame_timesteps=False,
         blocks="transformer_blocks",
         block_layers=_BLOCK_LAYERS,
-        noise_schedule=digest([scheduler.get(key) for key in _SCHEDULE_KEYS]),
+        noise_schedule_digest=digest([scheduler.get(key) for key in _SCHEDULE_KEYS]),
         shift=1.0,
         guidance=_GUIDANCE,
     )
-    return spec, parts
+    return spec, components
 
 
 def cogvideox_latents(vae: dict[str, Any]) -> LatentSpace:
@@ -84,9 +89,9 @@ def cogvideox_latents(vae: dict[str, Any]) -> LatentSpace:
     shrinks = [8 if level < halvings else 4 for level in range(len(vae["block_out_channels"]))]
     return LatentSpace(
         **encoder_size(vae["block_out_channels"], vae["layers_per_block"], shrinks, 27),
-        frame_stride=int(vae["temporal_compression_ratio"]),
-        frame_step=CHUNK_FRAMES,
-        pixel_stride=2 ** (len(vae["block_out_channels"]) - 1),
+        temporal_compression=int(vae["temporal_compression_ratio"]),
+        frame_multiple=CHUNK_FRAMES,
+        spatial_compression=2 ** (len(vae["block_out_channels"]) - 1),
         latents_mean=(0.0,) * channels,
         latents_std=(1 / vae["scaling_factor"],) * channels,
         causal=False,

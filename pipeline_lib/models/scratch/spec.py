@@ -5,27 +5,27 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from pipeline_lib.config.explain import KeyProblem
 from pipeline_lib.config.schema import BUILTIN, Model
+from pipeline_lib.errors import KeyProblem
 from pipeline_lib.models.cogvideox.spec import cogvideox_latents
-from pipeline_lib.models.parts import Part, Parts
-from pipeline_lib.models.repository import Repository
+from pipeline_lib.models.loading.components import Component, Components
+from pipeline_lib.models.loading.hub import Repository
 from pipeline_lib.models.spec import LatentSpace, ModelSpec, encoder_size
 from pipeline_lib.models.wan.spec import BLOCK_LAYERS, wan_latents
 
 # These name the built-in parts in store keys: a part that gives other numbers needs another name.
-CODEC_NAME = "builtin-dct-1"
+VAE_NAME = "builtin-dct-1"
 TEXT_ENCODER_NAME = "builtin-words-1"
 
-FRAME_STRIDE, PIXEL_STRIDE = 4, 8
+TEMPORAL_COMPRESSION, SPATIAL_COMPRESSION = 4, 8
 TEXT_LENGTH, TEXT_DIM = 16, 64
 
 # Constants, since numbers fitted to the data would let one new clip change every latent. One scale serves
 # all channels: with one each, the faint ones count as much as the picture, and motion is not learned.
 _BUILTIN_LATENTS = LatentSpace(
-    frame_stride=FRAME_STRIDE,
-    frame_step=FRAME_STRIDE,
-    pixel_stride=PIXEL_STRIDE,
+    temporal_compression=TEMPORAL_COMPRESSION,
+    frame_multiple=TEMPORAL_COMPRESSION,
+    spatial_compression=SPATIAL_COMPRESSION,
     latents_mean=(-0.7, 0.0, 0.0, 0.0) * 3,
     latents_std=(0.18,) * 12,
 )
@@ -37,18 +37,18 @@ _T5_LENGTH = 128
 _IMAGE_VAE_SCALE = 0.18215  # diffusers' default; the first Stable Diffusion VAEs give none
 
 
-def read_scratch(settings: Model, root: Path) -> tuple[ModelSpec, Parts]:
-    size, parts = settings.scratch, {}
+def read_scratch(settings: Model, root: Path) -> tuple[ModelSpec, Components]:
+    size, components = settings.scratch, {}
     for role, name in (("vae", size.vae), ("text_encoder", size.text_encoder)):
         if name != BUILTIN:
-            parts[role] = Part.within(Repository.find(name, root, f"model.scratch.{role}", BUILTIN), role)
+            components[role] = Component.within(Repository.find(name, root, f"model.scratch.{role}", BUILTIN), role)
     text_length, text_dim = TEXT_LENGTH, TEXT_DIM
-    if encoder := parts.get("text_encoder"):
-        parts["tokenizer"] = Part(encoder.repository, "tokenizer", encoder.alone)
+    if encoder := components.get("text_encoder"):
+        components["tokenizer"] = Component(encoder.repository, "tokenizer", encoder.alone)
         text_length, text_dim = _text_sizes(encoder, settings)
     spec = ModelSpec(
         family="scratch",
-        **asdict(_latents(parts["vae"]) if "vae" in parts else _BUILTIN_LATENTS),
+        **asdict(_latents(components["vae"]) if "vae" in components else _BUILTIN_LATENTS),
         text_length=text_length,
         text_dim=text_dim,
         patch=2,
@@ -58,13 +58,13 @@ def read_scratch(settings: Model, root: Path) -> tuple[ModelSpec, Parts]:
         other_weights=size.heads * size.head_dim * (8 * size.heads * size.head_dim + text_dim),
         max_positions=1024,
         block_layers=BLOCK_LAYERS,
-        shift=_SHIFT if "vae" in parts else _BUILTIN_SHIFT,
+        shift=_SHIFT if "vae" in components else _BUILTIN_SHIFT,
         guidance=2.0,
     )
-    return spec, parts
+    return spec, components
 
 
-def _latents(vae: Part) -> LatentSpace:
+def _latents(vae: Component) -> LatentSpace:
     readers = {
         "AutoencoderKL": _image_latents,
         "AutoencoderKLWan": wan_latents,
@@ -81,15 +81,15 @@ def _image_latents(vae: dict[str, Any]) -> LatentSpace:
     widths = vae["block_out_channels"]
     return LatentSpace(
         **encoder_size(widths, vae.get("layers_per_block", 1), [4] * len(widths), 9),
-        frame_stride=1,
-        frame_step=1,
-        pixel_stride=2 ** (len(vae["block_out_channels"]) - 1),
+        temporal_compression=1,
+        frame_multiple=1,
+        spatial_compression=2 ** (len(vae["block_out_channels"]) - 1),
         latents_mean=tuple(vae.get("latents_mean") or [vae.get("shift_factor") or 0.0] * channels),
         latents_std=tuple(each / scale for each in vae.get("latents_std") or [1.0] * channels),
     )
 
 
-def _text_sizes(encoder: Part, settings: Model) -> tuple[int, int]:
+def _text_sizes(encoder: Component, settings: Model) -> tuple[int, int]:
     """The length that `auto` means, and the width."""
     config = encoder.config
     if (kind := config.get("model_type")) in ("t5", "umt5"):

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from pipeline_lib.config.schema import Model
-from pipeline_lib.models.parts import Part, Parts
-from pipeline_lib.models.repository import INDEX, Repository
+from pipeline_lib.models.loading.components import Component, Components
+from pipeline_lib.models.loading.hub import INDEX, Repository
 from pipeline_lib.models.spec import ImageInput, LatentSpace, ModelSpec, encoder_size
 from pipeline_lib.models.unsupported import unsupported
-from pipeline_lib.models.wan.comfy_files import with_files
+from pipeline_lib.models.wan.comfyui_check import with_files
 
 BLOCK_LAYERS = (
     *(
@@ -25,33 +25,37 @@ _TEXT_LENGTH = 512  # what the pipeline's call uses; its `encode_prompt` alone d
 _GUIDANCE = 5.0  # the pipeline's default
 
 
-def read_wan(repository: Repository, settings: Model, root: Path) -> tuple[ModelSpec, Parts]:
-    parts = {role: Part(repository, role) for role in ("vae", "text_encoder", "tokenizer", "transformer", "scheduler")}
+def read_wan(repository: Repository, settings: Model, root: Path) -> tuple[ModelSpec, Components]:
+    components = {
+        role: Component(repository, role) for role in ("vae", "text_encoder", "tokenizer", "transformer", "scheduler")
+    }
     boundary, low = repository.read(INDEX).get("boundary_ratio"), settings.expert == "low_noise"
     if boundary is not None:
-        experts = parts["transformer"], Part(repository, "transformer_2")
-        parts["transformer"], parts["other_expert"] = experts[::-1] if low else experts
+        experts = components["transformer"], Component(repository, "transformer_2")
+        components["transformer"], components["other_expert"] = experts[::-1] if low else experts
         if not 0 < boundary < 1 or not repository.has("transformer_2/config.json"):
             raise unsupported(repository, "has a boundary_ratio, but not the two experts of Wan 2.2 A14B")
-    transformer, vae = parts["transformer"].config, parts["vae"].config
+    transformer, vae = components["transformer"].config, components["vae"].config
     if transformer.get("_class_name") != "WanTransformer3DModel":
         raise unsupported(repository, f"holds a {transformer.get('_class_name')}")
     if (patch := transformer["patch_size"]) != [1, patch[1], patch[1]]:
         raise unsupported(repository, f"has a patch_size of {patch}, not [1, n, n]")
 
-    spec = spec_of_configs(transformer, vae, parts["scheduler"].config)
+    spec = spec_of_configs(transformer, vae, components["scheduler"].config)
     spec = replace(spec, knows_first_frame=bool(repository.read(INDEX).get("expand_timesteps")))
     if boundary is not None:
         spec = replace(spec, sigmas=(0.0, boundary) if low else (boundary, 1.0))
     channels = len(spec.latents_mean)
-    if transformer["in_channels"] == 2 * channels + spec.frame_stride and not transformer.get("pos_embed_seq_len"):
-        spec = replace(spec, image=ImageInput(padded=True, flag_channels=spec.frame_stride))
+    if transformer["in_channels"] == 2 * channels + spec.temporal_compression and not transformer.get(
+        "pos_embed_seq_len"
+    ):
+        spec = replace(spec, image=ImageInput(padded=True, flag_channels=spec.temporal_compression))
     elif transformer["in_channels"] != channels or transformer.get("image_dim"):
         raise unsupported(repository, "takes other conditions than a text and a first image")
     if transformer.get("image_dim"):
-        parts |= {role: Part(repository, role) for role in ("image_encoder", "image_processor")}
-        spec = _with_features(spec, parts["image_encoder"].config, transformer["image_dim"])
-    return spec, with_files(parts, settings.files, root)
+        components |= {role: Component(repository, role) for role in ("image_encoder", "image_processor")}
+        spec = _with_features(spec, components["image_encoder"].config, transformer["image_dim"])
+    return spec, with_files(components, settings.files, root)
 
 
 def _with_features(spec: ModelSpec, encoder: dict[str, Any], width: int) -> ModelSpec:
@@ -70,9 +74,9 @@ def wan_latents(vae: dict[str, Any]) -> LatentSpace:
     )
     return LatentSpace(
         **encoder_size(widths, vae["num_res_blocks"], shrinks, 27, vae.get("patch_size") or 1),
-        frame_stride=stride,
-        frame_step=stride,
-        pixel_stride=2 ** (len(vae["dim_mult"]) - 1) * (vae.get("patch_size") or 1),
+        temporal_compression=stride,
+        frame_multiple=stride,
+        spatial_compression=2 ** (len(vae["dim_mult"]) - 1) * (vae.get("patch_size") or 1),
         latents_mean=tuple(vae["latents_mean"]),
         latents_std=tuple(vae["latents_std"]),
     )

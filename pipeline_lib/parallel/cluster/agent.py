@@ -4,6 +4,8 @@ import json
 import logging
 import os
 import queue
+import re
+import select
 import signal
 import socket
 import sys
@@ -20,30 +22,85 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 import pipeline_lib
 from pipeline_lib.errors import ReelmillError, first_line
-from pipeline_lib.hardware import usable_cores
-from pipeline_lib.hashing import digest, file_sha256
 from pipeline_lib.lifetime import SECONDS_TO_SAVE, on_stop
-from pipeline_lib.parallel.cluster import rank
-from pipeline_lib.parallel.cluster.line import Line
-from pipeline_lib.parallel.devices import lease_gpus
-from pipeline_lib.parallel.gpus import count_gpus, smallest_gpu_bytes
-from pipeline_lib.parallel.meeting import Meeting
+from pipeline_lib.parallel.cluster import MARK, rank
+from pipeline_lib.parallel.devices import count_gpus, lease_gpus, smallest_gpu_bytes
+from pipeline_lib.parallel.job_dir import JobDir
 from pipeline_lib.parallel.worker import COLLECTIVE_TIMEOUT
+from pipeline_lib.utils.hardware import usable_cores
+from pipeline_lib.utils.hashing import digest, file_sha256
+
+_SILENCE_S = 300  # A head that loses power closes nothing, but its heartbeats end.
+
+
+class Line:
+    """Takes over this process's standard streams, and so those of its workers.
+
+    What they print passes through a pipe, so that it cannot break into a message, nor fail once the head has gone.
+    """
+
+    def __init__(self) -> None:
+        self._from_head, self._to_head = os.dup(0), os.dup(1)
+        self._unread = b""
+        self._writing = threading.Lock()
+        printed, printing = os.pipe()
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(printing, 1)
+        os.dup2(printing, 2)
+        os.close(printing)
+        self._relay = threading.Thread(target=self._pass_on, args=(printed,), daemon=True)
+        self._relay.start()
+
+    def receive(self) -> dict[str, Any] | None:
+        """The next message, or None if the head has gone."""
+        while b"\n" not in self._unread:
+            ready = select.select([self._from_head], [], [], _SILENCE_S)[0]
+            if not ready or not (more := os.read(self._from_head, 2**16)):
+                return None
+            self._unread += more
+        line, _, self._unread = self._unread.partition(b"\n")
+        return dict(json.loads(line))
+
+    def send(self, **message: object) -> None:
+        self._write(f"{MARK}{json.dumps(message)}\n".encode())
+
+    def close(self, **message: object) -> None:
+        """Send a last message, after all that was printed."""
+        sys.stdout.flush()
+        nowhere = os.open(os.devnull, os.O_WRONLY)
+        os.dup2(nowhere, 1)
+        os.dup2(nowhere, 2)
+        self._relay.join(1)
+        self.send(**message)
+
+    def _pass_on(self, printed: int) -> None:
+        rest = b""
+        while more := os.read(printed, 2**16):
+            *lines, rest = re.split(b"[\r\n]", rest + more)
+            # A file's name, which workers print, must not pass for a message.
+            self._write(b"".join(b" " * line.startswith(MARK.encode()) + line + b"\n" for line in lines))
+        self._write(rest + b"\n")
+
+    def _write(self, lines: bytes) -> None:
+        with self._writing, suppress(OSError):
+            while lines:
+                lines = lines[os.write(self._to_head, lines) :]
+
 
 # torchrun gives a failed rank's neighbours 30 s, and then the other nodes get this: under a minute in all.
 _SECONDS_TO_LEAVE = 10
 
 
-def library_digest(meeting: Meeting) -> str | None:
+def library_digest(job_dir: JobDir) -> str | None:
     """Equal on machines that can work together; None on one that does not share the store."""
     library = Path(pipeline_lib.__file__).parent
     files = {path.relative_to(library).as_posix(): file_sha256(path) for path in library.rglob("*.py")}
-    return digest(files, torch.__version__) if meeting.folder.is_dir() else None
+    return digest(files, torch.__version__) if job_dir.folder.is_dir() else None
 
 
 class _Agent:
-    def __init__(self, meeting: Meeting, node: int) -> None:
-        self._meeting, self._node, self._line = meeting, node, Line()
+    def __init__(self, job_dir: JobDir, node: int) -> None:
+        self._meeting, self._node, self._line = job_dir, node, Line()
         self._deadline: float | None = None  # once asked to stop
         self._spared: set[int] = set()  # ranks that were running when told to end, and so are not to blame
         self._leaving = threading.Lock()
@@ -142,4 +199,4 @@ def _workers() -> dict[int, psutil.Process]:
 
 if __name__ == "__main__":
     folder, *number = sys.argv[1:]
-    _Agent(Meeting(Path(folder)), int(number[0] if number else os.environ["SLURM_PROCID"])).serve()
+    _Agent(JobDir(Path(folder)), int(number[0] if number else os.environ["SLURM_PROCID"])).serve()

@@ -8,6 +8,7 @@ import subprocess
 import tempfile
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -18,10 +19,10 @@ from pipeline_lib.errors import ReelmillError
 from pipeline_lib.lifetime import Stop, deferred_stop
 from pipeline_lib.parallel.cluster import MARK
 from pipeline_lib.parallel.cluster.agent import library_digest
-from pipeline_lib.parallel.cluster.placement import place
-from pipeline_lib.parallel.cluster.routes import Route
-from pipeline_lib.parallel.meeting import Meeting
-from pipeline_lib.parallel.worker import Work
+from pipeline_lib.parallel.cluster.transport import Route
+from pipeline_lib.parallel.devices import process_count
+from pipeline_lib.parallel.job_dir import JobDir
+from pipeline_lib.parallel.worker import WorkerFunction
 from pipeline_lib.store import Store
 
 _HEARTBEAT_S = 5
@@ -32,8 +33,8 @@ _SAME_PATHS = "Every node needs the project, the store, the footage and this Pyt
 
 
 class Cluster:
-    def __init__(self, routes: list[Route], meeting: Meeting) -> None:
-        self._routes, self._meeting = routes, meeting
+    def __init__(self, routes: list[Route], job_dir: JobDir) -> None:
+        self._routes, self._meeting = routes, job_dir
         self._nodes = range(routes[-1].nodes.stop)
         self._links: list[subprocess.Popen[str]] = []
         self._events: queue.Queue[tuple[Route, dict[str, Any] | int]] = queue.Queue()
@@ -71,8 +72,8 @@ class Cluster:
         for node in sorted(self._nodes, key=machines.__getitem__):
             self._reserve(node)
 
-    def run(self, work: Work, jobs: Sequence[object]) -> list[Any]:
-        self._meeting.post(work, jobs)
+    def run(self, work: WorkerFunction, jobs: Sequence[object]) -> list[Any]:
+        self._meeting.submit(work, jobs)
         first = self._greetings[0]
         one_machine = all(greeting["host"] == first["host"] for greeting in self._greetings)
         address = os.environ.get("MASTER_ADDR") or ("127.0.0.1" if one_machine else first["host"])
@@ -187,7 +188,29 @@ def connect(
     store.create()
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(dir=store.launches, ignore_cleanup_errors=True))
-        cluster = Cluster(routes, Meeting(Path(folder).absolute()))
+        cluster = Cluster(routes, JobDir(Path(folder).absolute()))
         stack.callback(cluster.close)
         cluster.open(processes, most, multiple)
         yield cluster
+
+
+def place(machines: Sequence[tuple[str, int]], processes: int | Literal["auto"], most: int, multiple: int) -> list[int]:
+    """From each node's host name and number of GPUs. Nodes that get none come last."""
+    named = Counter(host for host, _ in machines)
+    room = [gpus // named[host] for host, gpus in machines]  # A machine that is named twice shares its GPUs.
+    if any(gpus for _, gpus in machines) and 0 in room:
+        host = machines[room.index(0)][0]
+        raise ReelmillError(f"runtime.nodes: {host} has no GPU to give, while other nodes do. Take it off the list.")
+    left = process_count(processes, most, multiple, sum(room), len(machines))
+    room = room if any(room) else [left] * len(machines)
+    # Devices that share a sequence talk the most, so they stay on one machine if they can.
+    unit = multiple if all(each % multiple == 0 for each in room) else 1
+    if not any(gpus for _, gpus in machines) and left < unit * len(machines):
+        unit = 1
+    counts = [0] * len(machines)
+    while left:
+        for node in range(len(machines)):
+            if left and counts[node] < room[node]:
+                counts[node] += unit
+                left -= unit
+    return counts

@@ -19,14 +19,14 @@ def main(folder: str, agent_pid: str, gpu_indexes: str) -> None:
 
     import torch
 
-    from pipeline_lib.parallel.meeting import Meeting
+    from pipeline_lib.parallel.job_dir import JobDir
     from pipeline_lib.parallel.worker import Worker
 
     names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
-    rank, world_size, local_rank, neighbours = (int(os.environ[name]) for name in names)
+    rank, world_size, local_rank, local_world_size = (int(os.environ[name]) for name in names)
     gpus = json.loads(gpu_indexes)
     device = torch.device("cuda", gpus[local_rank]) if gpus else torch.device("cpu")
-    Meeting(Path(folder)).attend(Worker(rank, world_size, device, "env://", neighbours))
+    JobDir(Path(folder)).run_worker(Worker(rank, world_size, device, "env://", local_world_size))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from functools import partial
 
 from pipeline_lib.config.schema import Params
 from pipeline_lib.models.spec import ModelSpec
-from pipeline_lib.parallel.plugins.protocol import Plugin, Setup
+from pipeline_lib.parallel.plugins.base import Plugin, Setup
 
 
 def inference_plugin(params: Params, spec: ModelSpec, world_size: int, device_bytes: float) -> str:
@@ -17,9 +17,9 @@ def inference_plugin(params: Params, spec: ModelSpec, world_size: int, device_by
 
 def start_plugin(name: str, setup: Setup) -> AbstractContextManager[Plugin]:
     # Here, since they are slow to import and only workers need them.
+    from pipeline_lib.parallel.plugins.base import single
     from pipeline_lib.parallel.plugins.ddp import ddp
     from pipeline_lib.parallel.plugins.fsdp2 import fsdp2
-    from pipeline_lib.parallel.plugins.single import single
     from pipeline_lib.parallel.plugins.zero import zero
 
     plugins: dict[str, Callable[[Setup], AbstractContextManager[Plugin]]] = {

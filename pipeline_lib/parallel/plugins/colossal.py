@@ -15,7 +15,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 
-from pipeline_lib.config.schema import Zero
+from pipeline_lib.config.schema import ZeroConfig
 
 _before = os.environ.copy()
 with (
@@ -47,7 +47,7 @@ class _CpuWithoutStreams(CpuAccelerator):
 
 
 class Sharder(LowLevelZeroOptimizer):
-    def __init__(self, parameters: list[nn.Parameter], settings: Zero, stage: int) -> None:
+    def __init__(self, parameters: list[nn.Parameter], settings: ZeroConfig, stage: int) -> None:
         on_cpu = parameters[0].device.type == "cpu"
         if on_cpu:
             set_accelerator(_CpuWithoutStreams())

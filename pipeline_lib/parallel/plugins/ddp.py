@@ -7,9 +7,8 @@ import torch.distributed
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from pipeline_lib.models.frugality import Kept
-from pipeline_lib.parallel.plugins.protocol import Setup
-from pipeline_lib.parallel.plugins.single import Single
+from pipeline_lib.models.optimizations.policy import CheckpointPolicy
+from pipeline_lib.parallel.plugins.base import Setup, Single
 
 
 class Ddp(Single):
@@ -22,7 +21,7 @@ class Ddp(Single):
         self._wrapped.broadcast_buffers = False  # As an argument, its name depends on torch's version.
         # DDP regroups its buckets after one pass, which changes the order of the sums. Spent here, that pass
         # cannot make the first step after a resume differ from the same step of an unbroken run.
-        self.denoiser.kept = Kept()  # Or each block would keep its fp8 weights at their full size.
+        self.denoiser.checkpointing = CheckpointPolicy()  # Or each block would keep its fp8 weights at their full size.
         self.backward(self.predict(*setup.example).sum())
         self.clear_gradients()
 

@@ -13,10 +13,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from pipeline_lib.checkpoint.shard import FlatShard
 from pipeline_lib.models.protocols import Denoiser
-from pipeline_lib.parallel.pieces import Piece
-from pipeline_lib.parallel.plugins.protocol import Setup
-from pipeline_lib.parallel.plugins.single import Single
+from pipeline_lib.parallel.plugins.base import Setup, Single
 
 
 class Fsdp2(Single):
@@ -29,11 +28,11 @@ class Fsdp2(Single):
             denoiser.module(*setup.example)
         super().__init__(denoiser)
 
-    def _piece(self, tensor: Tensor) -> Piece:
+    def _piece(self, tensor: Tensor) -> FlatShard:
         assert isinstance(tensor, DTensor)
         rows, *row_shape = tensor.shape
         first_row = min(rows, self._worker.rank * math.ceil(rows / self._worker.world_size))
-        return Piece(tensor.to_local().detach().view(-1), first_row * math.prod(row_shape), tuple(tensor.shape))
+        return FlatShard(tensor.to_local().detach().view(-1), first_row * math.prod(row_shape), tuple(tensor.shape))
 
 
 def _load_sharded(setup: Setup) -> Denoiser:

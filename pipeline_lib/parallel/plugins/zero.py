@@ -7,9 +7,9 @@ import torch
 import torch.distributed
 from torch import Tensor
 
-from pipeline_lib.parallel.pieces import Piece, Pieces
-from pipeline_lib.parallel.plugins.protocol import Setup
-from pipeline_lib.parallel.sequence import Ulysses
+from pipeline_lib.checkpoint.shard import FlatShard, FlatShards
+from pipeline_lib.parallel.plugins.base import Setup
+from pipeline_lib.parallel.ulysses import Ulysses
 
 
 class Zero:
@@ -36,13 +36,13 @@ class Zero:
         self.denoiser.module.to(worker.device)
         # Over all ranks, also where some share a sequence: their gradients add up like any others.
         self._sharder = Sharder(list(self._parameters.values()), settings, stage)
-        self.masters: Pieces = {}
+        self.masters: FlatShards = {}
         for (name, whole), shard in zip(exact.items(), self._sharder.shards, strict=True):
             start = min(len(whole), worker.rank * len(shard))
             mine = whole[start : start + len(shard)]
-            self.masters[name] = Piece(shard[: len(mine)].copy_(mine), start, tuple(self._parameters[name].shape))
+            self.masters[name] = FlatShard(shard[: len(mine)].copy_(mine), start, tuple(self._parameters[name].shape))
         if group:
-            self.denoiser.share_tokens(group)
+            self.denoiser.enable_sequence_parallel(group)
 
     def predict(self, *inputs: Tensor) -> Tensor:
         return self.denoiser.module(*inputs)

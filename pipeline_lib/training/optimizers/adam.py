@@ -6,18 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipeline_lib.config.schema import Optimizer
-from pipeline_lib.parallel.pieces import Piece, Pieces
-from pipeline_lib.training.optimizers.rule import MOMENTS, Rule
-from pipeline_lib.training.saved import Tensors
+from pipeline_lib.checkpoint.reader import SavedTensors
+from pipeline_lib.checkpoint.shard import FlatShard, FlatShards
+from pipeline_lib.config.schema import OptimizerConfig
+from pipeline_lib.parallel.optimizer import MOMENTS, ShardedOptimizer
 
 
-class Adam(Rule):
-    def __init__(self, masters: Pieces, settings: Optimizer) -> None:
+class Adam(ShardedOptimizer):
+    def __init__(self, masters: FlatShards, settings: OptimizerConfig) -> None:
         super().__init__(masters, settings)
         by_decay: dict[float, list[Tensor]] = {}
-        for name, piece in self.held.items():
-            by_decay.setdefault(self.decay_of(name), []).append(piece.values)
+        for name, shard in self.held.items():
+            by_decay.setdefault(self.decay_of(name), []).append(shard.values)
         groups = [{"params": values, "weight_decay": decay} for decay, values in by_decay.items()]
         kind = torch.optim.AdamW if settings.name == "adamw" else torch.optim.Adam
         self.optimizer: Any = kind(groups, settings.lr, settings.betas, settings.eps, fused=True)
@@ -28,13 +28,13 @@ class Adam(Rule):
         self.optimizer.found_inf = skip.float()  # The fused kernel heeds it, as it does for torch's GradScaler.
         self.optimizer.step()
 
-    def state(self) -> Iterator[tuple[str, Piece]]:
-        for name, piece in self.held.items():
+    def state(self) -> Iterator[tuple[str, FlatShard]]:
+        for name, shard in self.held.items():
             for kind in MOMENTS:
-                yield f"{name}/{kind}", piece.holding(self.optimizer.state[piece.values][kind])
+                yield f"{name}/{kind}", shard.with_values(self.optimizer.state[shard.values][kind])
 
-    def restore(self, saved: Tensors, scalars: dict[str, float]) -> None:
-        for piece in self.held.values():
-            moments = {kind: torch.empty_like(piece.values) for kind in MOMENTS}
-            self.optimizer.state[piece.values] = moments | {"step": piece.values.new_tensor(self.updates)}
+    def restore(self, saved: SavedTensors, scalars: dict[str, float]) -> None:
+        for shard in self.held.values():
+            moments = {kind: torch.empty_like(shard.values) for kind in MOMENTS}
+            self.optimizer.state[shard.values] = moments | {"step": shard.values.new_tensor(self.updates)}
         saved.fill(dict(self.state()))

@@ -10,18 +10,18 @@ import torch
 import torch.distributed
 from torch import Tensor
 
-from pipeline_lib.config.schema import Optimizer
-from pipeline_lib.parallel.pieces import Piece, Pieces
-from pipeline_lib.training.optimizers.rule import Rule
-from pipeline_lib.training.saved import Tensors
+from pipeline_lib.checkpoint.reader import SavedTensors
+from pipeline_lib.checkpoint.shard import FlatShard, FlatShards
+from pipeline_lib.config.schema import OptimizerConfig
+from pipeline_lib.parallel.optimizer import ShardedOptimizer
 
 _SCALARS = ("d", "d_max", "d_numerator", "k")
 
 
-class Prodigy(Rule):
+class Prodigy(ShardedOptimizer):
     """`d` estimates the distance from the first weights, `p0`, to a solution. `s` sums the gradients that tell it."""
 
-    def __init__(self, masters: Pieces, settings: Optimizer, among_ranks: bool) -> None:
+    def __init__(self, masters: FlatShards, settings: OptimizerConfig, among_ranks: bool) -> None:
         super().__init__(masters, settings)
         self._options = settings.prodigy
         self._among_ranks = among_ranks
@@ -62,8 +62,8 @@ class Prodigy(Rule):
         every = self._options.slice_p
         products = []
         norms = []
-        for name, piece in self.held.items():
-            weight, gradient, state = piece.values, piece.values.grad, self._state[name]
+        for name, shard in self.held.items():
+            weight, gradient, state = shard.values, shard.values.grad, self._state[name]
             assert gradient is not None
             if self.decay_of(name) and not self._options.decouple:
                 gradient.add_(weight, alpha=self.decay_of(name))
@@ -80,8 +80,8 @@ class Prodigy(Rule):
         return sums
 
     def _move(self, step_size: Tensor, eps: Tensor, growth_of_d: Tensor) -> None:
-        for name, piece in self.held.items():
-            weight, state = piece.values, self._state[name]
+        for name, shard in self.held.items():
+            weight, state = shard.values, self._state[name]
             if self.decay_of(name) and self._options.decouple:
                 weight.addcmul_(weight, step_size, value=-self.decay_of(name))
             assert weight.grad is not None
@@ -92,24 +92,24 @@ class Prodigy(Rule):
     def scalars(self) -> dict[str, float]:
         return dict(zip(_SCALARS, self._scalars.tolist(), strict=True))
 
-    def state(self) -> Iterator[tuple[str, Piece]]:
-        for name, piece in self.held.items():
+    def state(self) -> Iterator[tuple[str, FlatShard]]:
+        for name, shard in self.held.items():
             for kind, values in sorted(self._state[name].items()):
-                is_sliced = len(values) != len(piece.values)
-                yield f"{name}/{kind}", Piece.whole(values) if is_sliced else piece.holding(values)
+                is_sliced = len(values) != len(shard.values)
+                yield f"{name}/{kind}", FlatShard.whole(values) if is_sliced else shard.with_values(values)
 
-    def restore(self, saved: Tensors, scalars: dict[str, float]) -> None:
+    def restore(self, saved: SavedTensors, scalars: dict[str, float]) -> None:
         self._start()
         # An earlier run whose first beta was 0 kept no first moment.
-        saved.fill({key: piece for key, piece in self.state() if key in saved.shapes})
+        saved.fill({key: shard for key, shard in self.state() if key in saved.shapes})
         self._set(scalars)
 
     def _start(self) -> None:
-        for name, piece in self.held.items():
-            first = piece.values[:: self._options.slice_p].clone(memory_format=torch.contiguous_format)
-            state = {"p0": first, "s": torch.zeros_like(first), "exp_avg_sq": torch.zeros_like(piece.values)}
+        for name, shard in self.held.items():
+            first = shard.values[:: self._options.slice_p].clone(memory_format=torch.contiguous_format)
+            state = {"p0": first, "s": torch.zeros_like(first), "exp_avg_sq": torch.zeros_like(shard.values)}
             if self.settings.betas[0]:
-                state["exp_avg"] = torch.zeros_like(piece.values)
+                state["exp_avg"] = torch.zeros_like(shard.values)
             self._state[name] = state
 
     def _set(self, scalars: dict[str, float]) -> None:

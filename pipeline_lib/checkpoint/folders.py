@@ -1,0 +1,159 @@
+"""The checkpoints of one run: folders that appear whole, each with the hashes of its files. See docs/store.md."""
+
+import csv
+import math
+import re
+import shutil
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pipeline_lib.console import say
+from pipeline_lib.errors import ReelmillError
+from pipeline_lib.fileio import PARTIAL_SUFFIX, check_format, partial_path, publish, read_json, remove, write_json
+from pipeline_lib.utils.hashing import digest, file_sha256
+
+FORMAT_VERSION = 2
+META, LOG = "checkpoint.json", "log.csv"
+LORA_FOLDER, RECORD, VALIDATION_FILE = "loras", "run.json", "held_out.json"  # in a run's folder
+_PART = r"\.?\w[\w.-]*"
+_OWN_FILE = re.compile(f"({_PART}/)?{_PART}", re.ASCII)  # Format 1 has a folder for each kind of tensor.
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    meta: dict[str, Any]
+
+    @classmethod
+    def read(cls, folder: Path) -> "Checkpoint | None":
+        """None if its description is missing or damaged. Its other files are not looked at."""
+        try:
+            meta = dict(read_json(folder / META))
+            version, checksum = meta["format_version"], meta.pop("checksum", None)
+            if not all(map(_OWN_FILE.fullmatch, meta.get("files", ()))):  # It may be a stranger's.
+                return None
+            if version == 1 and checksum is None:
+                return cls(folder, _from_version_1(meta, folder))
+        except (FileNotFoundError, ReelmillError, KeyError, TypeError, ValueError):
+            return None
+        # A later format may have another kind of checksum, but the number itself may be what is damaged.
+        is_ours = version in (1, FORMAT_VERSION) or checksum == digest(meta | {"format_version": FORMAT_VERSION})
+        if is_ours and checksum != digest(meta):
+            return None
+        check_format(folder, version, FORMAT_VERSION)
+        return cls(folder, meta)
+
+    @property
+    def step(self) -> int:
+        return int(self.meta["step"])
+
+    def is_sound(self) -> bool:
+        files = self.meta["files"]
+        with ThreadPoolExecutor(8) as pool, suppress(FileNotFoundError):
+            return list(pool.map(file_sha256, (self.folder / name for name in files))) == list(files.values())
+        return False
+
+
+class Checkpoints:
+    """Only the holder of the run's lock may change them."""
+
+    def __init__(self, run_folder: Path) -> None:
+        self._folder = run_folder
+
+    def latest(self, at_most: int) -> Checkpoint | None:
+        """The newest sound checkpoint that is not past the step `at_most`. Damaged ones are set aside."""
+        for leftover in self._folder.glob(f".*{PARTIAL_SUFFIX}"):
+            remove(leftover)
+        for step in self.steps(at_most):
+            folder = self.folder_of(step)
+            if (checkpoint := Checkpoint.read(folder)) and checkpoint.is_sound():
+                return checkpoint
+            # Under its own name it would count as one of those to keep, in the place of a sound one.
+            remove(aside := folder.with_suffix(".damaged"))
+            folder.rename(aside)
+            say(f"{folder} is damaged, so the run goes on from before it. You can delete {aside.name}.")
+        return None
+
+    def steps(self, at_most: float = math.inf) -> list[int]:
+        """The newest first."""
+        found = (int(folder.name[5:]) for folder in self._folder.glob("step-" + "[0-9]" * 9))
+        return sorted((step for step in found if step <= at_most), reverse=True)
+
+    def folder_of(self, step: int) -> Path:
+        return self._folder / f"step-{step:09}"
+
+    def begin(self, step: int) -> Path:
+        """A hidden folder for all ranks to fill."""
+        partial = partial_path(self.folder_of(step))
+        partial.mkdir()
+        return partial
+
+    def commit(self, partial: Path, meta: dict[str, Any]) -> None:
+        """`meta` has at least `step`, `final`, and the hashes of the `files`."""
+        meta = {"format_version": FORMAT_VERSION} | meta
+        write_json(partial / META, meta | {"checksum": digest(meta)})
+        publish(partial, self.folder_of(meta["step"]))
+
+    def prune(self, newest: int, keep: int, spared: Collection[int]) -> None:
+        """Of those up to `newest`, leave the last `keep`, the `spared`, and the ends of finished runs."""
+        for step in self.steps(newest)[keep:]:
+            old = self.folder_of(step)
+            if step not in spared and not ((checkpoint := Checkpoint.read(old)) and checkpoint.meta["final"]):
+                # Renamed first, so that a kill cannot leave half of it under its name.
+                shutil.rmtree(old.rename(partial_path(old)), ignore_errors=True)
+
+
+def _from_version_1(meta: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Its tensors are in safetensors files, under the same names."""
+    with (folder / LOG).open(newline="") as log:
+        updates = sum(math.isfinite(float(row["grad_norm"])) for row in csv.DictReader(log))
+    old = meta["loss_scale"]
+    scale = {"value": old["scale"], "calm_steps": old["_growth_tracker"]} if old else None
+    optimizer = {"updates": updates, "loss_scale": scale, "scalars": {}, "ema_age": meta["step"]}
+    return meta | {"optimizer": optimizer, "settings": {"train.optimizer.name": "adamw"}}
+
+
+_HISTORY_VERSION = 1
+
+
+@dataclass(frozen=True)
+class ValidationHistory:
+    """Kept beside the checkpoints, so that a step can be saved before it is measured."""
+
+    run_folder: Path
+    key: str  # of what they are measured on; losses under other keys do not compare
+
+    @property
+    def losses(self) -> dict[int, float]:
+        """By step."""
+        return self._by_key().get(self.key, {})
+
+    def add(self, step: int, loss: float) -> None:
+        if math.isfinite(loss):
+            losses = self._by_key() | {self.key: self.losses | {step: loss}}
+            write_json(self._file, {"format_version": _HISTORY_VERSION, "losses": losses})
+
+    def best_of(self, steps: Collection[int]) -> int | None:
+        return _best(self.losses, steps)
+
+    def worth_keeping(self, steps: Collection[int]) -> set[int]:
+        """The best under every key, so that an edit to `evaluate` deletes nothing."""
+        return {step for losses in self._by_key().values() if (step := _best(losses, steps))}
+
+    @property
+    def _file(self) -> Path:
+        return self.run_folder / VALIDATION_FILE
+
+    def _by_key(self) -> dict[str, dict[int, float]]:
+        with suppress(FileNotFoundError, ReelmillError, KeyError, ValueError):  # Training can do without them.
+            saved = read_json(self._file)["losses"]
+            return {key: {int(step): loss for step, loss in losses.items()} for key, losses in saved.items()}
+        return {}
+
+
+def _best(losses: dict[int, float], steps: Collection[int]) -> int | None:
+    return min(sorted(losses.keys() & set(steps)), key=losses.__getitem__, default=None)

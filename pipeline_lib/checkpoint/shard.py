@@ -1,0 +1,35 @@
+"""The part of a tensor that one process holds, in the one form that fits every plugin."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Self
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class FlatShard:
+    """A run of a tensor's flattened values: all of them, ZeRO's shard without its padding, or FSDP's rows."""
+
+    values: Tensor  # 1-D, and a view of the live tensor, so it may be written to
+    start: int
+    shape: tuple[int, ...]  # of the whole tensor
+
+    @classmethod
+    def whole(cls, tensor: Tensor) -> Self:
+        return cls(tensor.detach().view(-1), 0, tuple(tensor.shape))
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.values)
+
+    @property
+    def whole_size(self) -> int:
+        return math.prod(self.shape)
+
+    def with_values(self, values: Tensor) -> Self:
+        """The same run of another tensor of this shape."""
+        return replace(self, values=values)
+
+
+FlatShards = dict[str, FlatShard]

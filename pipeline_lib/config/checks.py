@@ -1,0 +1,150 @@
+"""Params that are each valid but cannot go together, or that need a package which is not installed."""
+
+import math
+from collections.abc import Iterator
+from importlib.util import find_spec
+
+from pipeline_lib.config.schema import SCRATCH, Params
+from pipeline_lib.errors import Location, Problem
+
+Conflict = tuple[Problem, *tuple[Location, ...]]
+"""A problem, and the other keys that it rests on."""
+
+_PLUGIN, _PROCESSES, _SP_SIZE = (("runtime", key) for key in ("plugin", "processes", "sp_size"))
+
+
+def conflicts(params: Params) -> Iterator[Conflict]:
+    yield from _in_data(params)
+    yield from _in_training(params)
+    yield from _in_masks(params)
+    yield from _in_memory(params)
+    yield from _in_plugin(params)
+    yield from _in_processes(params)
+    seen: dict[tuple[int, int], int] = {}
+    for row, bucket in enumerate(params.buckets.table):
+        first = seen.setdefault((bucket.resolution, bucket.frames), row)
+        if first != row:
+            message = f"has the resolution and frames of row {first}. Remove one of them"
+            yield Problem(("buckets", "table", row), message), ("buckets", "table", first)
+
+
+def _in_data(params: Params) -> Iterator[Conflict]:
+    data = params.data
+    if len(data.repeats) not in (1, len(data.source)):
+        message = (
+            f"has {len(data.repeats)} numbers for {len(data.source)} in data.source. Give one each, or one for all"
+        )
+        yield Problem(("data", "repeats"), message), ("data", "source")
+    if data.require_captions and data.default_caption is not None:
+        message = "data.default_caption is set too, so no caption is ever missing. Nearest valid: false"
+        yield Problem(("data", "require_captions"), message), ("data", "default_caption")
+
+
+def _in_training(params: Params) -> Iterator[Conflict]:
+    train, ema = params.train, ("train", "ema")
+    if params.model.name == SCRATCH and train.method == "lora":
+        message = "lora adapts trained weights, and model.name is scratch. Nearest valid: full"
+        yield Problem(("train", "method"), message), ("model",)
+    if train.method == "full" and params.runtime.export_every:
+        message = "it writes LoRA files, and train.method is full. Nearest valid: null"
+        yield Problem(("runtime", "export_every"), message), ("train", "method")
+    if params.export.weights == "ema" and not train.ema.enabled:
+        yield Problem(("export", "weights"), "train.ema.enabled is false. Nearest valid: raw"), ema
+    for key in ("init_optimizer", "init_ema"):
+        if getattr(train, key) and train.init_from is None:
+            message = "there is no run to take it from. Set train.init_from. Nearest valid: false"
+            yield Problem(("train", key), message), ("train", "init_from")
+    if train.init_from and train.init_ema and not train.ema.enabled:
+        yield Problem(("train", "init_ema"), "train.ema.enabled is false. Nearest valid: false"), ema
+
+
+def _in_masks(params: Params) -> Iterator[Conflict]:
+    masks, degradations = params.train.masks, params.train.degradations
+    total = math.fsum(masks.model_dump(exclude={"identity", "none"}).values())
+    if total > 1 + 1e-6:
+        message = f"the masks other than identity add up to {total:.6g}. Lower them to a sum of 1 at most"
+        yield (Problem(("train", "masks"), message),)
+    chances = [each["probability"] for each in degradations.model_dump(exclude={"variants"}).values()]
+    if (masks.v2v_head_noisy or masks.other_noisy) and not any(chances):
+        message = "every probability is 0, so the _noisy masks would degrade nothing. Raise one, or use v2v_head"
+        yield Problem(("train", "degradations"), message), ("train", "masks")
+
+
+def _in_memory(params: Params) -> Iterator[Conflict]:
+    runtime, method = params.runtime, ("train", "method")
+    swaps = runtime.swap_blocks not in ("auto", 0)
+    frozen = [(("train", "fp8"), "false")] * params.train.fp8 + [(("runtime", "swap_blocks"), "auto")] * swaps
+    for key, valid in frozen if params.train.method == "full" else ():
+        yield Problem(key, f"it is for frozen weights, and train.method is full. Nearest valid: {valid}"), method
+    if swaps and runtime.plugin == "fsdp2":
+        yield Problem(("runtime", "swap_blocks"), "fsdp2 shards the blocks instead. Nearest valid: auto"), _PLUGIN
+    needs = ["train.fp8"] * params.train.fp8 + ["runtime.offload_activations"] * (runtime.offload_activations is True)
+    if needs and runtime.activation_checkpointing is False:
+        message = f"{needs[0]} saves no memory without it. Nearest valid: auto"
+        yield (Problem(("runtime", "activation_checkpointing"), message),)
+
+
+def _in_plugin(params: Params) -> Iterator[Conflict]:
+    plugin, processes, sp_size = params.runtime.plugin, params.runtime.processes, params.runtime.sp_size
+    if plugin.endswith("-seq") and sp_size == 1:
+        message = f"{plugin} needs a runtime.sp_size above 1. Nearest valid: {plugin.removesuffix('-seq')}"
+        yield Problem(_PLUGIN, message), _SP_SIZE
+    elif sp_size > 1 and plugin != "auto" and not plugin.endswith("-seq"):
+        nearest = "zero1-seq" if plugin == "zero1" else "zero2-seq"
+        message = f"{plugin} does not split sequences, and runtime.sp_size is {sp_size}. Nearest valid: {nearest}"
+        yield (Problem(_PLUGIN, message),)
+    elif plugin == "single" and processes not in ("auto", 1):
+        message = f"single runs one process, and runtime.processes is {processes}. Nearest valid: ddp"
+        yield (Problem(_PLUGIN, message),)
+    if needs_whole_tensors(params) and (sp_size > 1 or plugin not in ("auto", "single", "ddp")):
+        message = (
+            "every Nth value of a shard is another choice on each number of processes, so above 1 it cannot go with "
+            "ZeRO or FSDP2. Nearest valid: 1, or runtime.plugin: ddp"
+        )
+        yield (Problem(("train", "optimizer", "prodigy", "slice_p"), message),)
+
+
+def _in_processes(params: Params) -> Iterator[Conflict]:
+    processes, sp_size, batches = params.runtime.processes, params.runtime.sp_size, params.train.batches_per_step
+    if processes == "auto":
+        return
+    if processes % sp_size:
+        nearest = max(1, min(processes // sp_size, batches)) * sp_size
+        message = f"{processes} is not a multiple of runtime.sp_size, {sp_size}. Nearest valid: {nearest}"
+        yield (Problem(_PROCESSES, message),)
+    elif (groups := processes // sp_size) > batches:
+        who = f"{processes} processes" if sp_size == 1 else f"{groups} groups of {sp_size} processes"
+        message = (
+            f"{who} cannot share the {batches} micro-batches of a step. "
+            f"Nearest valid: {batches * sp_size}, or raise train.batches_per_step to {groups}"
+        )
+        yield Problem(_PROCESSES, message), ("train", "batches_per_step"), _SP_SIZE
+
+
+def needs_whole_tensors(params: Params) -> bool:
+    """Whether the optimizer would give another result on shards."""
+    optimizer = params.train.optimizer
+    return optimizer.name == "prodigy" and optimizer.prodigy.slice_p > 1
+
+
+_BITSANDBYTES = '"bitsandbytes>=0.50,<0.51"'
+# Without --no-deps, ColossalAI's pins would replace torch and diffusers with versions too old for Wan.
+INSTALL_COLOSSALAI = f"python -m pip install --no-deps colossalai==0.5.0 galore-torch==1.0 {_BITSANDBYTES}"
+
+
+def has_colossalai() -> bool:
+    return all(find_spec(name) for name in ("colossalai", "galore_torch", "bitsandbytes"))
+
+
+def missing_packages(params: Params) -> Iterator[Problem]:
+    runtime, optimizer = params.runtime, params.train.optimizer.name
+    splits_by_itself = runtime.plugin == "auto" and runtime.sp_size > 1
+    if (runtime.plugin.startswith("zero") or splits_by_itself) and not has_colossalai():
+        key = "sp_size" if splits_by_itself else "plugin"
+        yield Problem(("runtime", key), f"{getattr(runtime, key)} needs ColossalAI. Install it: {INSTALL_COLOSSALAI}")
+    if optimizer.endswith("8bit") and not find_spec("bitsandbytes"):
+        message = f"{optimizer} needs bitsandbytes. Install it: python -m pip install {_BITSANDBYTES}"
+        yield Problem(("train", "optimizer", "name"), message)
+    for logger in runtime.loggers:
+        if not find_spec(logger):
+            yield Problem(("runtime", logger), f"{logger} is not installed. Install it: python -m pip install {logger}")

@@ -1,0 +1,301 @@
+"""List a source's files with their captions, from sidecars and manifests, before any file is probed."""
+
+import posixpath
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pipeline_lib.config.schema import Columns
+from pipeline_lib.console import pluralize
+from pipeline_lib.dataset.discover import Found, discover
+from pipeline_lib.dataset.manifests.columns import NotAManifest, Row, caption_of
+from pipeline_lib.dataset.manifests.formats import parse_json, read_manifest
+from pipeline_lib.dataset.manifests.paths import MISSING, Resolver
+from pipeline_lib.dataset.text_encoding import Decoder, Undecodable, clean_caption
+from pipeline_lib.errors import ReelmillError, first_line
+from pipeline_lib.utils import input_limits
+from pipeline_lib.utils.archives import PICTURE_SUFFIXES, disk_size, open_source
+from pipeline_lib.utils.parquet_cells import embedded_size
+
+_SCHEMA = pa.schema(
+    {
+        "path": pa.string(),
+        "start": pa.float64(),
+        "end": pa.float64(),
+        "in_frames": pa.bool_(),
+        "caption": pa.string(),
+        "problem": pa.string(),
+    }
+)
+_KEY = ["path", "start", "end", "in_frames"]
+_ROWS_AT_ONCE = 2**16
+_MASK = re.compile(r"(.+)[-_](?:masklabel|mask|seg)\.\w+", re.IGNORECASE)
+_REPEATED_FOLDER = re.compile(r"([1-9]\d{0,2})_[^/]+/")  # in kohya's layout
+
+
+@dataclass
+class Notes:
+    """What has no row in the files table, each as a place and a remark."""
+
+    captions_without_a_file: list[tuple[str, str]] = field(default_factory=list)
+    duplicate_rows: list[tuple[str, str]] = field(default_factory=list)
+    already_cut: list[tuple[str, str]] = field(default_factory=list)
+    uncovered_times: list[tuple[str, str]] = field(default_factory=list)
+    overridden_rows: list[tuple[str, str]] = field(default_factory=list)
+    doubts: list[tuple[str, str]] = field(default_factory=list)
+    not_manifests: list[tuple[str, str]] = field(default_factory=list)
+    manifests: list[tuple[str, str]] = field(default_factory=list)
+
+
+def folder_of(source: Path) -> Path:
+    """What a source's paths are relative to."""
+    return source.parent if source.is_file() else source
+
+
+def list_entries(
+    source: Path, columns: Columns, skip: Collection[Path], encoding: str | None = None
+) -> tuple[pa.Table, Notes]:
+    """A row for each file or part of one, sorted: `path`, `start`, `end`, `in_frames`, `captions` and `problem`."""
+    folder, found = folder_of(source), Found()
+    is_manifest = source.is_file() and source.suffix.lower() != ".tar"
+    if source.is_dir():
+        found = discover(source, skip)
+    elif not is_manifest:
+        found.add_archive(folder, source.name)
+    resolver = Resolver(folder, lambda: (discover(folder, skip) if is_manifest else found).media)
+    lister = _Lister(folder, columns, found, resolver, Decoder(encoding))
+    for name in [source.name] if is_manifest else found.manifests:
+        try:
+            lister.add_manifest(name, named=is_manifest)
+        except NotAManifest as error:
+            if is_manifest:
+                raise ReelmillError(f"{source} (data.source) is not a manifest: {error}.") from error
+            lister.notes.not_manifests.append((name, str(error)))
+        except ReelmillError as error:
+            if is_manifest:
+                raise
+            raise ReelmillError(f"{error} If it is no manifest, start its name with a dot, which hides it.") from error
+    lister.notes.not_manifests += [(name, "it is within a tar; put it beside it") for name in found.packed_manifests]
+    return lister.finish(), lister.notes
+
+
+class _Lister:
+    def __init__(self, folder: Path, columns: Columns, found: Found, resolver: Resolver, decoder: Decoder) -> None:
+        self._decoder = decoder
+        self._folder, self._columns, self._found, self._resolver = folder, columns, found, resolver
+        self._prefix = posixpath.join(folder, "")
+        self._rows: list[tuple[object, ...]] = []
+        self._batches: list[pa.RecordBatch] = []
+        self._unlisted, self._with_sidecar = set(found.media), set[str]()
+        self._folders = {name.rpartition("/")[0] for name in found.media} if found.manifests else set()
+        self._frame_folders: set[str] = set()  # those that a row or a caption names
+        self._captioned_by: dict[str, str] = {}  # where there are several manifests
+        self._live: dict[str, list[str]] = {stem: [] for stem in _live_photos(found.media)}  # with their captions
+        self.notes = Notes(captions_without_a_file=[(name, "no file has its name") for name in found.orphans])
+
+    def add_manifest(self, name: str, named: bool) -> None:
+        """One that the user `named` goes before sidecars; one that was found gives way to them."""
+        base, rows, captioned, example = posixpath.dirname(name), 0, 0, ""
+        doubts: dict[str, None] = {}
+        for rows, row in enumerate(read_manifest(self._folder / name, self._columns, self._decoder), 1):
+            if row.captions and row.media.endswith(row.captions[0]) and "." in row.captions[0]:
+                row = row._replace(captions=[])  # A column of names, as in a listing of files.
+            captioned += bool(row.captions)
+            doubts[row.remark] = None
+            if row.media or row.cells:
+                if row.cells and (cell := self._cell_of(row, name)):
+                    self._add(file := f"{name}/{cell}", row, "")
+                else:
+                    file = self._add_row(row, base, named)
+                several = row.captions and len(self._found.manifests) > 1
+                if several and (other := self._captioned_by.setdefault(file, name)) != name:
+                    doubts[f"it captions files that {other} does too, and they are trained with both"] = None
+                if row.captions and not example:
+                    example = f", such as {(row.media or file)[-40:]} with the caption {row.captions[0][:60]!r}"
+            elif row.captions:
+                self.notes.captions_without_a_file.append((f"{name}, row {rows}", "it names no file"))
+        self.notes.doubts += [(name, doubt) for doubt in doubts if doubt]
+        if rows and not captioned:
+            self.notes.not_manifests.append(
+                (name, "it has no captions; if it has a column of them, name it in data.columns.caption")
+            )
+        self.notes.manifests.append((name, pluralize(rows, "row") + example))
+
+    def finish(self) -> pa.Table:
+        for name, problem in self._found.problems.items():
+            self._add(name, Row(name, []), problem)
+        self._add_captioned_folders()
+        if self._frame_folders:
+            within = (name for name in self._unlisted if name.rpartition("/")[0] in self._frame_folders)
+            self._unlisted -= {name for name in within if name.lower().endswith(PICTURE_SUFFIXES)}
+        masks = _masks(self._unlisted - self._found.sidecars.keys(), self._found.media)
+        for name in masks:
+            self._add(name, Row(name, []), "it is named as the mask of a file beside it; a caption makes it a picture")
+        self._unlisted -= masks
+        self.notes.doubts += _repeated_folders(self._found.media)
+        for name in sorted(self._unlisted, key=lambda name: name not in self._found.sidecars):
+            captions, problem = self._read_sidecar(self._found.sidecars.get(name))
+            self._add(name, Row(name, captions or self._live.get(name.rpartition(".")[0], [])), problem)
+        for name, encoding in self._decoder.assumed.items():
+            remark = f"it is not Unicode, and was read as {encoding}; if that is wrong, set data.encoding"
+            self.notes.doubts.append((Path(name).as_posix().removeprefix(self._folder.as_posix() + "/"), remark))
+        self.notes.doubts.sort()
+        for name in self._resolver.ambiguous:
+            self._add(name, Row(name, []), "rows with different paths end in this name; make their paths relative")
+        self._flush()
+        table = pa.Table.from_batches(self._batches, _SCHEMA)
+        del self._batches, self._unlisted, self._resolver, self._captioned_by
+        return self._merged(table)
+
+    def _add_captioned_folders(self) -> None:
+        used = set()
+        for folder, sidecar, names in self._found.sequences():
+            captions, problem = self._read_sidecar(sidecar)
+            # A list of the pictures, or a line of notes on each, is no caption.
+            is_list = any(
+                names[0].rpartition("/")[2] in each or each.count("\n") + 1 >= len(names) for each in captions
+            )
+            if self._unlisted.issuperset(names) and not is_list and folder not in self._frame_folders:
+                self._add(folder, Row(folder, captions), problem)
+                self._frame_folders.add(folder)
+                used.add(sidecar)
+        self.notes.captions_without_a_file = [
+            each for each in self.notes.captions_without_a_file if each[0] not in used
+        ]
+
+    def _cell_of(self, row: Row, manifest: str) -> str | None:
+        """The one that holds its file, unless that file is on disk too. Cells are read only where there is a choice."""
+        name, problem = self._resolver.resolve(row.media, posixpath.dirname(manifest)) if row.media else ("", MISSING)
+        if problem and len(row.cells) == 1:
+            return row.cells[0]
+        sizes = {cell: size for cell in row.cells if (size := embedded_size(self._prefix + manifest, cell))}
+        if problem:
+            return next(iter(sizes), row.cells[0])
+        return None if disk_size(self._folder / name) in sizes.values() else next(iter(sizes), None)
+
+    def _add_row(self, row: Row, base: str, named: bool) -> str:
+        name, problem = self._resolver.resolve(row.media, base)
+        self._unlisted.discard(name)
+        if name in self._folders:
+            self._frame_folders.add(name)
+        whole = row.start is None and row.end is None
+        if not problem and (not row.captions or (whole and not named)):
+            sidecar = self._found.sidecars.get(name) if row.captions else self._resolver.sidecar(name)
+            captions, problem = self._read_sidecar(sidecar)
+            # A JSON beside a file is often only what it was downloaded with.
+            if captions and not (row.captions and str(sidecar).lower().endswith(".json")):
+                if row.captions not in ([], captions):
+                    self.notes.overridden_rows.append((name, f"{sidecar} is used, and not the manifest's caption"))
+                if name in self._with_sidecar and whole:
+                    return name
+                self._with_sidecar.add(name)
+                row = row._replace(captions=captions)
+        self._add(name, row, problem)
+        return name
+
+    def _add(self, name: str, row: Row, problem: str) -> None:
+        if not name.isascii() and (text := as_text(name)) != name:
+            name, problem = text, "its name is not valid UTF-8; rename it"
+        if self._live and self._live.get(stem := name.rpartition(".")[0]) == []:
+            self._live[stem] = row.captions
+        for caption in row.captions or [""]:
+            if caption.endswith(".txt") and " " not in caption:
+                self.notes.doubts.append((name, f"its caption is the very text {caption[-40:]!r}, not that file's"))
+            if len(caption) > input_limits.CAPTION_BYTES:
+                caption, problem = "", f"its caption is over {input_limits.CAPTION_BYTES:,} characters; shorten it"
+            self._rows.append((name, row.start, row.end, row.in_frames, as_text(caption) or None, as_text(problem)))
+        if len(self._rows) >= _ROWS_AT_ONCE:
+            self._flush()
+
+    def _flush(self) -> None:
+        if self._rows:
+            self._batches.append(pa.record_batch(list(map(list, zip(*self._rows, strict=True))), schema=_SCHEMA))
+            self._rows = []
+
+    def _merged(self, table: pa.Table) -> pa.Table:
+        """Rows for the same part of a file become one, with each different caption once."""
+        table = table.sort_by([(name, "ascending") for name in _KEY])  # which keeps the order of a file's captions
+        frame = table.select(_KEY).to_pandas().fillna({"start": -1, "end": -1})
+        opens = (frame != frame.shift()).any(axis=1).to_numpy()
+        part, shared = opens.cumsum() - 1, ~opens | ~np.roll(opens, -1)
+        repeated = np.zeros(len(table), bool)
+        repeated[shared] = pd.DataFrame(
+            {"part": part[shared], "text": table["caption"].filter(shared).to_pandas()}
+        ).duplicated()
+        self.notes.duplicate_rows = [(name, "it is listed again, and used once") for name in frame["path"][repeated]]
+
+        used = ~repeated & table["caption"].is_valid().to_numpy()
+        offsets = np.concatenate([[0], np.bincount(part[used], minlength=opens.sum()).cumsum()]).astype(np.int32)
+        captions = pa.ListArray.from_arrays(offsets, table["caption"].filter(used).combine_chunks())
+        merged = table.select(_KEY).filter(opens).append_column("captions", captions)
+        # A problem is the whole file's.
+        faulty = table.select(["path", "problem"]).filter(pc.not_equal(table["problem"], ""))
+        problems = faulty["problem"].take(pc.index_in(merged["path"], faulty["path"].combine_chunks()))
+        return merged.append_column("problem", problems.fill_null(""))
+
+    def _read_sidecar(self, name: str | None) -> tuple[list[str], str]:
+        """Its captions, or the reason why it gives none."""
+        if name is None:
+            return [], ""
+        is_json, shown = name[-5:].lower() == ".json", name.rpartition("/")[2]
+        most = input_limits.ROW_CHARACTERS if is_json else input_limits.CAPTION_BYTES
+        try:
+            with open_source(name if name[0] == "/" else self._prefix + name, buffering=0) as file:
+                # Asking for the most at once would allocate that much for each file.
+                raw = file.read(4096)
+                raw += file.read(most) if len(raw) == 4096 else b""
+        except OSError as error:
+            return [], f"its caption {shown} cannot be read ({error.strerror})"
+        if len(raw) > most and not is_json:
+            return [], f"its caption {shown} is over 1 MiB; shorten it"
+        try:
+            text = clean_caption(self._decoder.decode(raw, name))
+        except Undecodable as error:
+            return [], f"its caption {shown} {error}"
+        if is_json:
+            try:
+                record = parse_json(text)
+                if not isinstance(record, dict):
+                    raise ValueError("it is not one object. List a file's parts in a manifest with another name")
+                return caption_of(record, self._columns), ""
+            except (ValueError, RecursionError) as error:
+                self.notes.doubts.append((name, f"it gives no caption: {first_line(error)}"))
+                return [], ""
+        return (
+            ([], f"its caption {shown} is not plain text; save it as UTF-8")
+            if "\0" in text or text.startswith("{\\rtf")
+            else ([text] * bool(text), "")
+        )
+
+
+def _masks(uncaptioned: set[str], media: list[str]) -> set[str]:
+    """As other trainers keep them."""
+    stem_of = {name: found[1] for name in uncaptioned if (found := _MASK.fullmatch(name))}
+    stems = {name.rpartition(".")[0] for name in media} if stem_of else set()
+    return {name for name, stem in stem_of.items() if stem in stems}
+
+
+def _repeated_folders(media: list[str]) -> list[tuple[str, str]]:
+    repeats = {found[0]: int(found[1]) for name in media if (found := _REPEATED_FOLDER.match(name))}
+    if len(set(repeats.values())) < 2:  # Equal repeats change nothing.
+        return []
+    folders = sorted(repeats)
+    fix = f"list the folders in data.source, with data.repeats: {[repeats[each] for each in folders]}"
+    return [(", ".join(folders), f"their numbers are not read as repeats; for that, {fix}")]
+
+
+def _live_photos(names: list[str]) -> set[str]:
+    """Without their endings."""
+    videos = {name[:-4] for name in names if name[-4:].lower() == ".mov"}
+    stills = (name for name in names if videos and name.lower().endswith((".heic", ".heif", ".jpg", ".jpeg")))
+    return videos.intersection(name.rpartition(".")[0] for name in stills)
+
+
+def as_text(text: str) -> str:
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,154 @@
+"""What is known of a source's files, kept for as long as they stay the same. Only a cache, so it may be lost."""
+
+import hashlib
+import os
+import posixpath
+import stat
+import time
+from collections.abc import Iterable
+from contextlib import closing, suppress
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from pipeline_lib.console import progress
+from pipeline_lib.dataset.captions import folder_of
+from pipeline_lib.dataset.probe import Facts, Scanned, examine_all
+from pipeline_lib.fileio import atomic
+from pipeline_lib.store import Store
+from pipeline_lib.utils.archives import source_signature, split_member
+from pipeline_lib.utils.hashing import file_sha256, stat_signature
+
+_SUFFIX = ".3.parquet"  # after the content's SHA-256. Raise the number when probing would give other answers.
+_SAVE_EVERY_S = 60
+UNKNOWN = {
+    "sha256": "",
+    "reason": "",
+    "is_image": False,
+    "width": 0,
+    "height": 0,
+    "frames": 0,
+    "duration": 0.0,
+    "period": 0.0,
+    "corrections": "",
+}
+_SCHEMA = pa.Table.from_pylist([{"key": "", **UNKNOWN}]).schema
+_NOT_A_FILE = "it is a broken link or not a regular file"
+
+
+class Probes:
+    def __init__(self, store: Store, source: Path) -> None:
+        self._place, self._folder = store.probes(source), folder_of(source)
+        self._files = sorted(self._place.glob("[!.]*.parquet"))
+        self._known = pa.concat_tables([_SCHEMA.empty_table(), *map(_read, self._files)])
+
+    def learn(self, names: pa.Array, workers: int, retry: bool) -> tuple[pa.Table, int]:
+        """A row of facts for each name, and how many files had to be read. With `retry`, also the rejected ones."""
+        keys, held = self._keys(names), len(self._known)
+        if retry:
+            self._known = self._known.filter(pc.equal(self._known["reason"], ""))
+        unknown = np.flatnonzero(
+            pc.invert(pc.is_in(keys, self._known["key"].combine_chunks())).to_numpy(zero_copy_only=False)
+        )
+        # Hard links share a key, and are read once.
+        distinct = keys.take(unknown).unique()
+        todo = unknown[pc.index_in(distinct, keys.take(unknown)).to_numpy()]
+        passing = self._examine(names.take(todo), distinct, workers)
+
+        every = pa.concat_tables([self._known, passing])
+        places = pc.index_in(keys, every["key"].combine_chunks())
+        used = places.unique().to_numpy()
+        used = np.sort(used[used < len(self._known)])
+        if len(self._files) > 1 or not held == len(self._known) == len(used):
+            older, self._files = self._files, []
+            self._save(self._known.take(used))
+            for path in set(older) - set(self._files):
+                path.unlink(missing_ok=True)
+        return every.drop_columns(["key"]).take(places), len(todo)
+
+    def scanned(self, names: Iterable[str], hashes: Iterable[str]) -> list[Scanned]:
+        """For rows of a table, which may be older than this cache."""
+        names = list(names)
+        keys = self._keys(pa.array(names, pa.string()))
+        known = self._known["sha256"].take(pc.index_in(keys, self._known["key"].combine_chunks())).to_pylist()
+        return [
+            Scanned(self._folder / name, sha256, key.partition(" ")[0] if sha256 == was else None)
+            for name, sha256, key, was in zip(names, hashes, keys.to_pylist(), known, strict=True)
+        ]
+
+    def _keys(self, names: pa.Array) -> pa.Array:
+        """A file's signature, and its name unless a hard link shows that the file system tells files apart."""
+        folder = posixpath.join(self._folder, "")
+
+        def key(name: str) -> str:
+            file, member = split_member(name if name[0] == "/" else folder + name)
+            try:
+                found = os.stat(file)  # noqa: PTH116
+                if stat.S_ISDIR(found.st_mode):
+                    return f"{source_signature(file)} {name}"
+            except (OSError, ValueError):
+                return f"unread {name}"
+            if not stat.S_ISREG(found.st_mode):
+                return f"other {name}"
+            return f"{stat_signature(found)} {member if found.st_nlink > 1 and found.st_ino else name}"
+
+        parts = (names[first : first + 2**16].to_pylist() for first in range(0, len(names), 2**16))
+        return pa.concat_arrays([pa.array([], pa.string()), *(pa.array(map(key, part), pa.string()) for part in parts)])
+
+    def _examine(self, names: pa.Array, keys: pa.Array, workers: int) -> pa.Table:
+        """Adds to what is known, and returns the facts that may not hold next time."""
+        if not len(keys):
+            return _SCHEMA.empty_table()
+        readable = pc.invert(pc.starts_with(keys, "other "))
+        passing = [_row(key, {"reason": _NOT_A_FILE}) for key in keys.filter(pc.invert(readable)).to_pylist()]
+        paths, keys = (
+            [posixpath.join(self._folder, name) for name in names.filter(readable).to_pylist()],
+            keys.filter(readable),
+        )
+        lasting: list[Facts] = []
+        saved_at = time.monotonic()
+        try:
+            with progress("scan", len(paths)) as bar, closing(examine_all(paths, workers)) as results:
+                for index, facts, signature in results:
+                    key = keys[index].as_py()
+                    (lasting if key.startswith(f"{signature} ") else passing).append(_row(key, facts))
+                    if time.monotonic() - saved_at > _SAVE_EVERY_S:
+                        self._remember(lasting)
+                        saved_at = time.monotonic()
+                    bar.update()
+        finally:
+            self._remember(lasting)
+        return pa.Table.from_pylist(passing, _SCHEMA)
+
+    def _remember(self, rows: list[Facts]) -> None:
+        """Empties the list."""
+        if rows:
+            table = pa.Table.from_pylist(rows, _SCHEMA)
+            rows.clear()
+            self._known = pa.concat_tables([self._known, table])
+            self._save(table)
+
+    def _save(self, table: pa.Table) -> None:
+        written = pa.BufferOutputStream()
+        pq.write_table(table, written)
+        content = written.getvalue()
+        with atomic(path := self._place / f"{hashlib.sha256(content).hexdigest()}{_SUFFIX}") as partial:
+            partial.write_bytes(content)
+        self._files.append(path)
+
+
+def _read(path: Path) -> pa.Table:
+    """Without rows if it is damaged, or is an earlier release's."""
+    with suppress(OSError, ValueError, pa.ArrowException):
+        if path.name == file_sha256(path) + _SUFFIX:
+            with pq.ParquetFile(path) as file:
+                return file.read(use_threads=False).cast(_SCHEMA)
+    return _SCHEMA.empty_table()
+
+
+def _row(key: str, facts: Facts) -> Facts:
+    reason = facts["reason"].encode(errors="backslashreplace").decode()
+    return {"key": key, **UNKNOWN} | facts | {"reason": reason}

@@ -1,0 +1,151 @@
+"""An export's model card, in the form that the Hugging Face hub shows."""
+
+import io
+import json
+import re
+import shlex
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+
+from pipeline_lib import __version__
+from pipeline_lib.config.schema import CARD_SECTIONS
+from pipeline_lib.inference.manifest import ExportManifest
+from pipeline_lib.models.lora.files import COMFY_FILE, LORA_FILE
+from pipeline_lib.models.spec import ALL_SIGMAS
+from pipeline_lib.project import Project
+
+_MOST_SHAPES = 12
+
+
+def model_card(
+    project: Project,
+    manifest: ExportManifest,
+    classes: tuple[str, str] | None,
+    step: int,
+    kind: str,
+    data: dict[str, Any] | None,
+) -> str:
+    """`classes` names the stock pipeline and transformer, and `kind` the weights: raw or ema."""
+    params, base = project.params, _inline(project.params.model.name)
+    title = "A video model trained from scratch"
+    if classes:
+        title = f"A {'LoRA' if manifest.is_lora else 'fine-optimize'} of {base}"
+    if file := _base_file(project):
+        title += f", in the weights of {_inline(file.name)}"
+    facts = [f"Trained with Reelmill {__version__} for {step:,} steps, at {manifest.fps:g} frames a second."]
+    facts += ["These are the weights' moving average."] * (kind == "ema")
+    if (sigmas := project.model.spec.sigmas) != ALL_SIGMAS:
+        facts.append(f"It is for the {'high' if sigmas[0] else 'low'}-noise expert alone.")
+    if manifest.trigger:
+        facts.append(f"Its trigger is {_inline(manifest.trigger)}.")
+    if project.masks.gives_frames:
+        facts.append(f"It was taught these frame masks: {', '.join(manifest.masks)}.")
+
+    command = ["reelmill", "generate", _prompt(manifest), "--model", "THIS_FOLDER"]
+    command += ["--first-image", "first.png"] * bool(project.model.spec.image)
+    use = [_fenced(_snippet(project, manifest, *classes), "python")] if classes else []
+    if file and manifest.is_lora and not params.export.merged:
+        use.append(
+            f"That loads the transformer of {base}, which gives the trained model only if {_inline(file.name)} is a "
+            "copy of it. If it is a fine-tune, export with `export.merged`, or use ComfyUI or the command below."
+        )
+    use.append(_fenced(shlex.join(command), "sh"))
+    if manifest.is_lora:
+        use.append(f"For ComfyUI, copy `{COMFY_FILE}` to `models/loras/`. Strength 1 is what was trained.")
+    if manifest.is_lora and params.export.merged:
+        use.append("`merged/transformer` is the base model's transformer with the LoRA added in.")
+
+    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
+    yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
+    yaml.dump(params.model_dump(mode="json", include=set(CARD_SECTIONS)), text)
+    sections = [_front_matter(project, manifest), f"# {title}", " ".join(facts), "## Use", *use]
+    sections += ["## Data", *_data(data)] if data else []
+    return "\n\n".join([*sections, "## Params", _fenced(text.getvalue().strip(), "yaml")]) + "\n"
+
+
+def _front_matter(project: Project, manifest: ExportManifest) -> str:
+    model = project.model
+    fields = {
+        "base_model": model.is_pretrained
+        and not _base_file(project)
+        and model.components["transformer"].repository.hub_id,
+        "library_name": model.is_pretrained and "diffusers",
+        "pipeline_tag": "image-to-video" if model.spec.image else "text-to-video",
+        "tags": ["reelmill", *["lora"] * manifest.is_lora],
+        "instance_prompt": manifest.trigger,
+    }
+    return "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in fields.items() if value), "---"])
+
+
+def _snippet(project: Project, manifest: ExportManifest, pipeline: str, transformer: str) -> str:
+    spec, (frames, height, width) = project.model.spec, manifest.shapes[0]
+    second, base = spec.sigmas[1] < 1, f"{pipeline}.from_pretrained({project.params.model.name!r}"
+    merged = manifest.is_lora and project.params.export.merged and _base_file(project)
+    if manifest.is_lora and not merged:
+        expert = ", load_into_transformer_2=True" * second
+        imports = [f"from diffusers import {pipeline}"]
+        load = [
+            f"pipeline = {base}, dtype=dtype)",
+            f"pipeline.load_lora_weights(folder, weight_name={LORA_FILE!r}{expert})",
+        ]
+    else:
+        imports, subfolder = (
+            [f"from diffusers import {pipeline}, {transformer}"],
+            "merged/" * bool(merged) + "transformer",
+        )
+        load = [
+            f"transformer = {transformer}.from_pretrained(folder, subfolder={subfolder!r}, dtype=dtype)",
+            f"pipeline = {base}, transformer{'_2' * second}=transformer, dtype=dtype)",
+        ]
+    call = [f"prompt={_prompt(manifest)!r}", f"num_frames={frames}", f"height={height}", f"width={width}"]
+    if spec.image:
+        imports.append("from diffusers.utils import load_image")
+        call.insert(0, "image=load_image('first.png')")
+    call.append(f"max_sequence_length={spec.text_length}")
+    return "\n".join(
+        [
+            *("import torch", *imports, "", "folder = 'THIS_FOLDER'"),
+            "device, dtype = ('cuda', torch.bfloat16) if torch.cuda.is_available() else ('cpu', torch.float32)",
+            *load,
+            f"frames = pipeline.to(device)({', '.join(call)}).frames[0]",
+        ]
+    )
+
+
+def _base_file(project: Project) -> Path | None:
+    return project.model.components["transformer"].file if project.model.is_pretrained else None
+
+
+def _data(data: dict[str, Any]) -> list[str]:
+    counts = (
+        "Files trained on: {files:,}. They gave {samples:,} samples, of which {stills:,} are stills. "
+        "Samples held out: {held_out_samples:,}.".format(**data)
+    )
+    rows = [f"| {frames} | {height} | {width} | {number:,g} |" for frames, height, width, number in data["shapes"]]
+    return [
+        counts,
+        "\n".join(
+            ["| frames | height | width | samples in an epoch |", "| --- | --- | --- | --- |", *rows[:_MOST_SHAPES]]
+        ),
+    ]
+
+
+def _prompt(manifest: ExportManifest) -> str:
+    return f"{manifest.trigger}, your prompt" if manifest.trigger else "your prompt"
+
+
+def _ticks(text: str, least: int) -> str:
+    """More than any run of them in the text, so that it cannot end its own quotation."""
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def _inline(text: str) -> str:
+    text = " ".join(text.split())
+    ticks = _ticks(text, 1)
+    return f"`{text}`" if ticks == "`" else f"{ticks} {text} {ticks}"
+
+
+def _fenced(text: str, language: str) -> str:
+    return f"{_ticks(text, 3)}{language}\n{text}\n{_ticks(text, 3)}"

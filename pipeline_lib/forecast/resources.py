@@ -1,0 +1,151 @@
+"""The disk and memory that a run needs, from shapes and configs alone."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from pipeline_lib.forecast.machine import Machine
+from pipeline_lib.forecast.workload import Shape, Workload
+from pipeline_lib.memory.encoding import text_encoder_weights, vae_bytes
+from pipeline_lib.memory.estimate import BatchShape
+from pipeline_lib.memory.plan import GIB, TENSORS_SHARE, largest_batches, plan_memory, run_flops
+
+_ITEM_BYTES = 140  # of its header, and its entry in the index
+_DECODER_BYTES = 2**27
+_HEAP_GAPS = 1.0  # What malloc holds beside tensors that come and go, as a share of those.
+_TILE = 256  # about as diffusers decodes
+_ROW_BYTES = 1000  # of the tables
+_USUAL_CARD = Machine.of_cards(1, 24 * GIB)
+_TILES = (1024, 768, 512, 384, 256)
+
+
+@dataclass(frozen=True)
+class TooLargeToEncode:
+    shape: Shape
+    needed_bytes: float
+    tile: int  # the largest with which it fits, or else the smallest worth trying
+
+
+class Resources:
+    def __init__(self, work: Workload, machine: Machine) -> None:
+        self.work, self.machine = work, machine
+        self._params, self._model = params, model = work.project.params, work.project.model
+        self.processes, self.local_world_size = machine.training_processes(params)
+        device = machine.training_itemsize(params), machine.device_type, machine.usable_bytes(self.local_world_size)
+        self.plan = plan_memory(params, model.spec, *device, self.processes, run_flops(work.stream, params))
+        self._passes = largest_batches(work.stream, params)
+        self.swapped = self.plan.placement(self._passes).swapped
+
+    @cached_property
+    def buckets(self) -> list[dict[str, Any]]:
+        """Their clips and samples are those of the first epoch."""
+        epochs, rows = self.work.stream.epochs, self.work.stream.epochs.batches(0).rows
+        landed, clips = epochs.buckets[rows], self.work.rows["clip_id"].to_numpy()[rows]
+        return [
+            {"clips": len(np.unique(clips[landed == number])), "samples": int((landed == number).sum())}
+            | self._of(shape)
+            for number, shape in enumerate(self._passes)
+        ]
+
+    @cached_property
+    def store(self) -> dict[str, float]:
+        spec, work, params = self._model.spec, self.work, self._params
+        latent_size, text_size = (self._itemsize(role) for role in ("vae", "text_encoder"))
+        latents = 0.0
+        for (frames, height, width), number in work.videos.items():
+            channels, _, *size = spec.latent_shape(frames, height, width)
+            latents += number * (
+                2 * channels * spec.latent_frames(frames) * math.prod(size) * latent_size + _ITEM_BYTES
+            )
+        if spec.image and spec.image.features:
+            latents += work.windows.total() * math.prod(spec.image.features) * latent_size
+        tokens = spec.text_length if spec.text_is_padded else work.captions.tokens.clip(max=spec.text_length).mean()
+        runtime, steps = params.runtime, params.train.steps
+        saves = math.ceil(steps / min(runtime.checkpoint_every, runtime.evaluate_every or steps))
+        ready = 2 * 4 * self.plan.footprint.trainable * (steps // runtime.export_every if runtime.export_every else 0)
+        return {
+            "latents": latents,
+            "text": (work.captions.distinct + spec.text_is_padded) * (tokens * spec.text_dim * text_size + _ITEM_BYTES),
+            # One more than are kept: the best, or the one that is being written.
+            "checkpoints": min(saves, runtime.keep_checkpoints + 1) * self._checkpoint_bytes + ready,
+        }
+
+    @cached_property
+    def extraction_bytes(self) -> float:
+        """On a device."""
+        how = self._itemsize("vae"), self.machine.device_type, self._params.extract.tile
+        return max(self._text_encoder_bytes, *(vae_bytes(self._model.spec, each, *how) for each in self.work.videos))
+
+    @cached_property
+    def too_large_to_encode(self) -> TooLargeToEncode | None:
+        """The largest bucket, if it is too large for the GPU. Where there is none, for a card of 24 GB."""
+        card = self.machine if self.machine.gpus else _USUAL_CARD
+        room, itemsize = TENSORS_SHARE * card.gpu_bytes, card.encoding_itemsize(self._params)
+
+        def most(tile: int | None) -> tuple[float, Shape]:
+            return max((vae_bytes(self._model.spec, each, itemsize, "cuda", tile), each) for each in self.work.videos)
+
+        needed_bytes, shape = most(self._params.extract.tile)
+        if needed_bytes <= room:
+            return None
+        return TooLargeToEncode(
+            shape, needed_bytes, next((each for each in _TILES if most(each)[0] <= room), _TILES[-1])
+        )
+
+    @cached_property
+    def ram(self) -> dict[str, float]:
+        """Each stage's peak on one node, of all its processes."""
+        machine, footprint, spec = self.machine, self.plan.footprint, self._model.spec
+        process = machine.process_bytes + _ROW_BYTES * len(self.work.samples)
+        encoders = machine.processes(self._params, self.work.windows.total())[1]
+        decoders, clip = self.work.project.decoders(encoders), 3 * max(map(math.prod, self.work.windows))
+        decoding = decoders * (_DECODER_BYTES + clip) + 4 * clip
+        extract = max(self._text_encoder_bytes, decoding) if machine.gpus else self.extraction_bytes + decoding
+
+        whole = 4 * (spec.block_weights + spec.other_weights)
+        train = max(each["host_bytes"] for each in self.buckets)
+        if not machine.gpus:
+            peak = max(each["peak_bytes"] for each in self.buckets)
+            train += peak + _HEAP_GAPS * (peak - footprint.weights(self.swapped))
+        train = self.local_world_size * (train + self._checkpoint_bytes / self.processes)
+        if footprint.plugin == "fsdp2":  # The first rank reads the whole model.
+            train = max(train, spec.layers * footprint.block_bytes)
+        elif footprint.plugin.startswith("zero") and not footprint.frozen:  # Each does.
+            train = max(train, self.local_world_size * whole)
+        if self.work.project.draws_samples:  # Another process decodes them, in tiles.
+            train += machine.process_bytes + max(vae_bytes(spec, each, 4, "cpu", _TILE) for each in self.work.windows)
+        export = whole if self._params.export.merged or not footprint.frozen else 4 * spec.other_weights
+        return {
+            "extract": encoders * (process + extract),
+            "train": self.local_world_size * process + train,
+            "export": process + export + 12 * footprint.trainable * footprint.frozen,
+        }
+
+    def _of(self, shape: BatchShape) -> dict[str, Any]:
+        checkpointing, footprint = self.plan.checkpointing(shape, self.swapped), self.plan.footprint
+        peak = footprint.in_training(shape, checkpointing, self.swapped)
+        return {
+            "shape": f"{shape.height}×{shape.width}×{shape.frames}",
+            "batch": shape.samples,
+            "tokens": self._model.spec.tokens(*shape[1:]),
+            "blocks": str(checkpointing),
+            "peak_bytes": round(peak),
+            "host_bytes": round(footprint.on_host(shape, checkpointing, self.swapped)),
+            "fits": peak <= self.plan.room,
+            "remedies": [] if peak <= self.plan.room else self.plan.remedies(shape),
+        }
+
+    @property
+    def _checkpoint_bytes(self) -> float:
+        return self.plan.footprint.trainable * self.plan.footprint.state_bytes
+
+    @property
+    def _text_encoder_bytes(self) -> float:
+        part = self._model.components.get("text_encoder")
+        return text_encoder_weights(part.config) * self._itemsize("text_encoder") if part else 0
+
+    def _itemsize(self, role: str) -> int:
+        return self.machine.encoding_itemsize(self._params) if role in self._model.components else 4

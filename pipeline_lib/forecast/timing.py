@@ -1,0 +1,224 @@
+"""Hours, from a trial on this machine: the real code at the real shapes, with random weights and a few layers."""
+
+import math
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import TypeVar
+
+import torch
+
+from pipeline_lib.forecast.resources import Resources
+from pipeline_lib.forecast.workload import Shape
+from pipeline_lib.media import MediaError
+from pipeline_lib.media.read import read_window
+from pipeline_lib.memory.encoding import batch_size
+from pipeline_lib.memory.estimate import BatchShape
+from pipeline_lib.models.optimizations.policy import CheckpointPolicy, WeightPlacement
+from pipeline_lib.models.precision import allow_tf32, encoding_dtype, training_dtype
+from pipeline_lib.models.registry import open_family
+from pipeline_lib.models.vae import tiled
+from pipeline_lib.parallel.device_stats import flop_limit
+from pipeline_lib.parallel.devices import free_gpu_memory
+from pipeline_lib.parallel.plugins.base import Single
+from pipeline_lib.training.data import Batch, dummy_batch
+from pipeline_lib.training.optimizer import Optimizer
+from pipeline_lib.training.validation_videos import wanted
+from pipeline_lib.utils.hardware import usable_cores
+from pipeline_lib.window import Window
+
+Item = TypeVar("Item")
+
+_LAYERS = 4
+_SHAPES_TIMED = 6
+_WINDOWS_DECODED = 8
+_LONGEST_CALL_S = 3  # at the device's limit. A longer one is timed on fewer frames.
+_TIMED_FOR_S = 0.6
+_READ_BYTES_PER_S = 1e9
+_DECODER_START_S = 1.0
+_COMPILING_AGAIN_S = 8  # what the trial has put in the cache
+
+
+class TimingRun:
+    def __init__(self, needs: Resources, device: torch.device, start_s: float) -> None:
+        """`start_s` is what a stage takes to import the model libraries."""
+        self._needs, self._work, self._device, self._start_s = needs, needs.work, device, start_s
+        self._project, self._family = needs.work.project, open_family(needs.work.project.model)
+        self._params, self._spec = self._project.params, self._project.model.spec
+        self._threads, self._limit, self._warming_s = torch.get_num_threads(), 0.0, 0.0
+
+    def extraction_s(self) -> float:
+        params, videos, on_gpu = self._params, self._work.videos, self._device.type == "cuda"
+        processes, local_world_size = self._needs.machine.processes(params, self._work.windows.total())
+        dtype = self._prepare(local_world_size, encoding_dtype(params.extract.precision, self._device), tf32=False)
+        texts = self._text_s(dtype) * self._work.captions.distinct
+        free_gpu_memory()
+        vae, pixels = (
+            self._family.with_random_weights(_LAYERS).vae(self._device, dtype),
+            {each: math.prod(each) for each in videos},
+        )
+        vae.optimize(
+            params.runtime.tuned, sum(pixels[each] * videos[each] for each in videos) * self._spec.vae_flops / processes
+        )
+        encode = tiled(vae.encode, params.extract.tile, self._spec.spatial_compression)
+
+        def timed(shape: Shape) -> float:
+            frames = self._affordable(shape[0], lambda frames: frames * shape[1] * shape[2] * self._spec.vae_flops)
+            together = batch_size(shape, self._device.type)
+            clips = torch.randint(256, (together, frames, *shape[1:], 3), dtype=torch.uint8)
+            batches = math.ceil(videos[shape] / together)
+            return self._seconds(lambda: encode(clips).cpu()) * batches / videos[shape] * shape[0] / frames
+
+        each_s = _for_all(videos, pixels, timed)
+        encoding, decoding = sum(each_s[shape] * number for shape, number in videos.items()), self._decoding_s()
+        decoders = self._project.decoders(local_world_size)
+        both = max(encoding, decoding / decoders) if on_gpu else encoding + decoding * local_world_size / usable_cores()
+        loading = self._needs.extraction_bytes / _READ_BYTES_PER_S + _DECODER_START_S
+        return self._start_s + self._warming_s + loading + (texts + both) / processes
+
+    def training_s(self) -> float:
+        params, needs, spec = self._params, self._needs, self._spec
+        dtype = self._prepare(
+            needs.local_world_size, training_dtype(params.train.precision, self._device), params.train.tf32
+        )
+        steps = self._work.steps(needs.processes // params.runtime.sp_size)
+        passes = Counter(each for step in steps for share in step for each in share)
+        flops = {each: each.samples * spec.flops(*each[1:]) for each in passes}
+        pass_s, update_s = dict.fromkeys(passes, 0.0), 0.0
+        is_affordable = max(flops.values()) <= _LONGEST_CALL_S * self._limit and not needs.swapped
+        is_whole = (
+            is_affordable
+            and needs.plan.footprint.plugin in ("single", "ddp")
+            and all(each["fits"] for each in needs.buckets)
+        )
+        for layers, weight in ({spec.layers: 1.0} if is_whole else _depths(spec.layers)).items():
+            each_s, updating = self._train(layers, dtype, passes, flops)
+            pass_s, update_s = (
+                {each: pass_s[each] + weight * each_s[each] for each in passes},
+                update_s + weight * updating,
+            )
+            free_gpu_memory()
+        step_s = statistics.fmean(max(sum(map(pass_s.__getitem__, share)) for share in step) for step in steps)
+        update_s /= 1 if needs.plan.footprint.plugin in ("single", "ddp") else needs.processes
+        per_flop = sum(pass_s[each] * passes[each] for each in passes) / sum(
+            flops[each] * passes[each] for each in passes
+        )
+        training = params.train.steps * (step_s / params.runtime.sp_size + update_s)
+        loading = needs.plan.footprint.weights() / _READ_BYTES_PER_S
+        return (
+            self._start_s + self._warming_s + loading + training + per_flop * self._held_out_flops() / needs.processes
+        )
+
+    def _train(
+        self, layers: int, dtype: torch.dtype, passes: Mapping[BatchShape, int], flops: Mapping[BatchShape, float]
+    ) -> tuple[dict[BatchShape, float], float]:
+        """The seconds of each pass and of an update, with this many blocks."""
+        train, plan, spec, share = self._params.train, self._needs.plan, self._spec, layers / self._spec.layers
+        denoiser = self._family.with_random_weights(layers).denoiser(
+            self._device, dtype, train.adapter, 0, WeightPlacement(train.fp8)
+        )
+        denoiser.optimize(compiled=plan.footprint.compiled, checkpointed=True)
+        optimizer = Optimizer(plugin := Single(denoiser), train, 1, dtype)
+
+        def run(shape: BatchShape, ready: Batch | None) -> None:
+            (ready or dummy_batch(spec, shape)).losses(
+                plugin.predict, self._family.noise_schedule, self._device
+            ).sum().backward()
+
+        def timed(shape: BatchShape) -> float:
+            checkpointing = plan.checkpointing(shape, self._needs.swapped)
+            keep_all, both = (
+                round(checkpointing.keep_all * share),
+                round((checkpointing.keep_all + checkpointing.keep_attention) * share),
+            )
+            denoiser.checkpointing = CheckpointPolicy(keep_all, both - keep_all, round(checkpointing.offloaded * share))
+            frames = self._affordable(
+                shape.frames, lambda frames: share * shape.samples * spec.flops(frames, *shape[2:])
+            )
+            shorter = shape._replace(frames=frames)
+            # A CPU also makes each batch's noise, which a GPU's host does meanwhile.
+            ready = dummy_batch(spec, shorter).pinned(self._device) if self._device.type == "cuda" else None
+            return self._seconds(partial(run, shorter, ready)) * spec.flops(*shape[1:]) / spec.flops(*shorter[1:])
+
+        def update() -> None:
+            grad_norm = optimizer.squared_norm().sqrt()
+            optimizer.update(1, torch.ones_like(grad_norm), grad_norm)
+            optimizer.finish_step(1.0, 1.0)
+
+        return _for_all(passes, flops, timed), self._seconds(update)
+
+    def _held_out_flops(self) -> float:
+        """Of the losses and samples on the way, as a third of as many training passes."""
+        params, samples, every = self._params, self._work.samples, self._params.runtime.evaluate_every
+        rows = samples[["frames", "height", "width"]][(samples["split"] == "holdout") & (samples["choice"] == 0)]
+        times = math.ceil(params.train.steps / every) if every and every < params.train.steps else 0
+        once = sum(self._spec.flops(*row) for row in rows[: params.evaluate.loss_samples].to_numpy().tolist())
+        drawn = wanted(self._project, samples.assign(status="ok", latent_key=""))
+        passes = params.train.steps // (params.runtime.sample_every or 1) * params.evaluate.steps
+        sampling = passes * (1 + (self._project.guidance > 1)) * sum(self._spec.flops(*each.shape) for each in drawn)
+        return (times * params.evaluate.loss_timesteps * once + sampling) / 3
+
+    def _text_s(self, dtype: torch.dtype) -> float:
+        captions, part = self._work.captions, self._project.model.components.get("text_encoder")
+        usual = captions.read[int(abs(captions.tokens - captions.tokens.mean()).argmin())]
+        config = (part.config.get("text_config") or part.config) if part else {"num_layers": 1}
+        depths = _depths(config.get("num_layers") or config.get("num_hidden_layers", 12))
+        encoders = (
+            (self._family.with_random_weights(each).text_encoder(self._device, dtype), weight)
+            for each, weight in depths.items()
+        )
+        return max(0, sum(weight * self._seconds(partial(each.encode, usual)) for each, weight in encoders))
+
+    def _decoding_s(self) -> float:
+        """Of all windows, on one core."""
+        samples, seconds = self._work.samples, []
+        for row in samples.sample(min(len(samples), _WINDOWS_DECODED), random_state=0).itertuples():
+            with suppress(MediaError):
+                started = time.perf_counter()
+                read_window(self._project.source_folder(row.source) / row.path, Window.of(row))
+                seconds.append(time.perf_counter() - started)
+        return statistics.fmean(seconds[1:] or seconds or [0]) * self._work.windows.total()
+
+    def _prepare(self, local_world_size: int, dtype: torch.dtype, tf32: bool) -> torch.dtype:
+        """As a worker of that stage would be."""
+        allow_tf32(tf32)
+        torch.set_num_threads(max(1, min(self._threads, usable_cores() // local_world_size)))
+        self._limit, self._warming_s = flop_limit(self._device, dtype, seconds=0.1), 0.0
+        return dtype
+
+    def _affordable(self, frames: int, flops: Callable[[int], float]) -> int:
+        step = self._spec.frame_multiple
+        while frames > step + 1 and flops(frames) > _LONGEST_CALL_S * self._limit:
+            frames -= step
+        return frames
+
+    def _seconds(self, run: Callable[[], object]) -> float:
+        """The median. What the first call takes more, as it compiles, a run pays once, or less from the cache."""
+        seconds: list[float] = []
+        while len(seconds) < 3 or (sum(seconds[1:]) < _TIMED_FOR_S and len(seconds) < 20):
+            started = time.perf_counter()
+            run()
+            torch.get_device_module(self._device).synchronize()
+            seconds.append(time.perf_counter() - started)
+        usual = statistics.median(seconds[1:])
+        self._warming_s += min(max(0, seconds[0] - usual), _COMPILING_AGAIN_S)
+        return usual
+
+
+def _depths(layers: int) -> dict[int, float]:
+    """The depths to time, and the weights of their times in that of the whole model: a line through both."""
+    beyond = (layers - 1) / (_LAYERS - 1)
+    return {layers: 1} if layers <= _LAYERS else {1: 1 - beyond, _LAYERS: beyond}
+
+
+def _for_all(
+    numbers: Mapping[Item, float], costs: Mapping[Item, float], timed: Callable[[Item], float]
+) -> dict[Item, float]:
+    """Those that matter most are timed. Each other follows its cost from the nearest of them."""
+    most = sorted(numbers, key=lambda each: -numbers[each] * costs[each])[:_SHAPES_TIMED]
+    known = {each: timed(each) for each in most}
+    nearest = {each: min(known, key=lambda other: abs(math.log(costs[other] / costs[each]))) for each in numbers}
+    return {each: known[other] * costs[each] / costs[other] for each, other in nearest.items()} | known

@@ -1,0 +1,152 @@
+"""What a plan's samples come to: the videos that are encoded, the captions, and the passes of training."""
+
+import html
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from pipeline_lib.conditioning.cached import CachedConditions, ConditionKind
+from pipeline_lib.conditioning.captions import training_captions
+from pipeline_lib.errors import ReelmillError, first_line
+from pipeline_lib.memory.estimate import BatchShape
+from pipeline_lib.models.locate import LocatedModel
+from pipeline_lib.models.scratch.spec import words_of
+from pipeline_lib.project import Project
+from pipeline_lib.sampling.steps import BUCKET_COLUMNS, Position, StepStream
+from pipeline_lib.utils.hashing import digest
+
+Shape = tuple[int, int, int]
+"""Frames, height and width."""
+
+_SHAPE = ["frames", "height", "width"]
+_WINDOWS_DRAWN = 16  # to find how many degraded copies a window has
+_STEPS_DRAWN = 400
+
+
+@dataclass(frozen=True)
+class Captions:
+    distinct: int
+    read: list[str]  # all of them, or an even draw
+    tokens: np.ndarray  # of each that was read
+
+    @property
+    def each_stands_for(self) -> float:
+        return self.distinct / len(self.read)
+
+
+class Workload:
+    def __init__(self, project: Project, samples: pd.DataFrame, most_captions: int | None = None) -> None:
+        self.project, self.samples, self._most_captions = project, samples, most_captions
+        self.rows = samples[[*BUCKET_COLUMNS, "sample_id", "clip_id"]][samples["split"] == "train"]
+        self.stream = StepStream(self.rows, project.model.spec.flops, project.params.seed)
+
+    @cached_property
+    def windows(self) -> Counter[Shape]:
+        distinct = self.samples[[*_SHAPE, "sha256", "start"]].drop_duplicates()
+        return Counter({(f, h, w): number for (f, h, w), number in distinct.groupby(_SHAPE).size().items()})
+
+    @cached_property
+    def videos(self) -> dict[Shape, float]:
+        """How many of each go through the VAE: the windows, and what masks and image conditions add."""
+        spec, videos = self.project.model.spec, dict[Shape, float](self.windows)
+        extras = CachedConditions(self.project.params, spec, "")
+        for (frames, *size), number in self.windows.items():
+            for extra in (each for draw in range(_WINDOWS_DRAWN) for each in extras.of(digest(draw), frames)):
+                whole = extra.kind in (ConditionKind.PADDED, ConditionKind.DEGRADED)
+                stills = {
+                    ConditionKind.FIRST: 1,
+                    ConditionKind.LAST: 1,
+                    ConditionKind.EACH: spec.latent_frames(frames),
+                    ConditionKind.DEGRADED: not spec.causal,
+                }
+                for length, times in ((frames, whole), (1, stills.get(extra.kind, 0))):
+                    shape = length, size[0], size[1]
+                    videos[shape] = videos.get(shape, 0) + times * number / _WINDOWS_DRAWN
+        return {shape: number for shape, number in videos.items() if number}
+
+    @cached_property
+    def captions(self) -> Captions:
+        lists = pa.array(self.samples["captions"], pa.list_(pa.string()))
+        drawn = min(len(lists), self._most_captions or len(lists))
+        rows = lists.take(np.sort(np.random.default_rng(0).choice(len(lists), drawn, replace=False)))
+        written = [each for row in rows.to_pylist() for each in row]
+        read = list(dict.fromkeys(training_captions(list(dict.fromkeys(written)), self.project.params.data)))
+        # A caption that was seen more than once is likely to be one of a few.
+        once = sum(number == 1 for number in Counter(written).values()) * len(read) / len(set(written))
+        distinct = len(read) + round(once * (len(lists) - drawn) / drawn)
+        return Captions(distinct, read, token_counts(self.project.model, read))
+
+    def steps(self, groups: int) -> list[list[list[BatchShape]]]:
+        """Of the first steps: each group's passes."""
+        params, shapes = self.project.params, self.rows[_SHAPE].to_numpy()
+
+        def passes(rows: np.ndarray) -> list[BatchShape]:
+            size = params.runtime.per_pass(len(rows))
+            return [
+                BatchShape(len(rows[at : at + size]), *shapes[rows[0]].tolist()) for at in range(0, len(rows), size)
+            ]
+
+        steps = islice(
+            self.stream.steps(params.train.batches_per_step, Position()), min(_STEPS_DRAWN, params.train.steps)
+        )
+        return [
+            [[each for micro in share for each in passes(micro.rows)] for share in step.shares(groups)]
+            for step in steps
+        ]
+
+
+_AT_ONCE = 4096
+
+Tokenize = Callable[[list[str]], Sequence[Sequence[object]]]
+
+
+def token_counts(model: LocatedModel, captions: Sequence[str]) -> np.ndarray:
+    """Before any is cut. Of a hub model, it fetches the tokenizer alone."""
+    if "tokenizer" not in model.components:
+        return np.array([len(words_of(each)) for each in captions], np.int64)
+    model.download(leave_out=model.components.keys() - {"tokenizer"})
+    folder, counts = model.components["tokenizer"].folder, list[int]()
+    try:
+        tokenize = _open(folder)
+    except Exception as error:  # The tokenizers library raises nothing narrower.
+        fix = model.components["tokenizer"].refetch_advice
+        raise ReelmillError(f"the tokenizer in {folder} cannot be loaded: {first_line(error)} {fix}") from error
+    for first in range(0, len(captions), _AT_ONCE):
+        some = captions[first : first + _AT_ONCE]
+        counts += map(len, tokenize([each if model.spec.text_is_padded else _cleaned(each) for each in some]))
+    return np.array(counts, np.int64)
+
+
+def _open(folder: Path) -> Tokenize:
+    if (folder / "tokenizer.json").is_file():
+        from tokenizers import Tokenizer
+
+        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        return lambda texts: [each.ids for each in tokenizer.encode_batch(texts)]
+    if (folder / "spiece.model").is_file():
+        from sentencepiece import SentencePieceProcessor
+
+        pieces = SentencePieceProcessor(str(folder / "spiece.model"))
+        return lambda texts: pieces.encode(texts, add_eos=True)
+    from transformers import AutoTokenizer
+
+    older = AutoTokenizer.from_pretrained(folder, local_files_only=True)
+    return lambda texts: older(texts).input_ids
+
+
+def _cleaned(caption: str) -> str:
+    """As Wan's pipeline does."""
+    if not caption.isascii() or "&" in caption:
+        import ftfy
+
+        caption = html.unescape(html.unescape(ftfy.fix_text(caption)))
+    return " ".join(caption.split())

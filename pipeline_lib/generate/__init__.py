@@ -1,3 +1,0 @@
-"""Make a video with an exported model."""
-
-__all__: list[str] = []

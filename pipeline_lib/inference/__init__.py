@@ -1,0 +1,3 @@
+"""Generate videos, for validation and for `reelmill generate`."""
+
+__all__: list[str] = []

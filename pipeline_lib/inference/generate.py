@@ -1,0 +1,155 @@
+"""Generate one video. The text encoder, the VAE and each transformer take the device in turn."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pipeline_lib.conditioning.cached import ConditionKind, start_kind
+from pipeline_lib.conditioning.encode import encode_condition
+from pipeline_lib.conditioning.visual import FirstImage, VisualConditioning, build_conditioning, conditioning_latents
+from pipeline_lib.config.schema import SCRATCH, Files, Params, Train
+from pipeline_lib.console import progress, say, warn
+from pipeline_lib.errors import KeyProblem, ReelmillError
+from pipeline_lib.fileio import user_path
+from pipeline_lib.inference.denoise import Conditions, Denoising, decode_sample, draws_for
+from pipeline_lib.inference.manifest import ExportManifest
+from pipeline_lib.inference.request import Footage, GenerationRequest, advice, read_footage
+from pipeline_lib.memory.estimate import BatchShape, Footprint
+from pipeline_lib.memory.plan import MemoryPlan
+from pipeline_lib.models.identity import component_digest
+from pipeline_lib.models.latents import pad_text
+from pipeline_lib.models.locate import LocatedModel, locate
+from pipeline_lib.models.optimizations.policy import WeightPlacement
+from pipeline_lib.models.precision import allow_tf32, encoding_dtype, training_dtype
+from pipeline_lib.models.protocols import Family
+from pipeline_lib.models.registry import open_family
+from pipeline_lib.models.spec import ModelSpec
+from pipeline_lib.parallel.devices import claim_devices, free_gpu_memory, usable_bytes
+from pipeline_lib.randomness import Draws
+from pipeline_lib.store import Store
+from pipeline_lib.utils.environment import user_cache
+
+
+def generate(folder: Path, order: GenerationRequest, base: str | None = None) -> tuple[np.ndarray, float]:
+    """uint8 [T, H, W, 3] from the export in `folder`, and its frame rate. `base` stands in for its model.name."""
+    manifest = ExportManifest.read(folder.parent if folder.is_file() else folder)
+    model = locate_base(folder, manifest, base)
+    spec, footage = model.spec, read_footage(order, manifest, model.spec)
+    for each in advice(order, manifest, spec):
+        say(each)
+    model.download(leave_out=() if manifest.is_lora else ("transformer",))
+    if manifest.is_lora and not is_its_base(folder, manifest, model):
+        weights = model.components["transformer"].file or model.settings.name
+        warn(f"this LoRA was trained on other weights than {weights}. --base names a model or its file.")
+    family, draws = open_family(model), draws_for(order.prompt, order.seed)
+    with claim_devices(1, most=1, advice="Lower --frames, --height or --width.") as [device]:
+        allow_tf32(False)
+        texts = _embed(order, family, spec, device)
+        free_gpu_memory()
+        given = condition(footage, family, spec, device, draws)
+        free_gpu_memory()
+        conditions = Conditions(*texts, given, order.guidance or spec.guidance)
+
+        dtype, (lowest, highest) = training_dtype("auto", device), spec.sigmas
+        denoising = Denoising.start(family.scheduler(), spec.latent_shape(*footage.shape), order.steps, [draws], device)
+        placement = _residence(spec, BatchShape(1, *footage.shape), conditions.given.frames is not None, device, dtype)
+        with progress("generate", order.steps) as bar:
+            if highest < 1:
+                denoising.run(family.other_expert(device, dtype, placement), conditions, highest, bar.update)
+            free_gpu_memory()
+            denoising.run(
+                family.load_export(folder, manifest.is_lora, device, dtype, placement), conditions, lowest, bar.update
+            )
+            free_gpu_memory()
+            if lowest > 0:
+                denoising.run(family.other_expert(device, dtype, placement), conditions, 0, bar.update)
+        if not denoising.latents.isfinite().all():
+            raise ReelmillError("the model's output is not finite. Lower --guidance, or export an earlier checkpoint.")
+
+        free_gpu_memory()
+        stills = [spec.latent_frames(footage.shape[0]) - 1] * len(footage.last)
+        vae = family.vae(device, encoding_dtype("auto", device))
+        frames = decode_sample(denoising.latents, footage.shape[0], stills, vae, spec)
+    if len(footage.before):
+        frames = np.concatenate([footage.before, frames[len(footage.head) :]])
+    return frames, order.fps or manifest.fps
+
+
+def condition(
+    footage: Footage, family: Family, spec: ModelSpec, device: torch.device, draws: Draws
+) -> VisualConditioning:
+    """Encode the user's pictures as extraction encodes a clip's."""
+    if not (len(footage.head) or len(footage.last)):
+        return VisualConditioning()
+    dtype, head, last = encoding_dtype("auto", device), torch.from_numpy(footage.head), torch.from_numpy(footage.last)
+    vae, length = family.vae(device, dtype), spec.latent_frames(footage.shape[0])
+    channels, _, height, width = spec.latent_shape(*footage.shape)
+    given, moments = np.zeros(length, bool), torch.zeros(2 * channels, length, height, width)
+    if len(head):
+        run = spec.latent_frames(len(head))
+        given[:run], moments[:, :run] = True, vae.encode(head[None])[0]
+    if len(last):
+        given[-1], moments[:, -1:] = True, encode_condition(ConditionKind.LAST, last, vae, spec)
+    image = None
+    if spec.image:
+        start = encode_condition(start_kind(spec.image), head[:1].expand(footage.shape[0], -1, -1, -1), vae, spec)
+        features = family.image_encoder(device, dtype).encode(head[0]).cpu() if spec.image.features else None
+        image = FirstImage(start.cpu(), features)
+    return build_conditioning(spec, given, conditioning_latents(moments, spec), image, draws)
+
+
+def _residence(
+    spec: ModelSpec, shape: BatchShape, gives_frames: bool, device: torch.device, dtype: torch.dtype
+) -> WeightPlacement:
+    """The base model's blocks wait on the host, if they do not all fit."""
+    footprint = Footprint(Params(train=Train(method="lora")), spec, dtype.itemsize, device.type == "cuda")
+    plan = MemoryPlan(replace(footprint, gives_frames=gives_frames), usable_bytes(device))
+    return plan.placement([shape], training=False)
+
+
+def _embed(order: GenerationRequest, family: Family, spec: ModelSpec, device: torch.device) -> tuple[Tensor, Tensor]:
+    encoder = family.text_encoder(device, encoding_dtype("auto", device))
+    if encoder.cuts(order.prompt):
+        say(f"The prompt is cut at the model's limit of {spec.text_length} tokens.")
+    return pad_text([encoder.encode(order.prompt)], spec), pad_text([encoder.encode(order.negative_prompt)], spec)
+
+
+_FIX = "Give --base its folder or hub id, or its transformer's .safetensors file"
+
+
+def locate_base(export: Path, manifest: ExportManifest, base: str | None) -> LocatedModel:
+    """`base` stands in for its model.name or, if it is a file, for the transformer that was trained."""
+    settings, project = manifest.model, _project_of(export)
+    if settings.name == SCRATCH:
+        if base:
+            raise ReelmillError(f"{export} was trained from scratch, and has no base model. Leave out --base.")
+        return locate(settings, export)
+    files, own = settings.files.model_dump(exclude_none=True), "transformer" + "_2" * (settings.expert == "low_noise")
+    if base or not manifest.is_lora:  # What has moved gives way to the base's own part.
+        files = {role: path for role, path in files.items() if user_path(path, project).is_file()}
+    if base and (given := user_path(base, Path.cwd())).is_file():
+        files[own] = str(given)
+    elif base:
+        settings = settings.model_copy(update={"name": str(given) if given.is_dir() else base})
+    try:
+        return locate(settings.model_copy(update={"files": Files(**files)}), project)
+    except KeyProblem as error:
+        cause = error.problem.message.partition(". Nearest valid")[0]
+        raise ReelmillError(f"the base model cannot be used: {cause}. {_FIX}.") from error
+
+
+def is_its_base(export: Path, manifest: ExportManifest, model: LocatedModel) -> bool:
+    """The hashes are kept: in the project's usual store if it has one, else in the user's cache."""
+    store = _project_of(export) / "data/store"
+    return (
+        component_digest(model.components["transformer"], Store(store if store.is_dir() else user_cache()))
+        == manifest.base
+    )
+
+
+def _project_of(export: Path) -> Path:
+    """Its paths are as in params.yaml: from the project's folder, which it may still be in."""
+    return next((each for each in export.absolute().parents if (each / "params.yaml").is_file()), Path.cwd())

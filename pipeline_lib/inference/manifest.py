@@ -1,0 +1,66 @@
+"""`reelmill.json`: what `reelmill generate` must know of an export."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, Field, ValidationError
+
+from pipeline_lib.config.schema import SCRATCH, Model, Positive, Rate
+from pipeline_lib.errors import ReelmillError, first_line
+from pipeline_lib.fileio import check_format, read_json, write_json
+from pipeline_lib.models.identity import ModelIdentity
+from pipeline_lib.project import Project
+
+FORMAT_VERSION = 1
+_FILE = "reelmill.json"
+_INCLUDED = "."  # in the place of a name: the export's own copy
+
+
+class ExportManifest(BaseModel):
+    model: Model
+    base: str  # the digest of the transformer that it was trained from
+    is_lora: bool
+    shapes: Annotated[list[tuple[Positive, Positive, Positive]], Field(min_length=1)]
+    """The frames, height and width that were trained on: videos first, and then the most used."""
+    fps: Rate
+    masks: list[str]
+    trigger: str
+
+    @classmethod
+    def of(cls, project: Project, identity: ModelIdentity, data: dict[str, Any] | None) -> "ExportManifest":
+        params, spec, model = project.params, project.model.spec, project.params.model
+        if model.name == SCRATCH:
+            included: dict[str, str] = {
+                role: _INCLUDED for role in ("vae", "text_encoder") if role in project.model.components
+            }
+            model = model.model_copy(update={"scratch": model.scratch.model_copy(update=included)})
+        planned = [
+            (row.frames, *size)
+            for row in params.buckets.table
+            for size in spec.grid.sizes(row.resolution, params.buckets.aspect_ratios)
+        ]
+        shapes = [tuple(shape[:3]) for shape in data["shapes"]] if data else planned
+        return cls(
+            model=model,
+            base=identity.transformer,
+            is_lora=params.train.adapter is not None,
+            shapes=sorted(shapes, key=lambda shape: shape[0] == 1),
+            fps=params.buckets.fps,
+            masks=list(project.masks.probabilities),
+            trigger=params.data.trigger.strip(),
+        )
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / _FILE, {"format_version": FORMAT_VERSION} | self.model_dump(mode="json"))
+
+    @classmethod
+    def read(cls, folder: Path) -> "ExportManifest":
+        if not (path := folder / _FILE).is_file():
+            cause = f"has no {_FILE}" if folder.is_dir() else "is not a folder"
+            raise ReelmillError(f"{folder} {cause}. Run `dvc repro export`, or give an export's folder as --model.")
+        fields = read_json(path)
+        check_format(path, isinstance(fields, dict) and fields.get("format_version"), FORMAT_VERSION)
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            raise ReelmillError(f"{path} is damaged ({first_line(error)}). Export the model again.") from error

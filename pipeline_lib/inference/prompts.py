@@ -1,0 +1,127 @@
+"""Which samples an evaluation makes: those of the prompts, and those of each mask that was trained."""
+
+from dataclasses import dataclass
+from itertools import cycle
+from typing import Any
+
+import pandas as pd
+
+from pipeline_lib.conditioning.masks import IDENTITY
+from pipeline_lib.config.schema import DEMO
+from pipeline_lib.dataset import demo
+from pipeline_lib.fileio import safe_name
+from pipeline_lib.project import Project
+from pipeline_lib.tables import largest_buckets
+from pipeline_lib.window import Window
+
+_AUTOMATIC_PROMPTS = 4
+
+
+@dataclass(frozen=True)
+class ConditioningClip:
+    """What a sample's given frames come from."""
+
+    source: str
+    path: str
+    window: Window
+    latent_key: str
+    caption: str
+    batch_size: int
+    held_out: bool
+
+
+@dataclass(frozen=True)
+class VideoRequest:
+    prompt: str
+    take: int
+    name: str
+    shape: tuple[int, int, int]  # frames, height, width
+    batch_size: int
+    clip: ConditioningClip | None = None
+    mask: str = IDENTITY
+    folder: str = "samples"
+
+    @classmethod
+    def on(cls, clip: ConditioningClip, prompt: str, take: int, name: str, mask: str) -> "VideoRequest":
+        shape = clip.window.frames, clip.window.height, clip.window.width
+        return cls(prompt, take, name, shape, clip.batch_size, clip, mask)
+
+    @property
+    def files(self) -> dict[str, str]:
+        return {kind: f"{self.folder}/{self.name}.{kind}" for kind in ("mp4", "gif")}
+
+    @property
+    def entry(self) -> dict[str, Any]:
+        """For the index of samples."""
+        given = {"mask": self.mask, "clip": self.clip.path, "held_out": self.clip.held_out} if self.clip else {}
+        return {"prompt": self.prompt, **given, **self.files}
+
+
+def requests_for(project: Project, latents: pd.DataFrame) -> list[VideoRequest]:
+    settings = project.params.evaluate
+    trained, held_out = (largest_buckets(latents, split) for split in ("train", "holdout"))
+    if not settings.samples_per_prompt:
+        return []
+    # What training never saw shows the most.
+    videos = next((rows for each in (held_out, trained) if len(rows := each[each["frames"] > 1])), trained[:0])
+    prompts = list(dict.fromkeys(settings.prompts)) if settings.prompts != "auto" else None
+    if project.model.spec.image:
+        clips = _clips(videos, len(prompts) if prompts else _AUTOMATIC_PROMPTS)
+        starts = zip(prompts if prompts is not None else [clip.caption for clip in clips], cycle(clips))
+        requests = [
+            VideoRequest.on(clip, prompt, take, f"{number:02}-{safe_name(prompt)}-{take}", "image_head")
+            for number, (prompt, clip) in enumerate(starts)
+            for take in range(settings.samples_per_prompt)
+        ]
+    else:
+        prompts = _automatic_prompts(pd.concat([held_out, trained])) if prompts is None else prompts
+        requests = _from_text(project, prompts, trained)
+    shown = (IDENTITY, "image_head") if project.model.spec.image else (IDENTITY,)
+    return requests + [
+        VideoRequest.on(clip, clip.caption, 0, f"{mask}-{number:02}-{safe_name(clip.caption)}", mask)
+        for mask in project.masks.probabilities
+        if mask not in shown
+        for number, clip in enumerate(_clips(videos, settings.clips_per_mask))
+    ]
+
+
+def spread(requests: list[VideoRequest], most: int) -> list[VideoRequest]:
+    """Different prompts before second takes, in the order given."""
+    chosen = set(sorted(requests, key=lambda request: request.take)[:most])
+    return [request for request in requests if request in chosen]
+
+
+def _from_text(project: Project, prompts: list[str], trained: pd.DataFrame) -> list[VideoRequest]:
+    settings, usual = project.params.evaluate, _fullest_bucket(trained)
+    shape = (settings.frames or usual[0], settings.height or usual[1], settings.width or usual[2])
+    return [
+        VideoRequest(
+            prompt, take, f"{number:02}-{safe_name(prompt)}-{take}", shape, usual[3] if shape == usual[:3] else 1
+        )
+        for number, prompt in enumerate(prompts)
+        for take in range(settings.samples_per_prompt)
+    ]
+
+
+def _clips(rows: pd.DataFrame, most: int) -> list[ConditioningClip]:
+    """Of different files, those of one shape together. Ids are hashes, so the first few are a fair draw."""
+    rows = rows.drop_duplicates("sha256")[:most].sort_values(["frames", "height", "width"], kind="stable")
+    return [
+        ConditioningClip(
+            row.source, row.path, Window.of(row), row.latent_key, row.captions[0], row.batch_size, row.split != "train"
+        )
+        for row in rows.itertuples()
+    ]
+
+
+def _automatic_prompts(rows: pd.DataFrame) -> list[str]:
+    if (rows["source"] == DEMO).all():
+        return list(demo.PROMPTS)
+    return list(rows["captions"].explode().drop_duplicates()[:_AUTOMATIC_PROMPTS])
+
+
+def _fullest_bucket(rows: pd.DataFrame) -> tuple[int, ...]:
+    """Frames, height, width and batch size; of a video bucket, if there is one."""
+    videos = rows[rows["frames"] > 1]
+    sizes = (videos if len(videos) else rows).groupby(["frames", "height", "width", "batch_size"]).size()
+    return tuple(map(int, sizes.idxmax()))

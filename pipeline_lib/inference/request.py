@@ -1,0 +1,119 @@
+"""What a user asks `reelmill generate` for, checked against the model before any weights load."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from pipeline_lib.conditioning.captions import has_trigger
+from pipeline_lib.errors import ReelmillError
+from pipeline_lib.inference.manifest import ExportManifest
+from pipeline_lib.media import probe
+from pipeline_lib.media.read import read_window
+from pipeline_lib.models.constraints import frames_problems, side_problems
+from pipeline_lib.models.spec import ModelSpec
+from pipeline_lib.window import Window
+
+_MOST_SOURCE_BYTES = 2**31
+_TEACH_HALF = ("v2v_head", "v2v_head_noisy", "other", "other_noisy")
+_TEACH_QUARTER = ("quarter_head", "quarter_head_tail", "quarter_random")
+
+
+@dataclass(frozen=True)
+class GenerationRequest:
+    prompt: str
+    negative_prompt: str = ""
+    first_image: Path | None = None
+    last_image: Path | None = None
+    extend: Path | None = None
+    context: int | None = None  # frames of the end of that video to give
+    frames: int | None = None
+    height: int | None = None
+    width: int | None = None
+    fps: float | None = None
+    steps: int = 30
+    guidance: float | None = None
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Footage:
+    """The user's pictures, at the size to generate: uint8 [T, H, W, 3]."""
+
+    shape: tuple[int, int, int]  # frames, height and width of what the model makes
+    before: np.ndarray  # the video to extend; else empty
+    head: np.ndarray  # its end, or the first image; else empty
+    last: np.ndarray  # the last image; else empty
+
+
+def read_footage(order: GenerationRequest, manifest: ExportManifest, spec: ModelSpec) -> Footage:
+    if order.first_image and order.extend:
+        raise ReelmillError("--first-image and --extend both give the start. Leave out one.")
+    if order.context and not order.extend:
+        raise ReelmillError("--context counts frames of the video to --extend. Give one, or leave it out.")
+    if spec.image and not (order.first_image or order.extend):
+        raise ReelmillError("this is an image-to-video model. Give it a --first-image, or a video to --extend.")
+    frames, height, width = shape = _shape(order, manifest, spec)
+    before = head = last = np.empty((0, height, width, 3), np.uint8)
+    if order.first_image:
+        head = read_window(order.first_image, Window("frames", 0, 0, 1, height, width))
+    if order.last_image:
+        last = read_window(order.last_image, Window("frames", probe(order.last_image).frames - 1, 0, 1, height, width))
+    if order.extend:
+        before = _whole_video(order.extend, order.fps or manifest.fps, height, width)
+        context = min(len(before), order.context or _usual_context(spec.latent_frames(frames), manifest, spec))
+        head = before[len(before) - spec.grid.frames_within(context) :]
+    if (given := (spec.latent_frames(len(head)) if len(head) else 0) + len(last)) >= spec.latent_frames(frames):
+        least = math.ceil(given * spec.temporal_compression / spec.frame_multiple) * spec.frame_multiple + 1
+        lower = ", or lower --context" * bool(order.context)
+        raise ReelmillError(
+            f"what is given leaves nothing to generate. Raise --frames from {frames} to {least}{lower}."
+        )
+    return Footage(shape, before, head, last)
+
+
+def advice(order: GenerationRequest, manifest: ExportManifest, spec: ModelSpec) -> Iterator[str]:
+    if not has_trigger(order.prompt, manifest.trigger):
+        yield f"The prompt lacks this model's trigger, {manifest.trigger}."
+    if not (spec.image or order.first_image or order.last_image or order.extend or "identity" in manifest.masks):
+        yield f"This model was always given frames in training ({', '.join(manifest.masks)}), and is given none now."
+    lessons = {
+        "--first-image": ("image_head", "image_head_tail", "image_random", *_TEACH_QUARTER, "other"),
+        "--last-image": ("image_tail", "image_head_tail", "image_random", "quarter_tail", "quarter_head_tail", "other"),
+        "--extend": (*_TEACH_HALF, *_TEACH_QUARTER),
+    }
+    untaught_first = order.first_image and not (spec.image or spec.knows_first_frame)
+    for (flag, masks), used in zip(lessons.items(), (untaught_first, order.last_image, order.extend), strict=True):
+        if used and not set(masks) & set(manifest.masks):
+            yield f"This model was not trained for {flag}, and may ignore it. train.masks.{masks[0]} teaches it."
+
+
+def _shape(order: GenerationRequest, manifest: ExportManifest, spec: ModelSpec) -> tuple[int, int, int]:
+    """The most trained, of those nearest in aspect to the user's picture."""
+    shapes = [shape for shape in manifest.shapes if (shape[0] > 1) == (manifest.shapes[0][0] > 1)]
+    if picture := order.first_image or order.extend or order.last_image:
+        info = probe(picture)
+        shapes.sort(key=lambda shape: round(abs(math.log(shape[2] / shape[1] * info.height / info.width)), 1))
+    frames, height, width = order.frames or shapes[0][0], order.height or shapes[0][1], order.width or shapes[0][2]
+    problems = [
+        *frames_problems(spec, ("--frames",), frames),
+        *side_problems(spec, ("--height",), height, 0),
+        *side_problems(spec, ("--width",), width, 1),
+    ]
+    if problems:
+        raise ReelmillError("\n".join(map(str, problems)))
+    return frames, height, width
+
+
+def _usual_context(latent_frames: int, manifest: ExportManifest, spec: ModelSpec) -> int:
+    only_quarters = set(manifest.masks) & set(_TEACH_QUARTER) and not set(manifest.masks) & set(_TEACH_HALF)
+    return (max(1, latent_frames // (4 if only_quarters else 2)) - 1) * spec.temporal_compression + 1
+
+
+def _whole_video(path: Path, fps: float, height: int, width: int) -> np.ndarray:
+    frames = max(1, round(probe(path).duration * fps))
+    if frames > (most := _MOST_SOURCE_BYTES // (height * width * 3)):
+        raise ReelmillError(f"{path} is too long to hold in memory. Give its last {most / fps:.0f} seconds or fewer.")
+    return read_window(path, Window("seconds", 0, 1 / fps, frames, height, width))

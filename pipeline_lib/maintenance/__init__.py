@@ -1,0 +1,3 @@
+"""`reelmill doctor`, `check` and `store`."""
+
+__all__: list[str] = []

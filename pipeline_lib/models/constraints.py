@@ -1,0 +1,98 @@
+"""The params that a model cannot work with, and those that it works badly with."""
+
+import math
+from collections.abc import Iterator
+
+from pipeline_lib.config.schema import Params
+from pipeline_lib.errors import Location, Problem, closest_match
+from pipeline_lib.models.spec import ALL_SIGMAS, ModelSpec, is_targeted
+
+_TARGETS = ("train", "lora", "targets")
+
+
+def model_problems(spec: ModelSpec, params: Params) -> Iterator[Problem]:
+    for row, bucket in enumerate(params.buckets.table):
+        yield from frames_problems(spec, ("buckets", "table", row, "frames"), bucket.frames)
+        if bucket.frames > 1 or spec.image is None:
+            yield from _resolution(spec, ("buckets", "table", row, "resolution"), bucket.resolution)
+    if spec.image and all(bucket.frames == 1 for bucket in params.buckets.table):
+        fix = f"Add a row of {spec.frame_multiple + 1} frames or more"
+        yield Problem(("buckets", "table"), f"an image-to-video model learns nothing from stills. {fix}")
+    evaluate = params.evaluate
+    if evaluate.frames:
+        yield from frames_problems(spec, ("evaluate", "frames"), evaluate.frames)
+    for axis, (key, side) in enumerate((("height", evaluate.height), ("width", evaluate.width))):
+        if side:
+            yield from side_problems(spec, ("evaluate", key), side, axis)
+    if lora := params.train.adapter:
+        yield from _targets(spec, lora.targets)
+
+
+def model_warnings(spec: ModelSpec, params: Params) -> Iterator[str]:
+    if spec.sigmas != ALL_SIGMAS and params.model.expert == "auto":
+        yield (
+            "this model has two experts, and a run trains one: the high-noise one, which lays out the scene and its "
+            "motion. For the low-noise one, which draws the detail, set model.expert: low_noise."
+        )
+    unusual = sorted({bucket.frames for bucket in params.buckets.table} - {1, *spec.usual_frames})
+    if spec.usual_frames and unusual:
+        near = min(spec.usual_frames, key=lambda frames: abs(frames - unusual[0]))
+        yield f"buckets.table has a row of {unusual[0]} frames, which this model was not made for; {near} is nearest."
+    if spec.image and (params.evaluate.frames or params.evaluate.height or params.evaluate.width):
+        yield (
+            "evaluate.frames, height and width have no effect: an image-to-video sample takes the bucket of the clip "
+            "that it starts from. `reelmill generate` takes any size."
+        )
+
+
+def frames_problems(spec: ModelSpec, key: Location, frames: int) -> Iterator[Problem]:
+    step = spec.frame_multiple
+    most, over = spec.grid.frames_within((spec.max_positions - 1) * spec.temporal_compression + 1), (frames - 1) % step
+    if frames > most:
+        yield Problem(key, f"{frames} is more frames than the model has positions for. Nearest valid: {most}")
+    elif over:
+        near = sorted((frames - over, frames - over + step), key=lambda valid: abs(valid - frames))
+        cause = f"{frames} frames cannot be encoded: the VAE takes {step}k+1"
+        yield Problem(key, f"{cause}. Nearest valid: {near[0]} or {near[1]}")
+
+
+def side_problems(spec: ModelSpec, key: Location, side: int, axis: int) -> Iterator[Problem]:
+    """Of a height, which is axis 0, or a width."""
+    if spec.fixed_size is None:
+        yield from _within_positions(spec, key, side, round(side / spec.size_multiple) * spec.size_multiple)
+    elif side != spec.fixed_size[axis]:
+        yield _not_native(spec.fixed_size, key, side, spec.fixed_size[axis])
+
+
+def _resolution(spec: ModelSpec, key: Location, resolution: int) -> Iterator[Problem]:
+    if spec.fixed_size is None:
+        yield from _within_positions(spec, key, resolution, resolution)
+    elif abs(resolution - (native := math.ceil(math.sqrt(math.prod(spec.fixed_size))))) >= spec.size_multiple:
+        yield _not_native(spec.fixed_size, key, resolution, native)
+
+
+def _not_native(size: tuple[int, int], key: Location, value: int, valid: int) -> Problem:
+    cause = f"{value} does not fit the model, which takes only a height of {size[0]} and a width of {size[1]}"
+    return Problem(key, f"{cause}. Nearest valid: {valid}")
+
+
+def _within_positions(spec: ModelSpec, key: Location, side: int, rounded: int) -> Iterator[Problem]:
+    multiple = spec.size_multiple
+    valid = min(max(multiple, rounded), spec.max_positions * multiple)
+    if valid != side:
+        limits = f"multiples of {multiple}, from {multiple} to {spec.max_positions * multiple}"
+        yield Problem(key, f"{side} does not fit the model, whose sides are {limits}. Nearest valid: {valid}")
+
+
+def _targets(spec: ModelSpec, targets: list[str]) -> Iterator[Problem]:
+    names = spec.lora_layers
+    endings = {name.split(".", cut)[-1] for name in names for cut in range(name.count(".") + 1)}
+    endings = {ending for ending in endings if not ending.isdigit()}
+    for target in targets:
+        if target not in endings:
+            cause = f'"{target}" ends the name of no linear layer in a block'
+            yield Problem(_TARGETS, f"{cause}. Nearest valid: {closest_match(target, endings)}")
+    chosen = {name.rpartition(".")[2] for name in names if is_targeted(name, targets)}
+    if len(lacking := {"add_k_proj", "add_v_proj"} - chosen) == 1:
+        cause = "diffusers loads adapters of add_k_proj and add_v_proj only together"
+        yield Problem(_TARGETS, f"{cause}. Add {lacking.pop()}")

@@ -1,0 +1,104 @@
+"""One part of a model, such as its VAE, and the files that it is read from."""
+
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from pipeline_lib.errors import KeyProblem
+from pipeline_lib.models.loading.hub import CONFIG, INDEX, Repository
+
+# Nothing else is ever loaded. A part with a folder to itself takes all such files; else it goes by their names.
+_DESCRIPTIONS = ("*.json", "*.model", "*.txt")
+_TOKENIZER = (
+    "tokenizer*.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "spiece.model",
+)
+_VOCABULARIES = ("tokenizer.json", "spiece.model", "vocab.json")
+_STEMS = {".safetensors": ("model", "diffusion_pytorch_model"), ".bin": ("pytorch_model", "diffusion_pytorch_model")}
+_WITHOUT_WEIGHTS = ("tokenizer", "scheduler", "image_processor")
+
+
+@dataclass(frozen=True)
+class Component:
+    repository: Repository
+    role: str  # its subfolder in a pipeline
+    alone: bool = False  # whether the repository holds it at the top, and is no pipeline
+    file: Path | None = None  # a single file of weights, read in place of the repository's
+
+    @classmethod
+    def within(cls, repository: Repository, role: str) -> "Component":
+        """Of a pipeline, or of a repository that holds nothing else."""
+        folder = repository.folder
+        return cls(repository, role, alone=not ((folder / INDEX).is_file() or (folder / role).is_dir()))
+
+    @property
+    def folder(self) -> Path:
+        return self.repository.folder / self._prefix
+
+    @property
+    def key(self) -> str:
+        """Of the params, which names its weights."""
+        return f"model.files.{self.role}" if self.file else self.repository.key
+
+    @property
+    def refetch_advice(self) -> str:
+        return f"{self.repository.refetch_advice} ({self.repository.key})."
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return self.repository.read(self._prefix + ("scheduler_config.json" if self.role == "scheduler" else CONFIG))
+
+    @property
+    def has_safetensors(self) -> bool:
+        return any(path.suffix == ".safetensors" for path in self._matching(".safetensors"))
+
+    def patterns(self, suffix: str = ".safetensors") -> list[str]:
+        """Of its files within the repository, with weights of this kind."""
+        if self.file:
+            names = [CONFIG]
+        elif self.role in _WITHOUT_WEIGHTS:
+            names = [CONFIG, *_TOKENIZER] if self.alone else [*_DESCRIPTIONS]
+        elif self.alone:
+            endings = (suffix, f"-*-of-*{suffix}", f"{suffix}.index.json")
+            names = [CONFIG, *(stem + ending for stem in _STEMS[suffix] for ending in endings)]
+        else:
+            names = [*_DESCRIPTIONS, f"*{suffix}"]
+        return [self._prefix + name for name in names]
+
+    @property
+    def needs_bin(self) -> bool:
+        """Some older models come in no other form."""
+        return not (self.file or self.role in _WITHOUT_WEIGHTS or self.has_safetensors)
+
+    def files(self) -> list[Path]:
+        """Those in its folder that are read."""
+        paths = self._matching(".bin" if self.needs_bin else ".safetensors")
+        if not any(path.suffix == (".bin" if self.needs_bin else ".json") for path in paths):
+            lacking = ".safetensors" if self.needs_bin else ".json"
+            raise KeyProblem(self.key, f"{self.folder} has no {lacking} file. {self.repository.refetch_advice}")
+        if self.role == "tokenizer" and not any(path.name in _VOCABULARIES for path in paths):
+            # transformers would make up an empty one, and every caption would read alike.
+            cause = f"{self.folder} has no vocabulary ({', '.join(_VOCABULARIES)})"
+            raise KeyProblem(self.key, f"{cause}. {self.repository.refetch_advice}, or save its tokenizer there")
+        return paths
+
+    @property
+    def _prefix(self) -> str:
+        return "" if self.alone else f"{self.role}/"
+
+    def _matching(self, suffix: str) -> list[Path]:
+        patterns, paths = self.patterns(suffix), sorted(self.folder.glob("[!.]*"))
+        return [
+            path
+            for path in paths
+            if any(fnmatchcase(self._prefix + path.name, pattern) for pattern in patterns) and path.is_file()
+        ]
+
+
+Components = dict[str, Component]
+"""By role. `transformer` is the one that is trained, and `other_expert` the one that shares its work."""

@@ -1,0 +1,116 @@
+"""A folder of model files, on this machine or on the hub."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pipeline_lib.errors import KeyProblem, ReelmillError, closest_match, first_line, is_disk_full
+from pipeline_lib.fileio import read_json, user_path
+
+INDEX, CONFIG = "model_index.json", "config.json"
+_CONFIGS = [INDEX, CONFIG, f"*/{CONFIG}", "scheduler/*.json"]
+
+
+@dataclass(frozen=True)
+class Repository:
+    folder: Path  # for a hub model its snapshot, which may hold only configs so far
+    key: str  # of the params, which names it
+    hub_id: str | None = None
+
+    @classmethod
+    def find(cls, name: str, root: Path, key: str, keyword: str) -> "Repository":
+        """`keyword` is the value of that key that needs no files."""
+        folder = user_path(name, root)
+        if folder.is_dir():
+            return cls(folder, key)
+        if folder.exists():
+            raise KeyProblem(
+                key, f"{folder} is a file. Give a folder in diffusers' or transformers' format, or a hub id"
+            )
+        if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or folder.parent.is_dir():
+            models = [path.parent.name for each in (INDEX, CONFIG) for path in folder.parent.glob(f"*/{each}")]
+            near = closest_match(folder.name, [keyword, *models])
+            valid = near if near == keyword else Path(name).with_name(near)
+            raise KeyProblem(key, f"there is no folder {folder}, and it is not a hub id. Nearest valid: {valid}")
+        return cls(_cached_snapshot(name) or _fetch(name, key, _CONFIGS, None), key, name)
+
+    @property
+    def name(self) -> str:
+        return self.hub_id or str(self.folder)
+
+    @property
+    def refetch_advice(self) -> str:
+        """For a damaged file. The hub's client takes any file in its cache for whole, unless it is forced."""
+        return f"Run `hf download {self.hub_id} --force-download`" if self.hub_id else "Fetch the model again"
+
+    def has(self, config: str) -> bool:
+        """Another program may have cached only some of a hub model's configs."""
+        if not (self.folder / config).is_file():
+            self.download(_CONFIGS)
+        return (self.folder / config).is_file()
+
+    def read(self, config: str) -> dict[str, Any]:
+        if not self.has(config):
+            raise KeyProblem(self.key, f"{self.folder / config} is missing. {self.refetch_advice}")
+        try:
+            content = read_json(self.folder / config)
+        except ReelmillError as error:
+            cause = f"{self.folder / config} is not valid JSON ({error.__cause__})"
+            raise KeyProblem(self.key, f"{cause}. {self.refetch_advice}") from error
+        if not isinstance(content, dict):
+            raise KeyProblem(self.key, f"{self.folder / config} is not a config. {self.refetch_advice}")
+        return content
+
+    def download(self, patterns: Sequence[str]) -> None:
+        """Fetch what is missing of these files. A hub model stays at the revision that its configs came from."""
+        if self.hub_id:
+            _fetch(self.hub_id, self.key, patterns, revision=self.folder.name)
+
+
+def _cached_snapshot(hub_id: str) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        paths = [try_to_load_from_cache(hub_id, name) for name in (INDEX, CONFIG)]
+    except ValueError:
+        return None
+    return next((Path(path).parent for path in paths if isinstance(path, str)), None)
+
+
+def _fetch(hub_id: str, key: str, patterns: Sequence[str], revision: str | None) -> Path:
+    from huggingface_hub import constants, snapshot_download
+
+    try:
+        # Version 1 of the client would ask the hub about a commit even when it is told to stay offline.
+        return Path(
+            snapshot_download(
+                hub_id, revision=revision, allow_patterns=list(patterns), local_files_only=constants.HF_HUB_OFFLINE
+            )
+        )
+    except Exception as error:  # The hub's client raises its own errors and those of its HTTP library.
+        if is_disk_full(error):
+            raise
+        raise KeyProblem(key, f"{hub_id} {_why_not(error)}") from error
+
+
+def _why_not(error: BaseException) -> str:
+    from huggingface_hub import constants, errors
+
+    causes = list(_causes(error))
+    statuses = [each.response.status_code for each in causes if isinstance(each, errors.HfHubHTTPError)]
+    if any(isinstance(each, errors.GatedRepoError) for each in causes) or 403 in statuses:
+        return "is gated, or access to it is blocked. Accept its terms on its page there, then run `hf auth login`"
+    if {401, 404} & set(statuses) or isinstance(error, errors.HFValidationError):
+        return "is neither a folder here nor a model on the hub. Check the name; if it is private, run `hf auth login`"
+    elsewhere = "or download it elsewhere with `hf download` and give its folder"
+    if constants.HF_HUB_OFFLINE:
+        return f"is not all in the hub's cache here, and HF_HUB_OFFLINE is set. Unset that, {elsewhere}"
+    return f"cannot be fetched: the hub is out of reach ({first_line(causes[-1])}). Check the connection, {elsewhere}"
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__cause__

@@ -1,0 +1,3 @@
+"""LoRA files: ours, and other trainers'."""
+
+__all__: list[str] = []

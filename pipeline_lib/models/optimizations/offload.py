@@ -1,0 +1,131 @@
+"""Move a tensor's memory to the host and back, while everything that refers to the tensor stays as it is.
+
+Its storage is emptied and filled again, as FSDP does with a block's weights. So autograd and compiled graphs need not
+know. Copies run beside the computation, and the host never waits for one.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from pipeline_lib.models.optimizations.policy import BLOCKS_AT_ONCE
+
+_CHUNK_BYTES = 2**24  # torch rounds pinned memory up to a power of two, which would waste up to half.
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> Any:
+    return torch.cuda.Stream(device) if device.type == "cuda" else torch.cpu.Stream()
+
+
+def _on_host(size: int, device: torch.device) -> Tensor:
+    if device.type == "cuda":
+        return torch.empty(size, dtype=torch.uint8, pin_memory=True)
+    return torch.from_numpy(np.empty(size, np.uint8))  # Outside torch's allocator, which then stands for a device.
+
+
+class OffloadedTensor:
+    def __init__(self, tensor: Tensor) -> None:
+        """Starts the copy to the host."""
+        self._storage, self._device = tensor.untyped_storage(), tensor.device
+        self._size, self._streams = self._storage.nbytes(), torch.get_device_module(tensor.device)
+        starts = range(0, self._size, _CHUNK_BYTES)
+        self._chunks = [_on_host(min(_CHUNK_BYTES, self._size - start), self._device) for start in starts]
+        self._copy(to_host=True)
+
+    def release(self) -> None:
+        self.wait()
+        self._storage.resize_(0)
+
+    def fetch(self) -> None:
+        if not self._storage.nbytes():
+            self._storage.resize_(self._size)
+            self._copy(to_host=False)
+
+    def wait(self) -> None:
+        """What the device is told next comes after the copy."""
+        self._streams.current_stream(self._device).wait_event(self._copied)
+
+    def _copy(self, to_host: bool) -> None:
+        side = _side_stream(self._device)
+        side.wait_stream(self._streams.current_stream(self._device))
+        # A tensor of its own, so that autograd sees no change to the one that it has saved.
+        whole = torch.empty(0, dtype=torch.uint8, device=self._device).set_(self._storage)
+        with self._streams.stream(side):
+            for on_device, on_host in zip(whole.split(_CHUNK_BYTES), self._chunks, strict=True):
+                target, source = (on_host, on_device) if to_host else (on_device, on_host)
+                target.copy_(source, non_blocking=True)
+        self._copied = side.record_event()
+
+
+def before_backward(outputs: Tensor | tuple[Tensor, ...], act: Callable[[], None]) -> None:
+    """Of the block that gave these outputs. It may be called once for each."""
+    for output in outputs if isinstance(outputs, tuple) else [outputs]:
+        if output.requires_grad:
+            output.register_hook(lambda gradient: act())
+
+
+class InputOffloader:
+    """For the blocks of one pass, from the first on."""
+
+    def __init__(self) -> None:
+        self._away: dict[int, OffloadedTensor] = {}
+
+    def run(self, number: int, hidden: Tensor, block: Callable[[], Any]) -> Any:
+        self._away[number] = OffloadedTensor(hidden)
+        outputs = block()
+        self._away[number].release()
+        before_backward(outputs, functools.partial(self._bring_back, number))
+        return outputs
+
+    def _bring_back(self, number: int) -> None:
+        if own := self._away.pop(number, None):
+            own.fetch()
+            own.wait()
+        if following := self._away.get(number - 1):
+            following.fetch()
+
+
+class BlockSwapper:
+    """Brings each block's stowed weights to the device ahead of its turn, in the forward and the backward pass."""
+
+    def __init__(self, blocks: Sequence[nn.Module]) -> None:
+        self._stowed: dict[int, list[OffloadedTensor]] = {}
+        self._present: set[int] = set()
+        for number, block in enumerate(blocks):
+            block.register_forward_pre_hook(functools.partial(self._before_forward, number))
+            block.register_forward_hook(functools.partial(self._after_forward, number))
+
+    @property
+    def swapped(self) -> set[int]:
+        return set(self._stowed)
+
+    def stow(self, number: int, weight: Tensor) -> None:
+        """Send one of that block's weights to the host. Only between passes."""
+        away = OffloadedTensor(weight)
+        away.release()
+        self._stowed.setdefault(number, []).append(away)
+
+    def _before_forward(self, number: int, block: nn.Module, inputs: object) -> None:
+        self._approach(number, 1)
+
+    def _after_forward(self, number: int, block: nn.Module, inputs: object, outputs: Any) -> None:
+        before_backward(outputs, functools.partial(self._approach, number, -1))
+
+    def _approach(self, number: int, direction: int) -> None:
+        upcoming = [each for each in sorted(self._stowed)[::direction] if (each - number) * direction >= 0]
+        del upcoming[BLOCKS_AT_ONCE:]
+        for wanted in upcoming:
+            if wanted not in self._present and len(self._present) == BLOCKS_AT_ONCE:
+                self._present.remove(done := min(self._present.difference(upcoming)))
+                for weight in self._stowed[done]:
+                    weight.release()
+            self._present.add(wanted)
+            for weight in self._stowed[wanted]:
+                weight.fetch()
+        for weight in self._stowed.get(number, ()):
+            weight.wait()

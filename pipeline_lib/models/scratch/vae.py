@@ -1,0 +1,110 @@
+"""The built-in VAE, which has no weights, and image VAEs, which give each frame a latent of its own."""
+
+import math
+from typing import Literal
+
+import torch
+from einops import einsum, rearrange
+from torch import Tensor
+
+from pipeline_lib.models.latents import to_pixels, to_signed
+from pipeline_lib.models.optimizations.channels_last import ChannelsLastEncoder, History, Sum
+from pipeline_lib.models.scratch.spec import SPATIAL_COMPRESSION, TEMPORAL_COMPRESSION
+from pipeline_lib.models.vae import DiffusersVAE
+
+_LOG_VARIANCE = -30.0  # The posterior is a point.
+_SMOOTHING_TURNS, _SMOOTHING_STEP, _FLAT_SLOPE, _PULL_BACK = 30, 0.02, 0.1, 0.1
+
+
+def _basis() -> Tensor:
+    """[4, t, y, x], orthogonal and of mean square 1."""
+    sizes = (TEMPORAL_COMPRESSION, SPATIAL_COMPRESSION, SPATIAL_COMPRESSION)
+    waves = [math.sqrt(2) * torch.cos(math.pi * (torch.arange(size) + 0.5) / size) for size in sizes]
+    return torch.stack([torch.ones(sizes), *torch.meshgrid(*waves, indexing="ij")])
+
+
+class DctVAE:
+    def __init__(self, device: torch.device) -> None:
+        self._basis = _basis().to(device)
+
+    def optimize(self, setting: bool | Literal["auto"], flops: float) -> str:
+        return "built-in"
+
+    def use_tiles(self) -> None:
+        """It needs too little memory for that."""
+
+    def encode(self, pixels_bthwc: Tensor) -> Tensor:
+        video = rearrange(to_signed(pixels_bthwc.to(self._basis.device), torch.float32), "b t h w c -> b c t h w")
+        video = torch.cat([video[:, :, :1]] * (TEMPORAL_COMPRESSION - 1) + [video], dim=2)
+        mean = torch.cat([self._analyse(each) for each in video.split(1)]).flatten(1, 2)  # the same in any batch
+        return torch.cat([mean, torch.full_like(mean, _LOG_VARIANCE)], dim=1)
+
+    def decode(self, latents: Tensor) -> Tensor:
+        """Seeks the video of least total variation with these coefficients; the plain inverse shows the blocks."""
+        coefficients = latents.to(self._basis).unflatten(1, (3, -1))
+        video = before = self._synthesise(coefficients)
+        for turn in range(_SMOOTHING_TURNS):
+            ahead, before = video + turn / (turn + 3) * (video - before), video
+            ahead -= _SMOOTHING_STEP * _variation_gradient(ahead)
+            video = ahead + _PULL_BACK * self._synthesise(coefficients - self._analyse(ahead))
+        first = video[:, :, :TEMPORAL_COMPRESSION].mean(2, keepdim=True)
+        return to_pixels(torch.cat([first, video[:, :, TEMPORAL_COMPRESSION:]], dim=2))
+
+    def _analyse(self, video: Tensor) -> Tensor:
+        sizes = {"t": TEMPORAL_COMPRESSION, "y": SPATIAL_COMPRESSION, "x": SPATIAL_COMPRESSION}
+        blocks = rearrange(video, "b c (f t) (h y) (w x) -> b c f t h y w x", **sizes)
+        return einsum(blocks, self._basis, "b c f t h y w x, k t y x -> b c k f h w") / self._basis[0].numel()
+
+    def _synthesise(self, coefficients: Tensor) -> Tensor:
+        blocks = einsum(coefficients, self._basis, "b c k f h w, k t y x -> b c f t h y w x")
+        return rearrange(blocks, "b c f t h y w x -> b c (f t) (h y) (w x)")
+
+
+def _variation_gradient(video: Tensor) -> Tensor:
+    down, across = video.diff(dim=3, append=video[:, :, :, -1:]), video.diff(dim=4, append=video[..., -1:])
+    weight = ((down.square() + across.square()).sum(1, keepdim=True) + _FLAT_SLOPE**2).rsqrt()
+    down, across = down * weight, across * weight
+    return down.roll(1, 3) - down + across.roll(1, 4) - across
+
+
+_PIXELS_AT_ONCE = 2**21
+
+
+class _FastEncoder(ChannelsLastEncoder):
+    def _features(self, pixels_bhwc: Tensor) -> Tensor:
+        none, middle = History(), self._encoder.mid_block
+        x = self._enter(pixels_bhwc, none)
+        for level in self._encoder.down_blocks:
+            for block in level.resnets:
+                x = self._residual_block(block, x, none)
+            for layer in level.downsamplers or ():
+                x = self._halve(layer.conv, x.total())
+        x = self._residual_block(middle.resnets[0], x, none)
+        if attention := middle.attentions[0]:
+            x = Sum.of(attention(x.total().movedim(-1, 1)).movedim(1, -1))
+        return self._leave(self._encoder.conv_norm_out, self._residual_block(middle.resnets[1], x, none), none)
+
+
+class ImageVAE(DiffusersVAE):
+    fast_encoder_class = _FastEncoder
+
+    @property
+    def is_usual(self) -> bool:
+        config = self._vae.config
+        return config.act_fn in ("silu", "swish") and set(config.down_block_types) == {"DownEncoderBlock2D"}
+
+    def encode(self, pixels_bthwc: Tensor) -> Tensor:
+        frames = pixels_bthwc.flatten(0, 1)
+        moments = torch.cat([*map(super().encode, frames.split(_at_once(frames[0, ..., 0].numel())))])
+        return rearrange(moments, "(b t) c h w -> b c t h w", b=len(pixels_bthwc))
+
+    @torch.no_grad()
+    def decode(self, latents: Tensor) -> Tensor:
+        frames = rearrange(latents.to(self._vae.device, self._vae.dtype), "b c t h w -> (b t) c h w").contiguous()
+        pixels = frames[0, 0].numel() * 4 ** (len(self._vae.config.block_out_channels) - 1)
+        decoded = torch.cat([self._vae.decode(some).sample for some in frames.split(_at_once(pixels))])
+        return to_pixels(rearrange(decoded, "(b t) c h w -> b c t h w", b=len(latents)))
+
+
+def _at_once(pixels_each: int) -> int:
+    return max(1, _PIXELS_AT_ONCE // pixels_each)

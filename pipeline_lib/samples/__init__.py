@@ -1,3 +1,0 @@
-"""Draw videos from a model: which ones, their denoising, and their files."""
-
-__all__: list[str] = []

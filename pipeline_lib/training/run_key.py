@@ -1,0 +1,133 @@
+"""What makes a run the run that it is, and how it differs from those before it."""
+
+import hashlib
+import json
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from pipeline_lib.checkpoint.folders import RECORD, Checkpoints
+from pipeline_lib.conditioning.masks import is_degraded
+from pipeline_lib.config.load import flattened
+from pipeline_lib.config.schema import Train
+from pipeline_lib.errors import ReelmillError
+from pipeline_lib.fileio import read_json, write_json
+from pipeline_lib.models.identity import ModelIdentity
+from pipeline_lib.models.spec import ALL_SIGMAS
+from pipeline_lib.project import Project
+from pipeline_lib.utils.hashing import digest
+
+RECIPE = 1  # Raise it when a change to the code would train another model from the same params.
+FORMAT_VERSION = 1
+_KEYED_COLUMNS = ("sample_id", "latent_key", "resolution", "aspect", "batch_size", "keep_prob")
+# The key holds what these lead to, not the keys themselves, so they can only help to explain a difference.
+_CAUSES = {
+    "samples": (
+        "the footage, its captions or their encoders",
+        (
+            "data.",
+            "curate.",
+            "buckets.",
+            "extract.",
+            "model.text_length",
+            "model.scratch.vae",
+            "model.scratch.text_encoder",
+            "model.files.vae",
+            "model.files.text_encoder",
+        ),
+    ),
+    "transformer": ("the transformer's files (model.name)", ("model.",)),
+    "noise": ("the checkpoint's noise levels (model.name)", ("model.name", "model.expert")),
+    "image_encoder": ("the image encoder's files (model.name)", ("model.name", "model.files.image_encoder")),
+    "recipe": ("this version of Reelmill's training", ()),
+}
+
+
+@dataclass(frozen=True)
+class RunKey:
+    key: str
+    keyed: dict[str, Any]  # all that the key covers, by dotted names
+    settings: dict[str, Any]  # all params but `runtime`, likewise
+
+    @classmethod
+    def of(cls, project: Project, rows: pd.DataFrame, identity: ModelIdentity) -> "RunKey":
+        """The key covers all that shapes training, but no path, nothing in `runtime`, and the steps only if it must."""
+        params, samples = project.params, hashlib.sha256()
+        for *fields, text_keys in zip(*(rows[name].tolist() for name in (*_KEYED_COLUMNS, "text_keys")), strict=True):
+            samples.update(repr((*fields, *text_keys)).encode())
+        train = params.train.model_dump(mode="json", exclude=_unused(params.train))
+        train["timesteps"]["shift"] = project.timestep_shift
+        if project.masks.gives_frames:
+            train["masks"] = project.masks.probabilities  # under their main names
+        if any(map(is_degraded, project.masks.probabilities)):
+            train["degradations"] = params.train.degradations.model_dump(mode="json") | {"seed": params.data.seed}
+        if project.origin:
+            train["init_from"] = project.origin.digest(project.store)
+        parts = {"recipe": RECIPE, "samples": samples.hexdigest(), "transformer": identity.transformer}
+        spec = project.model.spec
+        if spec.noise_schedule_digest or spec.sigmas != ALL_SIGMAS:
+            parts["noise"] = digest(spec.noise_schedule_digest, spec.sigmas)
+        if identity.image_encoder:
+            parts["image_encoder"] = digest(identity.image_encoder, identity.image_processor)
+        key = digest("run", *parts.values(), params.seed, train)
+        settings = flattened(params.model_dump(mode="json", exclude={"runtime"}))
+        return cls(key, flattened(parts | {"seed": params.seed, "train": train}), settings)
+
+    def record(self, run_folder: Path) -> None:
+        write_json(run_folder / RECORD, {"format_version": FORMAT_VERSION} | asdict(self))
+
+    def compared_with(self, runs: Path) -> str | None:
+        difference = self.nearest_run(runs)
+        return difference and f"Starting afresh, {difference}"
+
+    def nearest_run(self, runs: Path) -> str | None:
+        """What sets it apart from the most similar run that has a checkpoint, of those the last one used."""
+        found = []
+        for path in runs.glob(f"*/{RECORD}"):
+            with suppress(OSError, ReelmillError, KeyError, TypeError):  # Another's run must not stop this one.
+                record = read_json(path)
+                if record["key"] != self.key and (steps := Checkpoints(path.parent).steps()):
+                    changes = self._changes(record["keyed"], record["settings"])
+                    found.append((len(changes), -path.stat().st_mtime_ns, changes, record["key"], steps[0]))
+        if not found:
+            return None
+        _, _, changes, key, step = min(found)
+        return f"because of {'; '.join(changes)}. The run {key} is kept, at step {step:,}."
+
+    def _changes(self, keyed: dict[str, Any], settings: dict[str, Any]) -> list[str]:
+        def told(name: str) -> str:
+            before, now = (json.dumps(each.get(name), ensure_ascii=False) for each in (settings, self.settings))
+            return f"{name} ({before} → {now})" if len(before + now) < 80 else name
+
+        edited = [name for name, value in self.settings.items() if settings.get(name, value) != value]
+        changes = []
+        for name in sorted(keyed.keys() | self.keyed.keys()):
+            if keyed.get(name) == self.keyed.get(name):
+                continue
+            if name in _CAUSES:
+                otherwise, sections = _CAUSES[name]
+                changes += [told(each) for each in edited if each.startswith(sections)] or [otherwise]
+            elif name.startswith("train.masks."):  # An edit may be to an alias, and changes what identity gets.
+                changes += [told(each) for each in edited if each.startswith("train.masks.")] or ["train.masks"]
+            elif name in edited:
+                changes.append(told(name))
+            elif name in keyed and name in self.keyed:
+                changes.append(f"what {name} stands for")
+        return list(dict.fromkeys(changes))
+
+
+def _unused(train: Train) -> dict[str, Any]:
+    """A key that is added later must be left out at the value that trains as before, or runs would restart."""
+    idle = {
+        **dict.fromkeys(("masks", "degradations"), True),  # The key takes them only where they act.
+        "steps": train.schedule.name == "constant",
+        "lora": train.method != "lora",
+        "fp8": not train.fp8,
+        "loss_scale": train.loss_scale == Train().loss_scale or train.precision in ("fp32", "bf16"),
+        "optimizer": train.optimizer.name != "prodigy" and {"prodigy"},
+        **dict.fromkeys(("init_from", "init_optimizer", "init_ema"), train.init_from is None),
+    }
+    return {name: which for name, which in idle.items() if which}

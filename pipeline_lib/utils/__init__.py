@@ -1,0 +1,3 @@
+"""Plumbing that knows nothing of videos or models."""
+
+__all__: list[str] = []
