@@ -1,11 +1,17 @@
 import json
+import math
+import os
+import subprocess
+import sys
 from collections import Counter
-from itertools import islice, product
+from functools import partial
+from itertools import islice, pairwise, product
 
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
+import torch
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
@@ -94,7 +100,7 @@ def test_bad_arguments_and_a_foreign_state_are_refused():
     for arguments, options in [
         (([0, 2], [1, 1]), {}),
         (([0], 0), {}),
-        (([0.5], 1), {}),
+        (([0.5], [1]), {}),
         (([0], 1), {"keep_probs": [2]}),
     ]:
         with pytest.raises(ValueError, match="must"):
@@ -181,3 +187,176 @@ def test_every_part_of_a_draws_key_matters():
     ]
     values = [Draws(*key).rng(purpose).random(50) for key in keys for purpose in Purpose]
     assert len(np.unique(values)) == np.size(values)
+
+
+SHAPES = [(1, 8, 8), (5, 8, 8), (9, 4, 6), (17, 8, 12)]
+
+
+def on_ranks(world_size, make, state=None):
+    samplers = [make(num_replicas=world_size, rank=rank) for rank in range(world_size)]
+    for sampler in samplers if state else []:
+        sampler.load_state_dict(json.loads(json.dumps(state)))
+    return samplers
+
+
+def steps_of(samplers):
+    lengths = {len(sampler) for sampler in samplers}
+    steps = list(zip(*samplers, strict=True))
+    assert lengths == {len(steps)}
+    return steps
+
+
+def items_in(steps):
+    return [item for step in steps for batch in step for item in batch]
+
+
+def test_release_1s_batches_and_state_are_unchanged():
+    options = {"sample_ids": [5, 5, 1, 2, 3, 4, 6, 7], "keep_probs": [0.5, 1], "seed": 3}
+    sampler = BucketBatchSampler([0, 1, 1, 0, 1, 1, 0, 0], [2, 3], **options)
+    state = {"epoch": 2, "offset": 1, "identity": "ed31ef86f6867dfb"}
+    sampler.load_state_dict(state)
+    assert sampler.state_dict() == state
+    assert [list(sampler), list(sampler)] == [[[1], [3, 7], [2, 5, 4]], [[2, 5, 1], [6], [4], [7, 3]]]
+
+
+@settings(max_examples=200)
+@given(samples, st.lists(st.tuples(st.integers(1, 5), st.integers(0, 3)), max_size=3), st.integers(1, 6), st.booleans())
+def test_an_epoch_on_changing_ranks_sees_each_sample_and_repeats_only_what_it_must(samples, stops, last, shuffle):
+    buckets, ids = items_of(samples)
+    make = partial(sampler_of, samples, shuffle=shuffle)
+    unseen = set(items_in(steps_of([make()])))
+    state = None
+    for world_size, taken in [*stops, (last, 0)]:
+        steps = steps_of(on_ranks(world_size, make, state))
+        for batch in (batch for step in steps for batch in step):
+            [bucket] = {buckets[item] for item in batch}
+            assert len(batch) <= SIZES[bucket]
+        fewest = sum(math.ceil(count / SIZES[each]) for each, count in Counter(buckets[i] for i in unseen).items())
+        if not state or state.get("num_replicas", 1) != world_size:
+            assert len(steps) == math.ceil(fewest / world_size)
+        assert set(items_in(steps)) == unseen
+        assert len(items_in(steps)) == max(len(unseen), len(steps) * world_size)
+
+        taken = max(0, min(taken, len(steps) - 1))
+        samplers = on_ranks(world_size, make, state)
+        head = list(islice(zip(*samplers, strict=True), taken))
+        assert len({ids[item] for item in items_in(head)}) == len(items_in(head))
+        unseen -= set(items_in(head))
+        state = samplers[0].state_dict()
+        assert all(sampler.state_dict() == state for sampler in samplers)
+        resumed = on_ranks(world_size, make, state)
+        assert head + steps_of(resumed) == steps
+
+    unbroken = on_ranks(last, make)
+    steps_of(unbroken)
+    assert steps_of(resumed) == steps_of(unbroken)  # The next epoch bears no trace of the stops.
+
+
+@given(st.lists(st.sampled_from(SHAPES), min_size=20, max_size=60), st.integers(1, 4), st.integers(1, 4))
+def test_drop_last_gives_full_batches_and_drops_less_than_a_step_of_them(buckets, before, after):
+    make = partial(BucketBatchSampler, buckets, 2, drop_last=True)
+    samplers = on_ranks(before, make)
+    steps = [next(zip(*samplers, strict=True))]
+    steps += steps_of(on_ranks(after, make, samplers[0].state_dict()))
+    assert {len(batch) for step in steps for batch in step} == {2}
+    assert len(set(items_in(steps))) == len(items_in(steps))
+    assert 0 <= len(make()) - sum(map(len, steps)) < after
+
+
+def test_drop_last_starves_no_bucket():
+    samplers = on_ranks(2, partial(BucketBatchSampler, [(1,), (9,), (9,)], 1, drop_last=True))
+    assert {item for _ in range(10) for item in items_in(steps_of(samplers))} == {0, 1, 2}
+
+
+@given(st.lists(st.sampled_from(SHAPES), min_size=30, max_size=80), st.integers(2, 4), st.booleans(), st.booleans())
+def test_no_two_steps_overlap_in_cost(buckets, world_size, own_costs, shuffle):
+    costs = dict(zip(SHAPES, [7, 1, 30, 2], strict=True)) if own_costs else None
+    make = partial(BucketBatchSampler, buckets, dict(zip(SHAPES, SIZES, strict=True)), costs=costs, shuffle=shuffle)
+    cost = costs.get if costs else math.prod
+    steps = steps_of(on_ranks(world_size, make))
+    assume(len(items_in(steps)) == len(buckets))
+    by_step = sorted(sorted(cost(buckets[batch[0]]) * len(batch) for batch in step) for step in steps)
+    assert np.diff(np.ravel(by_step)).min() >= 0
+
+
+def test_without_costs_a_step_keeps_to_one_bucket_and_steps_are_shuffled():
+    buckets = ["wide", "tall", 3, None] * 48
+    steps = steps_of(on_ranks(3, partial(BucketBatchSampler, buckets, 2)))
+    kinds = [{buckets[item] for item in items_in([step])} for step in steps]
+    assert {len(each) for each in kinds} == {1}
+    assert sum(one != other for one, other in pairwise(kinds)) > 12
+    in_order = steps_of(on_ranks(2, partial(BucketBatchSampler, [0, 1] * 4, 1, shuffle=False)))
+    assert in_order == [([0], [2]), ([1], [3]), ([4], [6]), ([5], [7])]
+
+
+@pytest.mark.parametrize("labels", [SHAPES, ["a", (1, 2), None, 0.5], [-1, 2**70, 3, 0], [3, 2, 1, 0]])
+def test_any_hashable_buckets_give_the_batches_of_numbered_ones(labels):
+    samples = [[0, 2, 3], [1, 0], [3], [2, 1]] * 9
+    buckets, ids = items_of(samples)
+    sizes, chances = (dict(zip(labels, values, strict=True)) for values in (SIZES, KEEP))
+    sampler = BucketBatchSampler([labels[each] for each in buckets], sizes, sample_ids=ids, keep_probs=chances)
+    assert list(sampler) == list(sampler_of(samples))
+
+
+@pytest.mark.parametrize("form", [np.array, torch.tensor, pd.Series, lambda rows: list(torch.tensor(rows))])
+@pytest.mark.parametrize("buckets", [SHAPES * 5, [0, 1, 2] * 5])
+def test_buckets_may_come_as_arrays(form, buckets):
+    found, expected = (BucketBatchSampler(each, 2, num_replicas=2, rank=1) for each in (form(buckets), buckets))
+    assert (found.state_dict(), list(found)) == (expected.state_dict(), list(expected))
+
+
+def test_the_order_and_state_do_not_depend_on_the_hash_seed():
+    script = """
+from pipeline_lib.sampling import BucketBatchSampler
+sampler = BucketBatchSampler(["a", "b", frozenset("xyz"), ("c", 1), object()] * 9, 2, num_replicas=3, rank=1)
+print(sampler.state_dict(), list(sampler))
+"""
+    outputs = [
+        subprocess.check_output([sys.executable, "-c", script], env=os.environ | {"PYTHONHASHSEED": seed})
+        for seed in "12"
+    ]
+    assert outputs[0] == outputs[1] != b""
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*")
+def test_data_loaders_that_read_ahead_resume_on_other_numbers_of_ranks():
+    make = partial(BucketBatchSampler, SHAPES * 15, 3)
+    seen, state = [], None
+    for world_size, taken in [(2, 3), (3, 2), (1, None)]:
+        for sampler in on_ranks(world_size, make, state):
+            sampler.set_epoch(0)
+            loader = DataLoader(range(60), batch_sampler=sampler, num_workers=1)
+            seen += [item for batch in islice(loader, taken) for item in batch.tolist()]
+        state = sampler.state_dict(consumed=taken)
+    assert sorted(seen) == list(range(60))
+    assert (state["epoch"], state["offset"]) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"num_replicas": 0}, "num_replicas is 0"),
+        ({"num_replicas": 2.0, "rank": 0}, "num_replicas is 2.0"),
+        ({"num_replicas": 2}, "rank is None"),
+        ({"num_replicas": 2, "rank": 2}, "from 0 to 1"),
+        ({"rank": 1}, "from 0 to 0"),
+        ({"batch_sizes": {"a": 1}}, "batch_sizes .* none for 'b'"),
+        ({"batch_sizes": [1, 2]}, "batch_sizes .* none for 'a'"),
+        ({"batch_sizes": {"a": 1, "b": 1.5}}, "batch_sizes must be .* whole numbers"),
+        ({"keep_probs": {"b": 1}}, "keep_probs .* none for 'a'"),
+        ({"costs": {"a": 1, "b": 0}}, "costs must have one positive"),
+        ({"buckets": [0, 1], "costs": [1]}, "each of the 2 buckets"),
+        ({"buckets": [{}, {}]}, "hashable"),
+        ({"buckets": {"a", "b"}}, "must be a sequence"),
+        ({"sample_ids": ["x", "y"]}, "sample_ids must be whole"),
+    ],
+)
+def test_a_bad_argument_is_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        BucketBatchSampler(**{"buckets": ["a", "b"], "batch_sizes": 1} | options)
+
+
+def test_a_state_is_refused_under_other_costs():
+    state = BucketBatchSampler([0, 1], 1, costs=[1, 2]).state_dict()
+    with pytest.raises(ValueError, match="other data"):
+        BucketBatchSampler([0, 1], 1, costs=[2, 1]).load_state_dict(state)
