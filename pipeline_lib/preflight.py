@@ -1,19 +1,26 @@
-"""Where the params point, and what is wrong with those places."""
+"""Checks before any work: the files, folders and code that the params point at, and settings that deserve a warning."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
-from pipeline_lib.checkpoint.init_from import InitSource, init_from_problems
+from pipeline_lib.checkpoint.init_from import InitSource, mismatches
+from pipeline_lib.conditioning.cached import trained_masks
 from pipeline_lib.config.load import ParamsError, read_params
-from pipeline_lib.config.schema import DEMO, Params, Runtime
+from pipeline_lib.config.schema import BUILTIN, DEMO, Params, Runtime
 from pipeline_lib.dataset.discover import MANIFEST_SUFFIXES
-from pipeline_lib.errors import Problem, ReelmillError, closest_match
+from pipeline_lib.errors import KeyProblem, Problem, ReelmillError, closest_match
 from pipeline_lib.fileio import user_path
+from pipeline_lib.models.constraints import model_warnings
 from pipeline_lib.models.locate import LocatedModel
 from pipeline_lib.models.lora.formats import lora_problems
+from pipeline_lib.models.optimizations.policy import BLOCKS_AT_ONCE
 from pipeline_lib.store import Store
+from pipeline_lib.utils.user_code import UserCode
 
 SOURCE_FILES = (*MANIFEST_SUFFIXES, ".txt", ".tar")
+# Above these, fine-tuning is likely to wreck a pretrained model.
+_HIGHEST_SENSIBLE_LR = {"lora": 1e-3, "full": 1e-4}
+_LOWEST_PRODIGY_LR = 0.1
 
 
 def store_of(root: Path) -> Store:
@@ -28,19 +35,19 @@ def source_place(source: str, root: Path) -> Path:
     return root / "data" / "demo" if source == DEMO else user_path(source, root)
 
 
-def origin_problems(params: Params, root: Path, model: LocatedModel | None) -> list[Problem]:
+def init_from_problems(params: Params, root: Path, model: LocatedModel | None) -> list[Problem]:
     """There is no `model` if the params have other problems: the defaults that stand in are not worth comparing."""
     if params.train.init_from is None:
         return []
     try:
-        origin = InitSource.find(params.train.init_from, root, Store(user_path(params.runtime.store, root)))
+        source = InitSource.find(params.train.init_from, root, Store(user_path(params.runtime.store, root)))
     except ReelmillError as error:
         return [Problem(("train", "init_from"), str(error))]
     if model is None:
         return []
-    settings = origin.checkpoint.meta["settings"] if origin.checkpoint else None
-    found = list(init_from_problems(params, settings, origin.has_ema))
-    return found + (list(lora_problems(origin.lora_file, params.train, model.spec)) if origin.lora_file else [])
+    settings = source.checkpoint.meta["settings"] if source.checkpoint else None
+    found = list(mismatches(params, settings, source.has_ema, model.is_pretrained))
+    return found + (list(lora_problems(source.lora_file, params.train, model.spec)) if source.lora_file else [])
 
 
 def store_problems(params: Params, root: Path) -> list[Problem]:
@@ -76,3 +83,59 @@ def source_problems(params: Params, root: Path, may_be_absent: Collection[str] =
             near = closest_match(source, [DEMO, *(str(Path(source).with_name(path.name)) for path in others)])
             messages.append(f"there is no folder or file {place}. Nearest valid: {near}")
     return [Problem(("data", "source"), message) for message in messages]
+
+
+def find_loss(name: str, folders: Sequence[Path]) -> UserCode:
+    """The code of `module:function`, which is not run. Raises `KeyProblem`."""
+    module, _, function = name.partition(":")
+    try:
+        code = UserCode.find(module, list(dict.fromkeys(folders)))
+    except ReelmillError as error:
+        raise KeyProblem("train.loss", str(error)) from error
+    if code is None:
+        file = folders[-1].joinpath(*module.split(".")).with_suffix(".py")
+        raise KeyProblem("train.loss", f"there is no {file}, and no installed module {module}. Write it there")
+    if function not in code.names and "*" not in code.names:
+        cause = f"{code.files[module]} has no function {function}"
+        fix = f"Nearest valid: {module}:{closest_match(function, code.names)}" if code.names else "Write it there"
+        raise KeyProblem("train.loss", f"{cause}. {fix}")
+    return code
+
+
+def loss_problems(params: Params, folders: Sequence[Path]) -> list[Problem]:
+    try:
+        if params.train.loss:
+            find_loss(params.train.loss, folders)
+    except KeyProblem as error:
+        return [error.problem]
+    return []
+
+
+def params_warnings(params: Params, model: LocatedModel) -> list[str]:
+    return [*_rate_warnings(params, model), *model_warnings(model.spec, params), *_idle_keys(params, model)]
+
+
+def _rate_warnings(params: Params, model: LocatedModel) -> Iterator[str]:
+    method = params.train.method
+    lr = params.train.optimizer.lr
+    if params.train.optimizer.name == "prodigy":
+        if lr <= _LOWEST_PRODIGY_LR:
+            yield f"train.optimizer.lr is {lr:g}, which holds Prodigy back; it is meant to be 1."
+    elif model.is_pretrained and lr > _HIGHEST_SENSIBLE_LR[method]:
+        usual = _HIGHEST_SENSIBLE_LR[method] / 10
+        yield f"train.optimizer.lr is {lr:g}, which is high for {method} fine-tuning; {usual:g} is usual."
+
+
+def _idle_keys(params: Params, model: LocatedModel) -> Iterator[str]:
+    masks = trained_masks(params)
+    left = masks.probabilities.get("identity", 0)
+    if masks.gives_frames and all(bucket.frames == 1 for bucket in params.buckets.table):
+        yield "train.masks has no effect, because every row of buckets.table has 1 frame."
+    if masks.gives_frames and (asked := params.train.masks.identity) != 1 and abs(asked - left) > 1e-6:
+        yield f"train.masks.identity is {asked:g}, but it takes what the other masks leave, which is {left:g}."
+    if params.runtime.swap_blocks in range(1, BLOCKS_AT_ONCE + 1):
+        yield f"runtime.swap_blocks saves nothing: {BLOCKS_AT_ONCE} swapped blocks are always on the device."
+    if params.export.merged and params.train.method != "lora":
+        yield "export.merged has no effect, because train.method is full."
+    if model.is_pretrained and {params.model.scratch.vae, params.model.scratch.text_encoder} != {BUILTIN}:
+        yield "model.scratch has no effect, because model.name is not scratch."

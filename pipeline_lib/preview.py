@@ -13,7 +13,7 @@ from pipeline_lib.extraction.repair import with_repairs
 from pipeline_lib.fileio import safe_name, write_json
 from pipeline_lib.media.read import read_window
 from pipeline_lib.media.write import write_mp4
-from pipeline_lib.models.identity import ModelIdentity
+from pipeline_lib.models.identity import ModelIdentity, check_identity
 from pipeline_lib.models.latents import sample_posterior
 from pipeline_lib.models.precision import encoding_dtype
 from pipeline_lib.models.registry import open_family
@@ -48,7 +48,7 @@ def _varied(rows: pd.DataFrame, most: int) -> pd.DataFrame:
 
 
 def _reconstruct(project: Project, rows: pd.DataFrame, identity: ModelIdentity, folder: Path) -> list[dict[str, Any]]:
-    project.check_identity(identity)
+    check_identity(project.model, project.store, identity)
     entries = []
     with claim_devices(1, most=1) as [device]:
         vae = open_family(project.model).vae(device, encoding_dtype(project.params.extract.precision, device))

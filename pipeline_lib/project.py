@@ -1,30 +1,31 @@
 """A project: its params, and where its files are."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from pipeline_lib.checkpoint.init_from import InitSource
 from pipeline_lib.conditioning import MaskGenerator
+from pipeline_lib.conditioning.cached import trained_masks
 from pipeline_lib.config.checks import missing_packages
 from pipeline_lib.config.load import ParamsError, read_params
-from pipeline_lib.config.schema import BUILTIN, Params
-from pipeline_lib.errors import KeyProblem, ReelmillError
+from pipeline_lib.config.schema import Params
+from pipeline_lib.errors import KeyProblem
 from pipeline_lib.fileio import check_project_path, user_path
-from pipeline_lib.models.constraints import model_problems, model_warnings
-from pipeline_lib.models.identity import ModelIdentity, identify
+from pipeline_lib.models.constraints import model_problems
 from pipeline_lib.models.locate import LocatedModel, locate
-from pipeline_lib.models.optimizations.policy import BLOCKS_AT_ONCE
-from pipeline_lib.models.spec import ALL_SIGMAS
-from pipeline_lib.preflight import origin_problems, source_place, source_problems, store_problems
+from pipeline_lib.preflight import (
+    find_loss,
+    init_from_problems,
+    loss_problems,
+    params_warnings,
+    source_place,
+    source_problems,
+    store_problems,
+)
 from pipeline_lib.store import Store
-from pipeline_lib.utils.hardware import usable_cores
-
-# Above these, fine-tuning is likely to wreck a pretrained model.
-_HIGHEST_SENSIBLE_LR = {"lora": 1e-3, "full": 1e-4}
-_LOWEST_PRODIGY_LR = 0.1
-_AUTOMATIC_DECODERS = 8  # Each holds a decoded clip in memory.
+from pipeline_lib.utils.hardware import worker_processes
+from pipeline_lib.utils.user_code import UserCode
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Project:
     params: Params
     root: Path
     model: LocatedModel
+    params_folder: Path | None = None  # an experiment's copy of the workspace, which has its version of the user's code
 
     @classmethod
     def load(cls, params_file: Path, root: Path) -> "Project":
@@ -53,20 +55,28 @@ class Project:
                 problems += model_problems(model.spec, params)
             except KeyProblem as error:
                 problems.append(error.problem)
-        problems += origin_problems(params, root, None if problems else model)
+        problems += init_from_problems(params, root, None if problems else model)
+        params_folder = params_file.absolute().parent
+        problems += loss_problems(params, (params_folder, root))
         if problems or model is None:
             raise ParamsError(params_file, problems + source_problems(params, root))
-        return cls(params, root, model)
+        return cls(params, root, model, params_folder)
 
     @cached_property
     def store(self) -> Store:
         return Store(user_path(self.params.runtime.store, self.root))
 
     @cached_property
-    def origin(self) -> InitSource | None:
+    def init_from(self) -> InitSource | None:
         """The earlier run that training starts from."""
         name = self.params.train.init_from
         return InitSource.find(name, self.root, self.store) if name else None
+
+    @cached_property
+    def loss_code(self) -> UserCode | None:
+        """The module that `train.loss` names."""
+        name = self.params.train.loss
+        return find_loss(name, (self.params_folder or self.root, self.root)) if name else None
 
     @property
     def sources(self) -> dict[str, Path]:
@@ -84,33 +94,11 @@ class Project:
 
     @property
     def workers(self) -> int:
-        workers = self.params.runtime.workers
-        return min(usable_cores(), 32) if workers == "auto" else workers
-
-    def decoders(self, local_world_size: int) -> int:
-        """For each of this many processes that encode on one machine."""
-        automatic = max(1, min(_AUTOMATIC_DECODERS, self.workers // local_world_size))
-        return automatic if self.params.runtime.workers == "auto" else self.workers
-
-    @property
-    def timestep_shift(self) -> float:
-        shift = self.params.train.timesteps.shift
-        return self.model.spec.shift if shift == "auto" else shift
+        return worker_processes(self.params.runtime.workers)
 
     @cached_property
     def masks(self) -> MaskGenerator:
-        return MaskGenerator(self.params.train.masks.model_dump())
-
-    @property
-    def guidance(self) -> float:
-        guidance = self.params.evaluate.guidance
-        return self.model.spec.guidance if guidance == "auto" else guidance
-
-    @property
-    def draws_samples(self) -> bool:
-        """During training. One of two experts draws nothing alone."""
-        every, is_whole = self.params.runtime.sample_every, self.model.spec.sigmas == ALL_SIGMAS
-        return bool(every and every < self.params.train.steps and is_whole and self.params.evaluate.samples_per_prompt)
+        return trained_masks(self.params)
 
     def check_sources(self, params_file: Path, scanned: Path | None = None) -> None:
         """Sources that the files table `scanned` lists may be absent: what was encoded from them can be trained on."""
@@ -124,31 +112,4 @@ class Project:
             raise ParamsError(params_file, problems)
 
     def warnings(self) -> list[str]:
-        return [*self._rate_warnings(), *model_warnings(self.model.spec, self.params), *self._idle_keys()]
-
-    def _idle_keys(self) -> Iterator[str]:
-        params, left = self.params, self.masks.probabilities.get("identity", 0)
-        if self.masks.gives_frames and all(bucket.frames == 1 for bucket in params.buckets.table):
-            yield "train.masks has no effect, because every row of buckets.table has 1 frame."
-        if self.masks.gives_frames and (asked := params.train.masks.identity) != 1 and abs(asked - left) > 1e-6:
-            yield f"train.masks.identity is {asked:g}, but it takes what the other masks leave, which is {left:g}."
-        if params.runtime.swap_blocks in range(1, BLOCKS_AT_ONCE + 1):
-            yield f"runtime.swap_blocks saves nothing: {BLOCKS_AT_ONCE} swapped blocks are always on the device."
-        if params.export.merged and params.train.method != "lora":
-            yield "export.merged has no effect, because train.method is full."
-        if self.model.is_pretrained and {params.model.scratch.vae, params.model.scratch.text_encoder} != {BUILTIN}:
-            yield "model.scratch has no effect, because model.name is not scratch."
-
-    def _rate_warnings(self) -> list[str]:
-        train = self.params.train
-        if train.optimizer.name == "prodigy":
-            message = f"train.optimizer.lr is {train.optimizer.lr:g}, which holds Prodigy back; it is meant to be 1."
-            return [message] if train.optimizer.lr <= _LOWEST_PRODIGY_LR else []
-        if not self.model.is_pretrained or train.optimizer.lr <= _HIGHEST_SENSIBLE_LR[train.method]:
-            return []
-        lr, usual = train.optimizer.lr, _HIGHEST_SENSIBLE_LR[train.method] / 10
-        return [f"train.optimizer.lr is {lr:g}, which is high for {train.method} fine-tuning; {usual:g} is usual."]
-
-    def check_identity(self, expected: ModelIdentity) -> None:
-        if identify(self.model, self.store) != expected:
-            raise ReelmillError(f"the files of {self.params.model.name} have changed. Run `dvc repro` again.")
+        return params_warnings(self.params, self.model)

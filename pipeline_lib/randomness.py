@@ -26,6 +26,7 @@ class Purpose(IntEnum):
     DEGRADATION_NOISE = 14
     IMAGE_POSTERIOR = 15
     SAMPLING = 16
+    LOSS = 17
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,8 @@ from pipeline_lib.utils.hashing import digest
 
 _LIBRARY = Path(pipeline_lib.__file__).parent
 _IMPORT = re.compile(r"\b(?:from\s+([\w.]+)\s+)?import\s+(\([^)]*\)|(?:\\\r?\n|.)+)")
-_GIVEN = ("train.masks", "train.degradations", "data.seed")
+_CONDITIONING = ("train.masks", "train.degradations", "data.seed")
+_DERIVED = {"origin": "what train.init_from names", "loss_code": "the code of train.loss", "spec": "the model"}
 _LATER_FEATURES = {
     ("curate.py", "curate_files"): (
         "it heeds no key of `curate` but holdout, nor data.repeats, data.columns or data.require_captions"
@@ -48,10 +49,10 @@ STAGE_KEYS = {
     ),
     "curate": ("curate", "data.seed"),
     "plan": ("buckets", "spec"),
-    "extract": ("model", "extract", "data.trigger", "data.caption_per_line", "spec", *_GIVEN),
+    "extract": ("model", "extract", "data.trigger", "data.caption_per_line", "spec", *_CONDITIONING),
     "preview": ("preview", "extract", "buckets.fps"),
     "buckets": ("seed", "train.batches_per_step", "spec"),
-    "train": ("seed", "train", "origin", "data.seed", "spec"),
+    "train": ("seed", "train", "origin", "custom", "loss_code", "data.seed", "spec"),
     "evaluate": (
         "evaluate",
         "extract",
@@ -63,7 +64,7 @@ STAGE_KEYS = {
         "train.lora",
         "export.weights",
         "spec",
-        *_GIVEN,
+        *_CONDITIONING,
     ),
     "export": (*CARD_SECTIONS, "spec"),
     "report": ("model.name", "train.method"),
@@ -103,7 +104,7 @@ def check_stamp(project: Project, folder: Path, scripts: Path, stage: str) -> No
         raise ReelmillError(f"{path} is missing. Run `dvc repro {stage}`, without -s.")
     stamp = read_json(path)
     changed = [key for key, value in _params(project, stage).items() if stamp["params"].get(key) != value]
-    changed = ["what train.init_from names" if key == "origin" else key for key in changed]
+    changed = [_DERIVED.get(key, key) for key in changed]
     if stamp["code"] != code_hash(scripts / f"{stage}.py"):
         changed.append("the code")
     if changed:
@@ -111,9 +112,11 @@ def check_stamp(project: Project, folder: Path, scripts: Path, stage: str) -> No
 
 
 def _params(project: Project, stage: str) -> dict[str, Any]:
-    values = project.params.model_dump() | {"spec": asdict(project.model.spec)}
+    values = project.params.model_dump() | {"spec": asdict(project.model.spec) | {"code": project.model.code_digest}}
     if "origin" in STAGE_KEYS[stage]:  # What train.init_from names may change under the same name.
-        values["origin"] = project.origin and project.origin.digest(project.store)
+        values["origin"] = project.init_from and project.init_from.digest(project.store)
+    if "loss_code" in STAGE_KEYS[stage]:
+        values["loss_code"] = project.loss_code and project.loss_code.digest
     chosen = {key: functools.reduce(dict.__getitem__, key.split("."), values) for key in STAGE_KEYS[stage]}
     return dict(json.loads(json.dumps(chosen)))
 

@@ -16,7 +16,7 @@ from pipeline_lib.bench.timing import Setting
 from pipeline_lib.cli.init import make_project
 from pipeline_lib.cli.main import main
 from pipeline_lib.fileio import read_json
-from pipeline_lib.models.protocols import CPU
+from pipeline_lib.models.precision import CPU
 from pipeline_lib.tables import LATENTS, write_table
 from tests.support.training import on
 

@@ -23,7 +23,7 @@ from pipeline_lib.fileio import read_json
 from pipeline_lib.inference.generate import condition
 from pipeline_lib.inference.request import Footage
 from pipeline_lib.models.latents import normalise, sample_posterior
-from pipeline_lib.models.protocols import CPU
+from pipeline_lib.models.precision import CPU
 from pipeline_lib.models.registry import open_family
 from pipeline_lib.randomness import Draws
 from pipeline_lib.store.tensors import read_tensor

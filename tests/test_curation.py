@@ -18,11 +18,11 @@ from pipeline_lib.dataset.measurer import Measurer
 from pipeline_lib.dataset.scan import scan_sources
 from pipeline_lib.dataset.split import source_ids
 from pipeline_lib.errors import ReelmillError
+from pipeline_lib.extraction.cache_keys import latent_key
 from pipeline_lib.media.read import read_window
 from pipeline_lib.sampling.plan import plan_samples
 from pipeline_lib.sampling.shapes import Grid
 from pipeline_lib.store import Store
-from pipeline_lib.store.keys import latent_key
 from pipeline_lib.utils.hashing import digest
 from pipeline_lib.window import Window
 from tests.support.footage import damage_middle, write_video

@@ -15,7 +15,7 @@ from pipeline_lib.extraction.reader import ConditioningReader
 from pipeline_lib.fileio import read_json
 from pipeline_lib.inference.denoise import Conditions, Denoising, draws_for
 from pipeline_lib.models.lora.formats import read_adapters
-from pipeline_lib.models.protocols import CPU
+from pipeline_lib.models.precision import CPU
 from pipeline_lib.models.registry import open_family
 from pipeline_lib.randomness import Draws, Purpose
 from pipeline_lib.training.data import BatchReader, SampleRef
@@ -51,7 +51,7 @@ def test_the_transformer_is_fed_what_the_stock_pipeline_feeds_it(benches, name):
             draws, frames = Draws(0, 0, number), bench.frames(row)
             batch = reader.read([SampleRef(number, draws, 0.9, reader.text_key(number))])
             with fed_to(denoiser.transformer) as ours:
-                batch.losses(denoiser.module, family.noise_schedule, CPU)
+                batch.losses(denoiser, family.noise_schedule, CPU)
             noisy = family.noise_schedule.noisy(batch.clean, batch.noise, batch.sigma)
             theirs, decoded = stock.one_step(row.captions[0], frames, noisy, ending_at=batch.clean)
 

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from pipeline_lib.fileio import read_json
 from pipeline_lib.media.read import read_all
-from pipeline_lib.models.protocols import CPU
+from pipeline_lib.models.precision import CPU
 from pipeline_lib.models.registry import open_family
 from tests.support.training import EVERY_MASK, LORA, assert_same_run, log_of, on
 
@@ -57,7 +57,7 @@ def test_compiled_blocks_give_the_same_gradients_with_one_graph_for_all_shapes(b
         gradients = []
         for compiled in (True, False):
             denoiser.optimize(compiled=compiled, checkpointed=True)
-            loss = batch.losses(denoiser.module, family.noise_schedule, CPU).sum()
+            loss = batch.losses(denoiser, family.noise_schedule, CPU).sum()
             gradients.append(torch.autograd.grad(loss, list(denoiser.trainable().values())))
         assert_close(*gradients, atol=1e-6, rtol=1e-3)
     assert traced() == 1

@@ -11,7 +11,7 @@ from pipeline_lib.extraction.extract import extract
 from pipeline_lib.fileio import read_json
 from pipeline_lib.forecast.summary import announce_forecast
 from pipeline_lib.forecast.workload import token_counts
-from pipeline_lib.models.protocols import CPU
+from pipeline_lib.models.precision import CPU
 from pipeline_lib.models.registry import open_family
 from tests.support.projects import load_project, planned_samples
 from tests.support.published import one_sample_a_row, preset_project
@@ -57,7 +57,7 @@ def test_tokens_are_counted_as_the_text_encoder_counts_them(zoo, name, tmp_path)
     encoder, limit = open_family(model).text_encoder(CPU, torch.float32), model.spec.text_length
     captions = [*CAPTIONS, *("a " * words for words in range(limit // 2 - 3, limit + 3))]
     cut = (token_counts(model, captions) > limit).tolist()
-    assert cut == [encoder.cuts(caption) for caption in captions]
+    assert cut == [encoder.truncates(caption) for caption in captions]
     assert set(cut) == {False, True}
 
 

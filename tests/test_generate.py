@@ -15,7 +15,7 @@ from pipeline_lib.fileio import read_json
 from pipeline_lib.media import probe
 from pipeline_lib.media.read import read_all
 from pipeline_lib.models.latents import normalise, sample_posterior
-from pipeline_lib.models.protocols import CPU
+from pipeline_lib.models.precision import CPU
 from pipeline_lib.models.registry import open_family
 from pipeline_lib.preview import psnr_db
 from pipeline_lib.store.tensors import read_tensor
@@ -99,7 +99,7 @@ def test_scratch_stores_what_the_stock_vae_and_text_model_give(benches, name):
     for caption in ("a cat", "too long " * 99):
         tokens = tokenizer(caption, max_length=length, truncation=True, return_tensors="pt").input_ids
         assert_close(encoder.encode(caption), text_model(tokens).last_hidden_state[0], atol=1e-5, rtol=0)
-        assert encoder.cuts(caption) == (caption != "a cat")
+        assert encoder.truncates(caption) == (caption != "a cat")
 
 
 def test_over_wans_parts_the_stock_pipeline_runs_a_scratch_export(benches, zoo):

@@ -13,8 +13,8 @@ from pipeline_lib.cli.presets import PRESETS
 from pipeline_lib.cli.template import project_files
 from pipeline_lib.config import load_params
 from pipeline_lib.config.load import flattened
-from pipeline_lib.memory.estimate import BatchShape
 from pipeline_lib.memory.plan import plan_memory
+from pipeline_lib.models.cost import BatchShape
 from pipeline_lib.project import Project
 from tests.support.projects import REPOSITORY, git
 from tests.support.published import save_configs

@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from pipeline_lib.training.model import placed_model
 from torch.testing import assert_close
 
 from pipeline_lib.bench.step import dummy_inputs, optimized_denoiser
@@ -15,15 +16,15 @@ from pipeline_lib.bench.timing import Setting, held_bytes
 from pipeline_lib.config import Params
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.fileio import read_json
-from pipeline_lib.memory.estimate import Activations, BatchShape
+from pipeline_lib.memory.activations import Activations
 from pipeline_lib.memory.plan import GIB, plan_memory
+from pipeline_lib.models.cost import BatchShape
 from pipeline_lib.models.optimizations.fp8 import from_fp8, to_fp8
 from pipeline_lib.models.optimizations.policy import CheckpointPolicy, WeightPlacement
-from pipeline_lib.models.protocols import CPU
+from pipeline_lib.models.precision import CPU
 from pipeline_lib.parallel.device_stats import rise_bytes
 from pipeline_lib.parallel.worker import Worker
 from pipeline_lib.training.data import Batch
-from pipeline_lib.training.model import placed_model
 from tests.support.cases import narrow_case
 from tests.support.tiny_wan import real_spec
 from tests.support.training import LORA, assert_same_run, log_of, on
@@ -43,7 +44,7 @@ def one_pass(part, shape, checkpointing, placement=None, compiled=False, layers=
         found[:] = torch.autograd.grad(denoiser.module(*inputs).square().mean(), list(denoiser.trainable().values()))
 
     run()
-    held, rise = held_bytes(denoiser.module), rise_bytes(run, CPU)
+    held, rise = held_bytes(denoiser), rise_bytes(run, CPU)
     return found, held, rise, Activations(case.spec, 4, on_gpu=False).in_training(BatchShape(1, *shape), checkpointing)
 
 

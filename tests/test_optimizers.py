@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from pipeline_lib.checkpoint.shard import FlatShard
 from pipeline_lib.config.schema import OptimizerConfig
-from pipeline_lib.training.optimizers import make_optimizer
+from pipeline_lib.training.optimizers.base import make_optimizer
 from tests.support.training import assert_same_run, log_of, on, weights_of
 
 GO_ON, SKIP = torch.tensor(False), torch.tensor(True)

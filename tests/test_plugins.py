@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 import torch
 from diffusers import WanTransformer3DModel
+from pipeline_lib.training.model import placed_model
 from torch._dynamo.utils import counters
 from torch.distributed.tensor import DTensor
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -29,7 +30,6 @@ from pipeline_lib.parallel.ema import Ema
 from pipeline_lib.parallel.local import launch
 from pipeline_lib.parallel.plugins import inference_plugin
 from pipeline_lib.parallel.ulysses import Ulysses
-from pipeline_lib.training.model import placed_model
 from pipeline_lib.training.trainer import run_steps
 from tests.support.tiny_wan import real_spec, tiny_transformer
 from tests.support.training import LORA, assert_same_run, log_of, on, weights_of, without_kernels
@@ -150,7 +150,7 @@ def test_many_passes_in_bf16_are_summed_in_fp32(bench, plugin):
 
 
 def test_a_pass_in_bf16_keeps_no_rounded_copy_of_the_model():
-    denoiser, live = WanDenoiser(tiny_transformer(), CPU, torch.bfloat16, None), []
+    denoiser, live = WanDenoiser.for_training(tiny_transformer(), CPU, torch.bfloat16, None), []
     first_weight, copies = denoiser.blocks[0].attn1.to_q.weight, []
 
     class Watch(TorchDispatchMode):
@@ -177,7 +177,7 @@ def test_auto_takes_zero2_where_it_can(bench, monkeypatch):
         return choose_plugin(bench.project(settings or {}).params, world_size)[0]
 
     assert [choice(1), choice(2), choice(2, {"runtime.sp_size": 2})] == ["single", "zero2", "zero2-seq"]
-    monkeypatch.setattr("pipeline_lib.config.checks.find_spec", lambda name: None)
+    monkeypatch.setattr("pipeline_lib.config.plugins.find_spec", lambda name: None)
     assert choice(2) == "ddp"
 
 
@@ -186,7 +186,7 @@ def held_by_a_rank(worker, job):
     opened, load = [], family.open_part
     family.open_part = lambda *given: opened.append(1) or load(*given)
     with placed_model(project, identity, worker, project.params.runtime.plugin, WeightPlacement) as plugin:
-        weights = list(plugin.denoiser.module.parameters())
+        weights = list(plugin.denoiser.parameters())
         local = sum((each.to_local() if isinstance(each, DTensor) else each).numel() for each in weights)
         average = Ema(plugin.masters, project.params.train.ema).pieces.values()
         return {
@@ -215,7 +215,7 @@ def compare_with_whole_sequences(worker, cases):
                 sizes = {"attention_head_dim": 12, "text_dim": 8, "freq_dim": 8, "ffn_dim": 16, "num_layers": 2}
                 model = WanTransformer3DModel(num_attention_heads=heads, **sizes)
                 if shared:
-                    WanDenoiser(model, CPU, torch.float32, None).enable_sequence_parallel(group)
+                    WanDenoiser.for_training(model, CPU, torch.float32, None).enable_sequence_parallel(group)
                 prediction = model(torch.randn(2, 16, *shape), torch.tensor([9.0, 700.0]), torch.randn(2, 5, 8)).sample
                 gradients = torch.autograd.grad(prediction.square().mean(), list(model.parameters()))
                 results.append(

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline_lib.errors import ReelmillError
+from pipeline_lib.extraction.cache_keys import latent_key, text_key
 from pipeline_lib.fileio import atomic
 from pipeline_lib.store import Store
-from pipeline_lib.store.keys import latent_key, text_key
 from pipeline_lib.store.pack import DamagedPack, PackWriter, read_index, read_item
 from pipeline_lib.store.pack_store import PackStore
 from pipeline_lib.tables import CLIPS, FILES, read_table, write_table

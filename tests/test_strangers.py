@@ -14,7 +14,7 @@ from pipeline_lib.checkpoint.folders import META, Checkpoint
 from pipeline_lib.cli.main import main
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.fileio import read_json, write_json
-from pipeline_lib.models.protocols import CPU
+from pipeline_lib.models.precision import CPU
 from pipeline_lib.models.registry import open_family
 from pipeline_lib.store import Store
 from pipeline_lib.utils.hashing import digest, file_sha256

@@ -16,13 +16,13 @@ from pipeline_lib.config.schema import Train
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.export import export, probe_inputs, verify
 from pipeline_lib.fileio import read_json
-from pipeline_lib.models.latents import PackedText, pad_text
+from pipeline_lib.models.inputs import PackedText, pad_text
 from pipeline_lib.models.registry import open_family
 from pipeline_lib.randomness import Draws
 from pipeline_lib.store.tensors import read_tensor, to_bytes
 from pipeline_lib.tables import usable_rows
-from pipeline_lib.training.data import sample_sigma
-from pipeline_lib.training.optimizer import learning_rate
+from pipeline_lib.training.loss import sample_sigma
+from pipeline_lib.training.optimizers.base import learning_rate
 from pipeline_lib.utils.hashing import digest
 from tests.support.training import LORA, METHODS, assert_same_run, log_of, on, weights_of
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 from functorch.compile import nop
 from peft import LoraConfig
+from pipeline_lib.training.optimizer import Optimizer
 from torch._dynamo.backends.common import aot_autograd
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -20,11 +21,10 @@ from pipeline_lib.config.schema import Lora
 from pipeline_lib.memory.plan import MemoryPlan
 from pipeline_lib.models.optimizations.compile import Compiler
 from pipeline_lib.models.optimizations.policy import should_compile
-from pipeline_lib.models.protocols import CPU
+from pipeline_lib.models.precision import CPU
 from pipeline_lib.models.wan.model import WanDenoiser
 from pipeline_lib.training import trainer as loop
 from pipeline_lib.training.data import BatchReader
-from pipeline_lib.training.optimizer import Optimizer
 from tests.support.cases import narrow_case
 from tests.support.tiny_wan import real_spec, tiny_transformer
 from tests.support.training import EVERY_MASK, LORA
@@ -32,7 +32,7 @@ from tests.support.training import EVERY_MASK, LORA
 
 def model_pair(lora):
     stock = tiny_transformer()
-    ours = WanDenoiser(copy.deepcopy(stock), CPU, torch.float32, lora)
+    ours = WanDenoiser.for_training(copy.deepcopy(stock), CPU, torch.float32, lora)
     if lora:
         stock.add_adapter(LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=lora.targets))
         for parameter in ours.trainable().values():

@@ -10,7 +10,7 @@ from pipeline_lib.bench.cases import PUBLISHED
 from pipeline_lib.extraction.encode import Batcher
 from pipeline_lib.memory.encoding import batch_size, vae_bytes
 from pipeline_lib.models.cogvideox.spec import cogvideox_latents
-from pipeline_lib.models.protocols import CPU
+from pipeline_lib.models.precision import CPU
 from pipeline_lib.models.vae import tiled
 from pipeline_lib.models.wan.spec import wan_latents
 from pipeline_lib.parallel.device_stats import rise_bytes
@@ -22,7 +22,7 @@ PARTS = ["vae", "vae-wan22", "vae-cogvideox", "vae-image"]
 def codec_of(part, setting, dtype=torch.float32):
     case = narrow_case(part)
     case = replace(case, config=case.config | ({"base_dim": 8} if "base_dim" in case.config else {}))
-    codec = case.codec(case.model(CPU, dtype))
+    codec = case.vae_class(case.model(CPU, dtype))
     return codec, codec.optimize(setting, flops=1e12)
 
 
@@ -99,7 +99,7 @@ def test_large_frames_in_smaller_chunks_give_the_same(monkeypatch):
 @pytest.mark.parametrize("frames", [1, 25])
 def test_a_batch_takes_about_what_was_reckoned_and_a_still_keeps_no_history(part, frames):
     case, shape = narrow_case(part), (frames, 96, 96)
-    codec, pixels = case.codec(vae := case.model(CPU, torch.float32)), pixels_of(batch_size(shape, "cpu"), *shape)
+    codec, pixels = case.vae_class(vae := case.model(CPU, torch.float32)), pixels_of(batch_size(shape, "cpu"), *shape)
     codec.optimize("auto", flops=0)
     codec.encode(pixels)
     spec = replace((wan_latents if part == "vae" else cogvideox_latents)(vae.config), vae_weights=0)

@@ -19,7 +19,7 @@ from pipeline_lib.export import probe_inputs
 from pipeline_lib.extraction.extract import extract
 from pipeline_lib.models.identity import identify
 from pipeline_lib.models.lora.formats import read_adapters
-from pipeline_lib.models.protocols import CPU
+from pipeline_lib.models.precision import CPU
 from pipeline_lib.models.registry import open_family
 from tests.support import comfyui
 from tests.support.projects import load_project, planned_samples

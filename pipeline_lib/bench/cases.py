@@ -14,14 +14,16 @@ from diffusers import (
 )
 
 from pipeline_lib.models.cogvideox.model import CogVideoXDenoiser
+from pipeline_lib.models.cogvideox.spec import CogVideoXSpec
 from pipeline_lib.models.cogvideox.vae import CogVideoXVAE
-from pipeline_lib.models.denoiser import BlockDenoiser
+from pipeline_lib.models.denoiser import Denoiser
 from pipeline_lib.models.loading.weights import assemble, random_source
 from pipeline_lib.models.optimizations.policy import ON_DEVICE, WeightPlacement
 from pipeline_lib.models.scratch.vae import ImageVAE
 from pipeline_lib.models.spec import ModelSpec
 from pipeline_lib.models.vae import DiffusersVAE
 from pipeline_lib.models.wan.model import WanDenoiser
+from pipeline_lib.models.wan.spec import WanSpec
 from pipeline_lib.models.wan.vae import WanVAE
 
 Shape = tuple[int, int, int]
@@ -58,35 +60,33 @@ class Case:
 
 @dataclass(frozen=True)
 class VaeCase(Case):
-    codec: type[DiffusersVAE]
+    vae_class: type[DiffusersVAE]
 
 
 @dataclass(frozen=True)
 class StepCase(Case):
-    denoiser: type[BlockDenoiser]
+    denoiser: type[Denoiser]
     lora: BenchLora = BenchLora(32, 32)
 
     @property
     def spec(self) -> ModelSpec:
         """Enough of one for shapes, FLOPs and activations."""
-        config, joined = self.config, self.kind is CogVideoXTransformer3DModel
+        config = self.config
+        is_wan = self.kind is WanTransformer3DModel
         width = config["num_attention_heads"] * config["attention_head_dim"]
-        return ModelSpec(
+        return (WanSpec if is_wan else CogVideoXSpec)(
             family=self.name,
             temporal_compression=4,
             frame_multiple=4,
             spatial_compression=8,
             latents_mean=(0.0,) * 16,
             latents_std=(1.0,) * 16,
-            text_length=226 if joined else 512,
-            text_dim=config["text_embed_dim" if joined else "text_dim"],
-            text_is_joined=joined,
+            text_length=512 if is_wan else 226,
+            text_dim=config["text_dim" if is_wan else "text_embed_dim"],
             patch=2,
             layers=config["num_layers"],
             width=width,
             ffn_dim=config.get("ffn_dim", 4 * width),
-            max_positions=1024,
-            block_layers=(),
             shift=1,
             guidance=1,
         )

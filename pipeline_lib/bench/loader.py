@@ -8,14 +8,14 @@ from pathlib import Path
 import pandas as pd
 
 from pipeline_lib.config.plugins import most_processes
-from pipeline_lib.extraction.jobs import caption_keys
-from pipeline_lib.extraction.reader import ConditioningReader
+from pipeline_lib.extraction.cache_keys import CacheKeys
+from pipeline_lib.extraction.reader import CacheReader
 from pipeline_lib.extraction.repair import with_repairs
 from pipeline_lib.models.identity import ModelIdentity
 from pipeline_lib.parallel.launcher import claim_workers
-from pipeline_lib.parallel.worker import Worker
+from pipeline_lib.parallel.worker import ParallelDims, Worker
 from pipeline_lib.project import Project
-from pipeline_lib.sampling.steps import Position, StepStream
+from pipeline_lib.sampling.steps import Position
 from pipeline_lib.tables import LATENTS, read_table, usable_rows
 from pipeline_lib.training.data import StepLoader
 
@@ -44,14 +44,13 @@ def bench_loader(root: Path) -> list[Loading]:
 
 def _load(worker: Worker, job: tuple[Project, pd.DataFrame, ModelIdentity]) -> Loading:
     project, rows, identity = job
-    stream, sp_size = StepStream(rows, project.model.spec.flops, project.params.seed), project.params.runtime.sp_size
-    empty, given = caption_keys({""}, project, identity)[""], ConditioningReader(project, identity, project.masks)
-    feed = StepLoader(
-        project, rows, empty, stream, worker.rank // sp_size, worker.world_size // sp_size, given, worker.device
-    )
+    params = project.params
+    cache = CacheReader(project.store, CacheKeys(params, project.model.spec, identity))
+    dims = ParallelDims(worker.rank, worker.world_size, params.runtime.sp_size)
+    loader = StepLoader(rows, cache, params, dims, worker.device)
     batches, started, seconds = 0, time.perf_counter(), 0.0
     # A few more than are timed, so that it still reads ahead at the end, as it did at the start.
-    with closing(feed.steps(Position(), 2 * _WARM_STEPS + _MOST_STEPS)) as steps:
+    with closing(loader.steps(Position(), 2 * _WARM_STEPS + _MOST_STEPS)) as steps:
         for number, step in enumerate(steps, 1 - _WARM_STEPS):
             if number <= 0:
                 started = time.perf_counter()

@@ -46,7 +46,7 @@ def bench_tiles(case: VaeCase, setting: Setting) -> Iterator[Timing]:
     """Of frames half as high and wide again as the case's."""
     [(_, height, width)], vae = case.shapes, case.model(setting.device, setting.dtype)
     shape, side = (9, 3 * height // 2, 3 * width // 2), height // 32 * 32
-    pixels, codec = dummy_pixels(shape, setting.device), case.codec(vae)
+    pixels, codec = dummy_pixels(shape, setting.device), case.vae_class(vae)
     codec.optimize("auto", flops=0)
     ways = [
         Way("whole frames", lambda: codec.encode(pixels), held_bytes(vae)),

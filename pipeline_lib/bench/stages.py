@@ -17,7 +17,7 @@ from pipeline_lib.bench.timing import Comparison, Setting, in_turns, medians_in_
 from pipeline_lib.bench.vae import dummy_pixels
 from pipeline_lib.console import silenced
 from pipeline_lib.extraction.extract import extract
-from pipeline_lib.memory.estimate import BatchShape
+from pipeline_lib.models.cost import BatchShape
 from pipeline_lib.models.precision import encoding_dtype
 from pipeline_lib.models.registry import open_family
 from pipeline_lib.parallel.devices import free_gpu_memory
@@ -74,13 +74,13 @@ def _bare_seconds(project: Project, latents: pd.DataFrame, setting: Setting) -> 
     device, spec, shape = setting.device, project.model.spec, _shape_of(latents)
     warm_steps, steps = _STEPS[setting.size]
     free_gpu_memory()
-    memory = MemoryManager(project, Worker(0, 1, device), StepStream(latents, spec.flops, 0))
+    memory = MemoryManager(project.params, spec, Worker(0, 1, device), StepStream(latents, spec.flops, 0))
     denoiser = open_family(project.model).denoiser(
         device, setting.dtype, project.params.train.lora, 0, memory.placement
     )
     denoiser.optimize(compiled=memory.compiled, checkpointed=True)
     denoiser.checkpointing = memory.checkpointing(BatchShape(1, *shape))
-    step = partial(stepper(denoiser.module, list(denoiser.trainable().values())), *dummy_inputs(spec, shape, device))
+    step = partial(stepper(denoiser, list(denoiser.trainable().values())), *dummy_inputs(spec, shape, device))
     in_turns(warm_steps, step)
     started = time.perf_counter()
     for _ in range(steps):

@@ -10,18 +10,20 @@ from torch import Tensor, nn
 
 from pipeline_lib.bench.cases import Shape, StepCase
 from pipeline_lib.bench.timing import Setting, Timing, Way, compare, held_bytes
-from pipeline_lib.memory.estimate import Activations, BatchShape
-from pipeline_lib.models.denoiser import BlockDenoiser
+from pipeline_lib.memory.activations import Activations
+from pipeline_lib.models.cost import BatchShape, ComputeMode
+from pipeline_lib.models.denoiser import Denoiser
+from pipeline_lib.models.inputs import ModelInputs, Predict, Prediction, TextEmbedding
 from pipeline_lib.models.optimizations.policy import ON_DEVICE, CheckpointPolicy, WeightPlacement
 from pipeline_lib.models.precision import allow_tf32
-from pipeline_lib.models.spec import ModelSpec
+from pipeline_lib.models.spec import PROMPT_EMBEDS, ModelSpec
 from pipeline_lib.parallel.devices import free_gpu_memory, usable_bytes
 
 _ROOM = 0.6  # of the device, for activations: the baseline's model is on it too
 _COPIES_OF_ADAPTERS = 3  # their gradients and two moments
 
-Step = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
-"""Noisy latents, timesteps, text and target -> the gradients."""
+Step = Callable[[ModelInputs, Tensor], Tensor]
+"""The inputs and the target -> the gradients."""
 
 
 def bench_step(case: StepCase, setting: Setting, compiled: bool = True) -> Iterator[Timing]:
@@ -29,7 +31,7 @@ def bench_step(case: StepCase, setting: Setting, compiled: bool = True) -> Itera
     device, dtype, spec = setting.device, setting.dtype, case.spec
     exact = exact_gradients(case, setting)
     (stock, stock_bytes), ours = stock_step(case, device, dtype), optimized_denoiser(case, setting, compiled)
-    activations = Activations(spec, dtype.itemsize, device.type == "cuda", compiled=compiled)
+    activations = Activations(spec, ComputeMode(dtype.itemsize, device.type == "cuda", compiled=compiled))
     ladder = [CheckpointPolicy(whole, spec.layers - whole) for whole in range(spec.layers, -1, -1)]
     room, label = _ROOM * usable_bytes(device), "compiled" if compiled else "eager"
     for shape in case.shapes:
@@ -68,49 +70,54 @@ def stock_step(case: StepCase, device: torch.device, dtype: torch.dtype) -> tupl
     model.enable_gradient_checkpointing()
     adapters = seeded([each for each in model.parameters() if each.requires_grad])
 
-    def predict(noisy: Tensor, timestep: Tensor, text: Tensor) -> Tensor:
-        noisy, text = noisy.to(dtype), text.to(dtype)
+    def predict(inputs: ModelInputs) -> Prediction:
+        noisy = inputs.latents.to(dtype)
+        text = inputs.text[PROMPT_EMBEDS].values.to(dtype)
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
             if case.kind is CogVideoXTransformer3DModel:
-                return model(noisy.transpose(1, 2), text, timestep).sample.transpose(1, 2).float()
-            return model(noisy, timestep, text).sample.float()
+                return {"video": model(noisy.transpose(1, 2), text, inputs.timestep).sample.transpose(1, 2).float()}
+            return {"video": model(noisy, inputs.timestep, text).sample.float()}
 
     return stepper(predict, adapters), _training_bytes(model)
 
 
 def optimized_denoiser(
     case: StepCase, setting: Setting, compiled: bool, placement: WeightPlacement = ON_DEVICE
-) -> BlockDenoiser:
+) -> Denoiser:
     model = case.model(setting.device, setting.dtype, placement)
-    denoiser = case.denoiser(model, setting.device, setting.dtype, case.lora)
+    denoiser = case.denoiser.for_training(model, setting.device, setting.dtype, case.lora)
     denoiser.optimize(compiled=compiled, checkpointed=True)
     seeded(list(denoiser.trainable().values()))
     return denoiser
 
 
-def way_of(name: str, denoiser: BlockDenoiser, checkpointing: CheckpointPolicy, inputs: tuple[Tensor, ...]) -> Way:
-    step = stepper(denoiser.module, list(denoiser.trainable().values()))
+def way_of(name: str, denoiser: Denoiser, checkpointing: CheckpointPolicy, inputs: tuple[ModelInputs, Tensor]) -> Way:
+    step = stepper(denoiser, list(denoiser.trainable().values()))
 
     def run() -> Tensor:
         denoiser.checkpointing = checkpointing
         return step(*inputs)
 
-    return Way(name, run, _training_bytes(denoiser.module), denoiser.compiled.compiler if denoiser.compiled else None)
+    return Way(name, run, _training_bytes(denoiser), denoiser.compiler)
 
 
-def dummy_inputs(spec: ModelSpec, shape: Shape, device: torch.device) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def dummy_inputs(spec: ModelSpec, shape: Shape, device: torch.device) -> tuple[ModelInputs, Tensor]:
+    """And a target."""
     generator = torch.Generator().manual_seed(0)
     noisy, target = torch.randn(2, 1, *spec.latent_shape(*shape), generator=generator).to(device)
     text = torch.randn(1, spec.text_length, spec.text_dim, generator=generator).to(device)
-    return noisy, torch.tensor([500.0], device=device), text, target
+    embedding = TextEmbedding(text, torch.tensor([spec.text_length], device=device))
+    return ModelInputs(
+        latents=noisy, timestep=torch.tensor([500.0], device=device), text={PROMPT_EMBEDS: embedding}
+    ), target
 
 
-def stepper(predict: Callable[..., Tensor], parameters: list[nn.Parameter]) -> Step:
+def stepper(predict: Predict, parameters: list[nn.Parameter]) -> Step:
     # A rate of zero costs the same, and leaves all models equal, so that their gradients can be compared.
     optimizer = torch.optim.AdamW(parameters, lr=0.0, fused=True)
 
-    def step(noisy: Tensor, timestep: Tensor, text: Tensor, target: Tensor) -> Tensor:
-        (predict(noisy, timestep, text) - target).square().mean().backward()
+    def step(inputs: ModelInputs, target: Tensor) -> Tensor:
+        (predict(inputs)["video"] - target).square().mean().backward()
         optimizer.step()
         gradients = torch.cat([each.grad.flatten() for each in parameters if each.grad is not None])
         optimizer.zero_grad()

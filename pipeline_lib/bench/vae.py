@@ -27,8 +27,8 @@ def bench_vae(case: VaeCase, setting: Setting, compiled: bool = True) -> Iterato
 
     ways = []
     for tuned in (False, "auto", True)[: 2 + compiled]:
-        name = (codec := case.codec(vae)).optimize("auto" if tuned == "auto" else bool(tuned), flops=0)
-        compiler = codec.tuned.compiler if codec.tuned else None
+        name = (codec := case.vae_class(vae)).optimize("auto" if tuned == "auto" else bool(tuned), flops=0)
+        compiler = codec.fast_encoder.compiler if codec.fast_encoder else None
         ways.append(Way(name, encoding(codec.encode, tuned is True), held_bytes(vae), compiler))
     if device.type == "cuda":  # cuDNN keeps the kernels that it first chose, so both tuned paths get the searched ones.
         ways[-1].run()
@@ -42,6 +42,6 @@ def dummy_pixels(shape: Shape, device: torch.device) -> Tensor:
 
 def exact_moments(case: VaeCase, pixels: Tensor) -> tuple[Tensor, float]:
     """By stock diffusers in fp32, and the FLOPs that it took."""
-    codec = case.codec(case.model(pixels.device, torch.float32))
+    codec = case.vae_class(case.model(pixels.device, torch.float32))
     with FlopCounterMode(display=False) as counter:
         return codec.encode(pixels), counter.get_total_flops()

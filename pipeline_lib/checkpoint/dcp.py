@@ -86,11 +86,39 @@ def _plain(key: metadata.MetadataIndex) -> metadata.MetadataIndex:
     return metadata.MetadataIndex(key.fqn, key.offset, key.index)
 
 
-warnings.filterwarnings("ignore", "torch.distributed is disabled")  # which is what `no_dist` asks for
+def write_checkpoint_shards(shards: FlatShards, folder: Path, group: Any) -> dict[str, Any]:
+    """Every rank of `group` calls this; without one, this process alone.
+
+    Returns, on the first rank, the `files` and `shapes` of the checkpoint's description.
+    """
+    own = _write_shards(shards, folder, group), {key: shard.shape for key, shard in shards.items()}
+    reports = [own]
+    if group:
+        is_first = torch.distributed.get_rank() == 0
+        reports *= torch.distributed.get_world_size()
+        torch.distributed.gather_object(own, reports if is_first else None, 0, group)
+    return {
+        "files": {name: each for hashes, _ in reports for name, each in hashes.items()},
+        "shapes": {key: shape for _, shapes in reports for key, shape in shapes.items()},
+    }
 
 
-def write_shards(shards: FlatShards, folder: Path, group: Any) -> dict[str, str]:
-    """Every rank of `group` calls this; without one, this process alone. Returns the hashes of this rank's files."""
+def broadcast_from_first(value: Any, group: Any) -> Any:
+    """The first rank's `value`, on every rank of `group`. Without a group, this process's."""
+    box = [value]
+    if group:
+        torch.distributed.broadcast_object_list(box, 0, group)
+    return box[0]
+
+
+def _expect_one_process() -> None:
+    """DCP warns of `no_dist`, which is asked for here. A lasting filter, since checkpoints are written in a thread."""
+    warnings.filterwarnings("ignore", "torch.distributed is disabled")
+
+
+def _write_shards(shards: FlatShards, folder: Path, group: Any) -> dict[str, str]:
+    """Returns the hashes of this rank's files."""
+    _expect_one_process()
     writer, files = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0), _HashingFiles()
     writer.fs = files
     try:
@@ -120,6 +148,7 @@ class ShardPart:
         self._reader, self._prefix, self.shapes = reader, prefix, shapes
 
     def fill(self, shards: FlatShards) -> None:
+        _expect_one_process()
         wanted = {self._prefix + name: shard for name, shard in shards.items() if len(shard.values)}
         try:
             dcp.load({}, storage_reader=self._reader, planner=_Loading(wanted), no_dist=True)

@@ -19,6 +19,7 @@ from pipeline_lib.utils.hashing import digest, file_sha256
 FORMAT_VERSION = 2
 META, LOG = "checkpoint.json", "log.csv"
 LORA_FOLDER, RECORD, VALIDATION_FILE = "loras", "run.json", "held_out.json"  # in a run's folder
+_CHECKPOINT_FILE = re.compile(r"checkpoint\.json|\.metadata|__\d+_\d+\.distcp")
 _PART = r"\.?\w[\w.-]*"
 _OWN_FILE = re.compile(f"({_PART}/)?{_PART}", re.ASCII)  # Format 1 has a folder for each kind of tensor.
 
@@ -92,12 +93,6 @@ class Checkpoints:
         partial.mkdir()
         return partial
 
-    def commit(self, partial: Path, meta: dict[str, Any]) -> None:
-        """`meta` has at least `step`, `final`, and the hashes of the `files`."""
-        meta = {"format_version": FORMAT_VERSION} | meta
-        write_json(partial / META, meta | {"checksum": digest(meta)})
-        publish(partial, self.folder_of(meta["step"]))
-
     def prune(self, newest: int, keep: int, spared: Collection[int]) -> None:
         """Of those up to `newest`, leave the last `keep`, the `spared`, and the ends of finished runs."""
         for step in self.steps(newest)[keep:]:
@@ -105,6 +100,21 @@ class Checkpoints:
             if step not in spared and not ((checkpoint := Checkpoint.read(old)) and checkpoint.meta["final"]):
                 # Renamed first, so that a kill cannot leave half of it under its name.
                 shutil.rmtree(old.rename(partial_path(old)), ignore_errors=True)
+
+
+def commit_checkpoint(partial: Path, folder: Path, meta: dict[str, Any]) -> None:
+    """Describe a finished checkpoint and give it its name. `meta` has `step`, `final`, `files` and `shapes`."""
+    meta = {"format_version": FORMAT_VERSION} | meta
+    write_json(partial / META, meta | {"checksum": digest(meta)})
+    publish(partial, folder)
+
+
+def check_replaceable(folder: Path) -> None:
+    """Raise if writing a checkpoint there would delete anything but an earlier one."""
+    if not folder.exists():
+        return
+    if not folder.is_dir() or any(not _CHECKPOINT_FILE.fullmatch(path.name) for path in folder.iterdir()):
+        raise ReelmillError(f"{folder} holds something other than a checkpoint. Save to a folder of its own.")
 
 
 def _from_version_1(meta: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -122,7 +132,7 @@ _HISTORY_VERSION = 1
 
 @dataclass(frozen=True)
 class ValidationHistory:
-    """Kept beside the checkpoints, so that a step can be saved before it is measured."""
+    """A run's validation losses. They lie beside the checkpoints, so that a step is saved before it is measured."""
 
     run_folder: Path
     key: str  # of what they are measured on; losses under other keys do not compare

@@ -9,7 +9,7 @@ from typing import Any
 
 from pipeline_lib.checkpoint.folders import META, Checkpoint, Checkpoints
 from pipeline_lib.config.load import flattened
-from pipeline_lib.config.schema import SCRATCH, Params
+from pipeline_lib.config.schema import Params
 from pipeline_lib.errors import Problem, ReelmillError
 from pipeline_lib.fileio import user_path
 from pipeline_lib.store.store import Store
@@ -91,22 +91,24 @@ def peft_config_of(lora_file: Path) -> Path | None:
 _PATHS = ("model.scratch.vae", "model.scratch.text_encoder")  # Another name may mean the same bytes.
 
 
-def init_from_problems(params: Params, earlier: Mapping[str, Any] | None, has_ema: bool) -> Iterator[Problem]:
+def mismatches(
+    params: Params, earlier: Mapping[str, Any] | None, has_ema: bool, is_pretrained: bool
+) -> Iterator[Problem]:
     """`earlier` is a checkpoint's settings. A folder of weights has none, and is checked as it loads."""
     train, now = params.train, flattened(params.model_dump(mode="json"))
     if train.init_ema and not has_ema:
-        yield Problem(("train", "init_ema"), "train.init_from has no moving average. Nearest valid: false")
+        yield Problem(("train", "init_ema"), "train.init_from has no EMA. Nearest valid: false")
     if earlier is None:
         if train.init_optimizer:
             message = "train.init_from holds weights alone. Give it the run's key or a checkpoint. Nearest valid: false"
             yield Problem(("train", "init_optimizer"), message)
         return
     # Weights mean something else under another alpha or number of heads, even where their shapes fit.
-    shared = [
-        "train.method",
-        *["train.lora."] * bool(train.adapter),
-        *["model.scratch."] * (params.model.name == SCRATCH),
-    ]
+    shared = ["train.method"]
+    if train.adapter:
+        shared.append("train.lora.")
+    if not is_pretrained:
+        shared.append("model.scratch.")
     if train.init_optimizer:
         name, was = train.optimizer.name, earlier["train.optimizer.name"]
         if (name == "prodigy") != (was == "prodigy"):

@@ -9,7 +9,7 @@ from pipeline_lib.checkpoint.folders import Checkpoint
 from pipeline_lib.checkpoint.shard import FlatShards
 from pipeline_lib.checkpoint.weights import Shapes, WeightsFolder
 
-_KINDS = ("raw", "ema", "optimizer")
+_KINDS = ("raw", "ema", "optimizer", "buffers")
 
 
 class SavedTensors(Protocol):
@@ -18,7 +18,7 @@ class SavedTensors(Protocol):
         """Empty if there are none."""
 
     def fill(self, shards: FlatShards) -> None:
-        """Read into each piece its run of the tensor of that name."""
+        """Read into each shard its slice of the tensor of that name."""
 
 
 @dataclass(frozen=True)
@@ -26,11 +26,12 @@ class SavedState:
     raw: SavedTensors
     ema: SavedTensors
     optimizer: SavedTensors
+    buffers: SavedTensors  # only where `ParallelModel.save` wrote it
 
     @classmethod
     def open(cls, folder: Path, checkpoint: Checkpoint | None, fix: str = "Run `dvc repro train`.") -> "SavedState":
         if checkpoint and "shapes" in checkpoint.meta:
             reader = ShardReader(folder)
             return cls(*(reader.part(f"{kind}/", checkpoint.meta["shapes"]) for kind in _KINDS))
-        raw, ema, optimizer = (folder / kind for kind in _KINDS)
-        return cls(*(WeightsFolder(each, fix) for each in (raw if raw.is_dir() else folder, ema, optimizer)))
+        raw, *others = (folder / kind for kind in _KINDS)
+        return cls(*(WeightsFolder(each, fix) for each in (raw if raw.is_dir() else folder, *others)))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class FlatShard:
-    """A run of a tensor's flattened values: all of them, ZeRO's shard without its padding, or FSDP's rows."""
+    """A contiguous slice of a flattened tensor: all of it, ZeRO's shard without its padding, or FSDP's rows."""
 
     values: Tensor  # 1-D, and a view of the live tensor, so it may be written to
     start: int
@@ -28,7 +28,7 @@ class FlatShard:
         return math.prod(self.shape)
 
     def with_values(self, values: Tensor) -> Self:
-        """The same run of another tensor of this shape."""
+        """The same slice of another tensor of this shape."""
         return replace(self, values=values)
 
 

@@ -12,8 +12,8 @@ from pipeline_lib.conditioning.cached import ConditionKind
 from pipeline_lib.conditioning.degradations import Degradation, draw_strength
 from pipeline_lib.conditioning.masks import AnyGenerator, numpy_generator
 from pipeline_lib.config.schema import Degradations, Noising
-from pipeline_lib.models.protocols import VAE
 from pipeline_lib.models.spec import ModelSpec
+from pipeline_lib.models.vae import VAE
 
 _GREY = 127.5  # what a VAE sees as zero
 

@@ -1,4 +1,4 @@
-"""What a model is given beside its text, and how that enters its input: the same in training and in generating."""
+"""Visual conditioning: the frames and images that a model gets beside its text, alike in training and in inference."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
@@ -8,61 +8,57 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from pipeline_lib.conditioning.masking import mask_latents
+from pipeline_lib.models.inputs import ModelInputs, Text
 from pipeline_lib.models.latents import normalise, sample_posterior
-from pipeline_lib.models.protocols import Inputs
 from pipeline_lib.models.spec import ModelSpec
 from pipeline_lib.randomness import Draws, Purpose
 
 
 @dataclass(frozen=True)
 class VisualConditioning:
-    """For a batch. Its latent frames include the lead-in."""
+    """For a batch. Its latent frames include the padding frames."""
 
-    frames: Tensor | None = None  # bool [B, T]: those that are given in place, if any sample has one
+    frame_mask: Tensor | None = None  # bool [B, T]: true at the conditioning frames, if any sample has one
     latents: Tensor | None = None  # [B, C, T, H, W], normalised; read at those frames alone
-    channels: Tensor | None = None  # [B, C', T, H, W], of an image-to-video model
-    features: Tensor | None = None  # [B, tokens, dim], likewise
-    timed: bool = False  # whether a given frame has timestep 0
+    image_latents: Tensor | None = None  # [B, C', T, H, W], for an image-to-video model
+    image_features: Tensor | None = None  # [B, tokens, dim], for one that has an image encoder
 
-    def inputs(self, noisy: Tensor, timestep: Tensor, text: Tensor) -> Inputs:
-        noisy = self.put_in(noisy)
-        if self.frames is not None and self.timed:
-            timestep = timestep[:, None] * ~self.frames
-        if self.channels is not None:
-            noisy = torch.cat([noisy, self.channels], dim=1)
-        return (noisy, timestep, text) if self.features is None else (noisy, timestep, text, self.features)
+    def inputs(self, noisy: Tensor, timestep: Tensor, text: Text) -> ModelInputs:
+        conditions = {"image_latents": self.image_latents, "image_features": self.image_features}
+        return ModelInputs(
+            latents=self.apply(noisy),
+            timestep=timestep,
+            text=text,
+            frame_mask=self.frame_mask,
+            conditions={name: each for name, each in conditions.items() if each is not None},
+        )
 
-    def put_in(self, latents: Tensor) -> Tensor:
-        if self.frames is None or self.latents is None:
+    def apply(self, latents: Tensor) -> Tensor:
+        """Those latents, with the conditioning frames in their places."""
+        if self.frame_mask is None or self.latents is None:
             return latents
-        return torch.where(self.frames[:, None, :, None, None], self.latents, latents)
-
-    def mean_of_generated(self, values: Tensor) -> Tensor:
-        """[B], of [B, C, T, H, W]."""
-        if self.frames is None:
-            return values.flatten(1).mean(1)
-        return values.mean((1, 3, 4)).masked_fill(self.frames, 0).sum(1) / (~self.frames).sum(1)
+        return mask_latents(latents, self.latents, self.frame_mask)
 
     def to(self, device: torch.device) -> "VisualConditioning":
-        return self.changed(lambda each: each.to(device, non_blocking=True))
+        return self.map(lambda each: each.to(device, non_blocking=True))
 
-    def changed(self, change: Callable[[Tensor], Tensor]) -> "VisualConditioning":
-        return self._mapped(lambda name: change(getattr(self, name)))
+    def map(self, change: Callable[[Tensor], Tensor]) -> "VisualConditioning":
+        return VisualConditioning(**{name: change(each) for name, each in self._tensors().items()})
 
     @staticmethod
     def join(samples: Sequence["VisualConditioning"]) -> "VisualConditioning":
-        """As one batch."""
-        like = next((each for each in samples if each.frames is not None), samples[0])
-
-        def joined(name: str) -> Tensor:
+        """As one batch. A sample without conditioning frames gets an empty mask, if any other has some."""
+        fullest = next((each for each in samples if each.frame_mask is not None), samples[0])
+        joined = {}
+        for name, like in fullest._tensors().items():
             parts = [getattr(each, name) for each in samples]
-            return torch.cat([torch.zeros_like(getattr(like, name)) if part is None else part for part in parts])
+            joined[name] = torch.cat([torch.zeros_like(like) if part is None else part for part in parts])
+        return VisualConditioning(**joined)
 
-        return like._mapped(joined)
-
-    def _mapped(self, tensor: Callable[[str], Tensor]) -> "VisualConditioning":
-        names = [each.name for each in fields(self) if isinstance(getattr(self, each.name), Tensor)]
-        return replace(self, **{name: tensor(name) for name in names})  # type: ignore[arg-type]
+    def _tensors(self) -> dict[str, Tensor]:
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        return {name: each for name, each in values.items() if each is not None}
 
 
 @dataclass(frozen=True)
@@ -76,25 +72,28 @@ class FirstImage:
 def build_conditioning(
     spec: ModelSpec, frames: np.ndarray, latents: Tensor | None, image: FirstImage | None, draws: Draws
 ) -> VisualConditioning:
-    """For one sample. `frames` is bool [T], and `latents` comes from `conditioning_latents`."""
-    given = VisualConditioning(timed=spec.frame_timesteps)
+    """For one sample. `frames` is its mask, bool [T], and `latents` comes from `conditioning_latents`."""
+    conditioning = VisualConditioning()
+    padding = spec.padding_frames(len(frames))
     if spec.image and image:
         moments = image.moments[None]
-        shape = (len(spec.latents_mean), *moments.shape[2:])
-        noise = torch.from_numpy(draws.normal(Purpose.IMAGE_POSTERIOR, shape)) if spec.image.drawn else None
+        noise = None
+        if spec.image.sampled:
+            shape = (len(spec.latents_mean), *moments.shape[2:])
+            noise = torch.from_numpy(draws.normal(Purpose.IMAGE_POSTERIOR, shape))
         start = normalise(sample_posterior(moments, noise), spec) * spec.image.scale
-        # As in the stock pipelines, the image comes first even where that place is a lead-in.
-        later = len(frames) + spec.padding_frames(len(frames)) - start.shape[2]
-        channels = functional.pad(start, (0, 0, 0, 0, 0, later, spec.image.flag_channels, 0))
-        channels[:, : spec.image.flag_channels, 0] = 1
+        # As in the stock pipelines, the image comes first even where that place is a padding frame.
+        later = len(frames) + padding - start.shape[2]
+        image_latents = functional.pad(start, (0, 0, 0, 0, 0, later, spec.image.flag_channels, 0))
+        image_latents[:, : spec.image.flag_channels, 0] = 1
         features = None if image.features is None else image.features[None].float()
-        given = replace(given, channels=channels, features=features)
-        if frames[0] and not frames[1]:  # The channels give that frame, and the model draws it too.
+        conditioning = VisualConditioning(image_latents=image_latents, image_features=features)
+        if frames[0] and not frames[1]:  # The image's channels give that frame, and the model generates it too.
             frames = np.concatenate([[False], frames[1:]])
     if latents is None or not frames.any():
-        return given
-    in_place = torch.from_numpy(np.pad(frames, (spec.padding_frames(len(frames)), 0), "edge"))
-    return replace(given, frames=in_place[None], latents=with_padding_frames(latents, spec))
+        return conditioning
+    frame_mask = torch.from_numpy(np.pad(frames, (padding, 0), "edge"))
+    return replace(conditioning, frame_mask=frame_mask[None], latents=with_padding_frames(latents, spec))
 
 
 def conditioning_latents(moments: Tensor, spec: ModelSpec) -> Tensor:
@@ -116,4 +115,5 @@ def dummy_conditioning(spec: ModelSpec, shape: tuple[int, ...], draws: Draws) ->
         return torch.from_numpy(draws.normal(Purpose.IMAGE_POSTERIOR, (1, *size)))
 
     features = noise(*spec.image.features) if spec.image.features else None
-    return VisualConditioning(channels=noise(spec.image.flag_channels + shape[0], *shape[1:]), features=features)
+    image_latents = noise(spec.image.flag_channels + shape[0], *shape[1:])
+    return VisualConditioning(image_latents=image_latents, image_features=features)

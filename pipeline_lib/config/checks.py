@@ -4,6 +4,14 @@ import math
 from collections.abc import Iterator
 from importlib.util import find_spec
 
+from pipeline_lib.config.plugins import (
+    BITSANDBYTES,
+    INSTALL_COLOSSALAI,
+    asks_for_fsdp2,
+    has_colossalai,
+    needs_whole_tensors,
+    traits_of,
+)
 from pipeline_lib.config.schema import SCRATCH, Params
 from pipeline_lib.errors import Location, Problem
 
@@ -73,14 +81,17 @@ def _in_masks(params: Params) -> Iterator[Conflict]:
 def _in_memory(params: Params) -> Iterator[Conflict]:
     runtime, method = params.runtime, ("train", "method")
     swaps = runtime.swap_blocks not in ("auto", 0)
-    frozen = [(("train", "fp8"), "false")] * params.train.fp8 + [(("runtime", "swap_blocks"), "auto")] * swaps
-    for key, valid in frozen if params.train.method == "full" else ():
-        yield Problem(key, f"it is for frozen weights, and train.method is full. Nearest valid: {valid}"), method
-    if swaps and runtime.plugin == "fsdp2":
+    if params.train.method == "full":
+        cause = "it is for frozen weights, and train.method is full"
+        if params.train.fp8:
+            yield Problem(("train", "fp8"), f"{cause}. Nearest valid: false"), method
+        if swaps:
+            yield Problem(("runtime", "swap_blocks"), f"{cause}. Nearest valid: auto"), method
+    if swaps and asks_for_fsdp2(params):
         yield Problem(("runtime", "swap_blocks"), "fsdp2 shards the blocks instead. Nearest valid: auto"), _PLUGIN
-    needs = ["train.fp8"] * params.train.fp8 + ["runtime.offload_activations"] * (runtime.offload_activations is True)
-    if needs and runtime.activation_checkpointing is False:
-        message = f"{needs[0]} saves no memory without it. Nearest valid: auto"
+    if runtime.activation_checkpointing is False and (params.train.fp8 or runtime.offload_activations is True):
+        key = "train.fp8" if params.train.fp8 else "runtime.offload_activations"
+        message = f"{key} saves no memory without it. Nearest valid: auto"
         yield (Problem(("runtime", "activation_checkpointing"), message),)
 
 
@@ -89,14 +100,12 @@ def _in_plugin(params: Params) -> Iterator[Conflict]:
     if plugin.endswith("-seq") and sp_size == 1:
         message = f"{plugin} needs a runtime.sp_size above 1. Nearest valid: {plugin.removesuffix('-seq')}"
         yield Problem(_PLUGIN, message), _SP_SIZE
-    elif sp_size > 1 and plugin != "auto" and not plugin.endswith("-seq"):
-        nearest = "zero1-seq" if plugin == "zero1" else "zero2-seq"
-        message = f"{plugin} does not split sequences, and runtime.sp_size is {sp_size}. Nearest valid: {nearest}"
-        yield (Problem(_PLUGIN, message),)
+    elif plugin == "single" and sp_size > 1:
+        yield (Problem(_PLUGIN, f"single runs one process, and runtime.sp_size is {sp_size}. Nearest valid: auto"),)
     elif plugin == "single" and processes not in ("auto", 1):
         message = f"single runs one process, and runtime.processes is {processes}. Nearest valid: ddp"
         yield (Problem(_PLUGIN, message),)
-    if needs_whole_tensors(params) and (sp_size > 1 or plugin not in ("auto", "single", "ddp")):
+    if needs_whole_tensors(params) and plugin != "auto" and traits_of(plugin).shards_optimizer:
         message = (
             "every Nth value of a shard is another choice on each number of processes, so above 1 it cannot go with "
             "ZeRO or FSDP2. Nearest valid: 1, or runtime.plugin: ddp"
@@ -121,29 +130,12 @@ def _in_processes(params: Params) -> Iterator[Conflict]:
         yield Problem(_PROCESSES, message), ("train", "batches_per_step"), _SP_SIZE
 
 
-def needs_whole_tensors(params: Params) -> bool:
-    """Whether the optimizer would give another result on shards."""
-    optimizer = params.train.optimizer
-    return optimizer.name == "prodigy" and optimizer.prodigy.slice_p > 1
-
-
-_BITSANDBYTES = '"bitsandbytes>=0.50,<0.51"'
-# Without --no-deps, ColossalAI's pins would replace torch and diffusers with versions too old for Wan.
-INSTALL_COLOSSALAI = f"python -m pip install --no-deps colossalai==0.5.0 galore-torch==1.0 {_BITSANDBYTES}"
-
-
-def has_colossalai() -> bool:
-    return all(find_spec(name) for name in ("colossalai", "galore_torch", "bitsandbytes"))
-
-
 def missing_packages(params: Params) -> Iterator[Problem]:
     runtime, optimizer = params.runtime, params.train.optimizer.name
-    splits_by_itself = runtime.plugin == "auto" and runtime.sp_size > 1
-    if (runtime.plugin.startswith("zero") or splits_by_itself) and not has_colossalai():
-        key = "sp_size" if splits_by_itself else "plugin"
-        yield Problem(("runtime", key), f"{getattr(runtime, key)} needs ColossalAI. Install it: {INSTALL_COLOSSALAI}")
+    if runtime.plugin != "auto" and traits_of(runtime.plugin).is_zero and not has_colossalai():
+        yield Problem(_PLUGIN, f"{runtime.plugin} needs ColossalAI. Install it: {INSTALL_COLOSSALAI}")
     if optimizer.endswith("8bit") and not find_spec("bitsandbytes"):
-        message = f"{optimizer} needs bitsandbytes. Install it: python -m pip install {_BITSANDBYTES}"
+        message = f"{optimizer} needs bitsandbytes. Install it: python -m pip install {BITSANDBYTES}"
         yield Problem(("train", "optimizer", "name"), message)
     for logger in runtime.loggers:
         if not find_spec(logger):

@@ -1,7 +1,8 @@
 """Every key of `params.yaml`, with its type and default. The file's comments say what each means."""
 
+import math
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -57,6 +58,31 @@ def _no_url(text: str) -> str:
     return text
 
 
+def _function(text: str) -> str:
+    module, _, function = text.partition(":")
+    if not all(name.isidentifier() for name in (*module.split("."), function)) or module.endswith(".py"):
+        raise ValueError("should be module:function, such as my_losses:huber for the function huber in my_losses.py")
+    return text
+
+
+def _own_keys(section: Any) -> Any:
+    """They go into the run's key and into JSON files, and `dvc exp run -S` reaches them by dotted names."""
+    if not isinstance(section, dict | None):
+        raise ValueError("should be a group of `key: value` lines, indented under it")
+    waiting = [("", section)]
+    while waiting:
+        name, value = waiting.pop()
+        if isinstance(value, dict):
+            if dotted := [key for key in value if "." in key]:
+                raise ValueError(f"should have no dot in a key, as {dotted[0]} has. Indent each part under the last")
+            waiting += value.items()
+        elif isinstance(value, list | tuple):
+            waiting += [(name, each) for each in value]
+        elif not isinstance(value, str | int | float | None) or (isinstance(value, float) and not math.isfinite(value)):
+            raise ValueError(f'should have only text, finite numbers, true, false and null. Put {name} in "quotes"')
+    return section or {}
+
+
 def _low_to_high(pair: tuple[float, float]) -> tuple[float, float]:
     if pair[0] > pair[1]:
         raise ValueError("should be [lowest, highest]")
@@ -91,11 +117,12 @@ Strengths = Annotated[tuple[Probability, Probability], BeforeValidator(_as_range
 Factor = Literal[2, 4, 8]
 Factors = Annotated[tuple[Factor, Factor], BeforeValidator(_as_range), AfterValidator(_low_to_high)]
 Auto = Literal["auto"]
+Sliceable = TypeVar("Sliceable", bound=Any)
 
 DEMO = "demo"
 SCRATCH = "scratch"
 BUILTIN = "builtin"
-CARD_SECTIONS = ("data", "model", "train", "buckets", "curate", "seed", "extract", "export")
+CARD_SECTIONS = ("data", "model", "train", "buckets", "curate", "seed", "extract", "export", "custom")
 """Those that shape an exported model."""
 
 
@@ -247,6 +274,7 @@ class Train(Section):
     max_grad_norm: Amount = 1.0
     caption_dropout: Probability = 0.1
     timesteps: Timesteps = Timesteps()
+    loss: Annotated[str, AfterValidator(_function)] | None = None
     ema: EmaConfig = EmaConfig()
     masks: Masks = Masks()
     degradations: Degradations = Degradations()
@@ -324,7 +352,9 @@ class ZeroConfig(Section):
 
 class Runtime(Section):
     processes: Auto | Positive = "auto"
-    plugin: Literal["auto", "single", "ddp", "fsdp2", "zero1", "zero2", "zero1-seq", "zero2-seq"] = "auto"
+    plugin: Literal[
+        "auto", "single", "ddp", "fsdp2", "zero1", "zero2", "ddp-seq", "fsdp2-seq", "zero1-seq", "zero2-seq"
+    ] = "auto"
     sp_size: Positive = 1
     nodes: Annotated[Auto | Hosts, BeforeValidator(_auto_or_list)] = "auto"
     zero: ZeroConfig = ZeroConfig()
@@ -348,11 +378,16 @@ class Runtime(Section):
 
     @property
     def loggers(self) -> list[str]:
-        return ["tensorboard"] * self.tensorboard + ["wandb"] * self.wandb
+        return [name for name in ("tensorboard", "wandb") if getattr(self, name)]
 
     def per_pass(self, batch_size: int) -> int:
         """How many samples of a micro-batch go through the model at once."""
         return min(batch_size, self.max_batch or batch_size)
+
+    def split_into_passes(self, items: Sliceable, batch_size: int) -> list[Sliceable]:
+        """Cut samples of one bucket, whose micro-batches are of this size, into what goes through the model at once."""
+        size = self.per_pass(batch_size)
+        return [items[first : first + size] for first in range(0, len(items), size)]
 
 
 class Extract(Section):
@@ -381,6 +416,7 @@ class Params(Section):
     extract: Extract = Extract()
     preview: Preview = Preview()
     export: Export = Export()
+    custom: Annotated[dict[str, Any], BeforeValidator(_own_keys)] = {}
 
     @property
     def exports_ema(self) -> bool:

@@ -1,27 +1,29 @@
-"""Measure the base and the trained model on held-out clips, and sample from the trained one."""
+"""Measure the validation loss of the base and the trained model, and generate videos with both."""
 
 import sys
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from pipeline_lib.checkpoint.weights import chosen_weights
 from pipeline_lib.conditioning.masks import IDENTITY
-from pipeline_lib.config.plugins import most_processes
+from pipeline_lib.config.plugins import asks_for_fsdp2, inference_plugin, most_processes
 from pipeline_lib.config.schema import DEMO
 from pipeline_lib.console import pluralize, say
 from pipeline_lib.evaluation.demo_scores import continues_image, follows_caption
 from pipeline_lib.evaluation.worker import EvaluationJob, evaluate_share
-from pipeline_lib.extraction.repair import with_repairs
+from pipeline_lib.extraction.cache_keys import CacheKeys
+from pipeline_lib.extraction.reader import CacheReader
+from pipeline_lib.extraction.repair import cache_prompts, with_repairs
 from pipeline_lib.fileio import write_json
-from pipeline_lib.inference.prompts import VideoRequest, requests_for, spread
+from pipeline_lib.inference.prompts import requests_for, spread
 from pipeline_lib.inference.videos import VideoGenerator
 from pipeline_lib.models.identity import ModelIdentity
 from pipeline_lib.parallel.launcher import claim_workers
-from pipeline_lib.parallel.plugins import inference_plugin
 from pipeline_lib.project import Project
 from pipeline_lib.tables import bucket_names, write_csv
 from pipeline_lib.training.validation import ValidationSet
@@ -30,73 +32,85 @@ _SET_DIGITS = 5  # hexadecimal, of the number that stands for the validation set
 
 
 def evaluate(project: Project, latents: pd.DataFrame, identity: ModelIdentity, weights: Path, folder: Path) -> None:
-    weights, held_out = chosen_weights(weights, project.params.export), ValidationSet(project, latents, identity)
-    requests = requests_for(project, latents)
-    twins = {each: replace(each, folder="base") for each in spread(requests, project.params.evaluate.base_samples)}
-    measure = partial(_measure, project, identity, held_out, [*twins.values()], requests, weights, folder)
-    base, trained = with_repairs(project, latents, identity, measure)
+    params = project.params
+    cache = CacheReader(project.store, CacheKeys(params, project.model.spec, identity))
+    requests = requests_for(params, project.model.spec, latents)
+    base_requests = {each: replace(each, folder="base") for each in spread(requests, params.evaluate.base_samples)}
+    job = EvaluationJob(
+        params=params,
+        model=project.model,
+        identity=identity,
+        store=project.store,
+        validation=ValidationSet(latents, cache, params),
+        base_videos=VideoGenerator(list(base_requests.values()), cache, params),
+        trained_videos=VideoGenerator(requests, cache, params),
+        weights=chosen_weights(weights, params.export).absolute(),
+        folder=folder.absolute(),
+        plugin="single",
+    )
+    base, trained = with_repairs(project, latents, identity, partial(_launch, project, job))
 
-    rows = held_out.rows
-    losses = pd.DataFrame(columns=["sigma", "base", "trained"])
-    if len(rows):
-        losses = pd.DataFrame({"sigma": held_out.sigmas, "base": base.mean(0), "trained": trained.mean(0)})
-    means = [float(losses[name].mean()) if len(rows) else None for name in ("base", "trained")]
+    summary = {"weights": job.weights.name} | _write_losses(job.validation, base, trained, folder)
     is_demo = (latents["source"] == DEMO).all()
-    followed = follows_caption(requests, folder) if is_demo else None
-    continued = continues_image(requests, folder, project.source_folder(DEMO)) if is_demo else None
-    summary = {
-        "weights": weights.name,
-        "held_out_samples": len(rows),
-        "mask": held_out.mask,
-        "measured_on": held_out.key,
-        "val_set": int(held_out.set_key[:_SET_DIGITS], 16) if len(rows) else None,
-        "base_loss": means[0],
-        "val_loss": means[1],
-    }
-    summary |= {"follows_caption": followed, "continues_image": continued}
-    entries = [each.entry | ({"base": twins[each].files["mp4"]} if each in twins else {}) for each in requests]
-    write_json(folder / "summary.json", summary | {"samples": entries})
-    each = pd.DataFrame({"bucket": bucket_names(rows), "base": base.mean(1), "trained": trained.mean(1)})
-    write_csv(folder / "loss_by_bucket.csv", each.groupby("bucket", as_index=False).mean())
-    write_csv(folder / "loss_by_noise.csv", losses)
-
-    if len(rows):
-        mask = f", with the mask {held_out.mask}" * (held_out.mask != IDENTITY)
-        say(
-            f"Validation loss on {pluralize(len(rows), 'sample')}{mask}: {means[0]:.4f} before, {means[1]:.4f} "
-            "after training"
-        )
-    else:
-        say("No held-out sample, so no validation loss. It needs two usable videos and a higher curate.holdout.")
-    if followed:
-        say("Colour follows the caption in {colour:.0%} of samples, direction in {direction:.0%}".format(**followed))
-    if continued:
-        say(
-            "Of {clips} held-out first frames, {place:.0%} go on in the right place and {colour:.0%} in the right "
-            "colour".format(**continued)
-        )
-    say(f"{pluralize(len(requests), 'sample')} in {folder / 'samples'}")
+    summary["follows_caption"] = follows_caption(requests, folder) if is_demo else None
+    summary["continues_image"] = continues_image(requests, folder, project.source_folder(DEMO)) if is_demo else None
+    entries = {each: each.entry for each in requests}
+    for request, of_base in base_requests.items():
+        entries[request]["base"] = of_base.files["mp4"]
+    write_json(folder / "summary.json", summary | {"samples": list(entries.values())})
+    _announce(summary)
+    say(f"{pluralize(len(requests), 'generated video')} in {folder / 'samples'}")
 
 
-def _measure(
-    project: Project,
-    identity: ModelIdentity,
-    held_out: ValidationSet,
-    of_base: list[VideoRequest],
-    requests: list[VideoRequest],
-    weights: Path,
-    folder: Path,
-) -> np.ndarray:
-    """Writes the samples, and returns the losses [base or trained, rows, levels]."""
-    samples, base = VideoGenerator(project, identity, requests), VideoGenerator(project, identity, of_base)
-    (folder / "samples").mkdir(parents=True, exist_ok=True)
-    shares = max(1, len(held_out.passes), len(samples.batches))
-    runtime = project.params.runtime
-    most = sys.maxsize if runtime.plugin == "fsdp2" else most_processes(project.params, shares)
-    with claim_workers(runtime, project.store, most) as launcher:
+def _launch(project: Project, job: EvaluationJob) -> np.ndarray:
+    """Writes the videos, and returns the losses [base or trained, rows, levels]."""
+    params = job.params
+    cache_prompts(project, job.identity, job.trained_videos.prompts)
+    (job.folder / "samples").mkdir(parents=True, exist_ok=True)
+    shares = max(1, len(job.validation.passes), len(job.trained_videos.batches))
+    most = sys.maxsize if asks_for_fsdp2(params) else most_processes(params, shares)
+    with claim_workers(params.runtime, job.store, most) as launcher:
         say(f"Evaluating on {launcher.description}")
-        plugin = inference_plugin(project.params, project.model.spec, launcher.size, launcher.device_bytes)
-        job = EvaluationJob(project, identity, held_out, base, samples, weights.absolute(), folder.absolute(), plugin)
-        losses = np.sum(launcher.run(evaluate_share, [job] * launcher.size), axis=0)
-    samples.finish(folder)
+        plugin = inference_plugin(params, job.model.spec.block_weights, launcher.size, launcher.device_bytes)
+        losses = np.sum(launcher.run(evaluate_share, [replace(job, plugin=plugin)] * launcher.size), axis=0)
+    job.trained_videos.write_overview(job.folder)
     return np.asarray(losses)
+
+
+def _write_losses(validation: ValidationSet, base: np.ndarray, trained: np.ndarray, folder: Path) -> dict[str, Any]:
+    """By bucket and by noise level. Returns their summary."""
+    rows = validation.rows
+    by_sample = pd.DataFrame({"bucket": bucket_names(rows), "base": base.mean(1), "trained": trained.mean(1)})
+    write_csv(folder / "loss_by_bucket.csv", by_sample.groupby("bucket", as_index=False).mean())
+    by_noise = pd.DataFrame(columns=["sigma", "base", "trained"])
+    if len(rows):
+        by_noise = pd.DataFrame({"sigma": validation.sigmas, "base": base.mean(0), "trained": trained.mean(0)})
+    write_csv(folder / "loss_by_noise.csv", by_noise)
+    return {
+        "held_out_samples": len(rows),
+        "mask": validation.mask,
+        "measured_on": validation.key,
+        "val_set": int(validation.set_key[:_SET_DIGITS], 16) if len(rows) else None,
+        "base_loss": float(by_noise["base"].mean()) if len(rows) else None,
+        "val_loss": float(by_noise["trained"].mean()) if len(rows) else None,
+    }
+
+
+def _announce(summary: dict[str, Any]) -> None:
+    if summary["held_out_samples"]:
+        subject = f"Validation loss on {pluralize(summary['held_out_samples'], 'sample')}"
+        if summary["mask"] != IDENTITY:
+            subject += f", with the mask {summary['mask']}"
+        say(f"{subject}: {summary['base_loss']:.4f} before, {summary['val_loss']:.4f} after training")
+    else:
+        say("No validation sample, so no validation loss. It needs two usable videos and a higher curate.holdout.")
+    if followed := summary["follows_caption"]:
+        say(
+            f"Colour follows the caption in {followed['colour']:.0%} of videos, direction in "
+            f"{followed['direction']:.0%}"
+        )
+    if continued := summary["continues_image"]:
+        say(
+            f"Of {continued['clips']} first frames from the validation split, {continued['place']:.0%} go on in the "
+            f"right place and {continued['colour']:.0%} in the right colour"
+        )

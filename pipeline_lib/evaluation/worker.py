@@ -1,10 +1,9 @@
-"""One rank's share of the validation losses and the samples.
+"""One rank's share of the validation losses and videos.
 
-Ranks do not wait for each other, so no sample is too long. The exception is a model sharded by `fsdp2`: then all
+Ranks do not wait for each other, so no video is too long. The exception is a model sharded by `fsdp2`: then all
 make the same number of passes, each a collective, and part before they decode.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,123 +12,142 @@ import numpy as np
 from torch import Tensor
 
 from pipeline_lib.checkpoint.weights import load_into
+from pipeline_lib.config.plugins import traits_of
+from pipeline_lib.config.schema import Params
 from pipeline_lib.console import progress
 from pipeline_lib.errors import ReelmillError
-from pipeline_lib.inference.denoise import Denoising
+from pipeline_lib.inference.denoise import Denoising, run_experts
 from pipeline_lib.inference.prompts import VideoRequest
 from pipeline_lib.inference.videos import VideoGenerator
-from pipeline_lib.memory.estimate import BatchShape
 from pipeline_lib.memory.plan import inference_placement
-from pipeline_lib.models.identity import ModelIdentity
+from pipeline_lib.models.cost import BatchShape
+from pipeline_lib.models.identity import ModelIdentity, check_identity
+from pipeline_lib.models.inputs import Predict
+from pipeline_lib.models.locate import LocatedModel
 from pipeline_lib.models.optimizations.policy import WeightPlacement
 from pipeline_lib.models.precision import encoding_dtype, training_dtype
-from pipeline_lib.models.protocols import Predict
 from pipeline_lib.models.registry import open_family
-from pipeline_lib.parallel.devices import explaining_memory, free_gpu_memory, usable_bytes
-from pipeline_lib.parallel.worker import Worker
-from pipeline_lib.project import Project
-from pipeline_lib.training.model import placed_model
-from pipeline_lib.training.validation import DataParallelSplit, ValidationSet, sampling_advice
+from pipeline_lib.parallel.devices import explaining_memory, usable_bytes
+from pipeline_lib.parallel.worker import ParallelDims, Worker
+from pipeline_lib.store import Store
+from pipeline_lib.training.model_setup import load_denoiser, parallelize_for_inference, process_groups
+from pipeline_lib.training.validation import ValidationSet, inference_advice
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class EvaluationJob:
-    project: Project
+    params: Params
+    model: LocatedModel
     identity: ModelIdentity
-    held_out: ValidationSet
-    base_samples: VideoGenerator
-    samples: VideoGenerator
+    store: Store
+    validation: ValidationSet
+    base_videos: VideoGenerator
+    trained_videos: VideoGenerator
     weights: Path
     folder: Path
     plugin: str
 
 
 def evaluate_share(worker: Worker, job: EvaluationJob) -> np.ndarray:
-    """Writes its samples, and returns the losses [base or trained, rows, levels], with zeros for those of others."""
-    # Of two experts, the one of the high noise levels goes first.
-    turns = DataParallelSplit(worker.rank, worker.world_size, lock_step=job.plugin == "fsdp2")
-    base, trained = (_Sampling(worker, job, each, turns) for each in (job.base_samples, job.samples))
-    lowest, highest = job.project.model.spec.sigmas
-    if highest < 1:
-        _with_other_expert(worker, job, (base, trained), down_to=highest)
-    losses = _run_transformer(worker, job, turns, base, trained)
-    free_gpu_memory()
-    if lowest > 0:
-        _with_other_expert(worker, job, (base, trained), down_to=0)
-    if generated := base.generated | trained.generated:
-        dtype = encoding_dtype(job.project.params.extract.precision, worker.device)
-        job.samples.write(generated, open_family(job.project.model).vae(worker.device, dtype), job.folder)
+    """Writes its videos, and returns the losses [base or trained, rows, levels], with zeros for those of others."""
+    evaluator = _Evaluator(worker, job)
+    losses = run_experts(job.model.spec, evaluator.run_own_expert, evaluator.run_other_expert)
+    evaluator.write_videos()
     return losses
 
 
-class _Sampling:
-    def __init__(self, worker: Worker, job: EvaluationJob, samples: VideoGenerator, turns: DataParallelSplit) -> None:
-        self._worker, self._job, self._samples, self._family = worker, job, samples, open_family(job.project.model)
-        self.batches = dict(enumerate(turns.take(samples.batches)))  # those that are not done
-        self._paused: dict[int, Denoising] = {}
-        self.generated: dict[VideoRequest, Tensor] = {}  # normalised latents, on the CPU
+@dataclass
+class _Progress:
+    """Of one model's videos."""
 
-    def advance(self, predict: Predict, down_to: float) -> None:
-        samples, steps = self._samples, self._job.project.params.evaluate.steps
-        label = "base samples" if samples is self._job.base_samples else "samples"
-        total, done = len(self.batches) * steps, sum(steps - each.steps_left for each in self._paused.values())
-        with progress(label, total, done=done, counted=False, shown=self._worker.rank == 0) as bar:
-            for number, (batch, counts) in list(self.batches.items()):
-                denoising = self._paused.pop(number, None) or samples.start(batch, self._family, self._worker.device)
-                with explaining_memory(partial(sampling_advice, "a sample", BatchShape(len(batch), *batch[0].shape))):
-                    denoising.run(predict, samples.conditions(batch), down_to, bar.update)
+    label: str
+    videos: VideoGenerator
+    batches: dict[int, tuple[list[VideoRequest], bool]]  # those that are not done, each with whether it counts
+    paused: dict[int, Denoising]
+
+
+class _Evaluator:
+    def __init__(self, worker: Worker, job: EvaluationJob) -> None:
+        self._worker = worker
+        self._job = job
+        self._family = open_family(job.model)
+        self._dims = ParallelDims(worker.rank, worker.world_size)
+        self._is_sharded = traits_of(job.plugin).shards_weights
+        self._base = self._share_of("base videos", job.base_videos)
+        self._trained = self._share_of("videos", job.trained_videos)
+        self._generated: dict[VideoRequest, Tensor] = {}  # normalised latents, on the CPU
+
+    def run_own_expert(self, down_to: float) -> np.ndarray:
+        """The transformer that was trained: first with the base model's weights, and then with the trained ones."""
+        job = self._job
+        worker = self._worker
+        with process_groups(worker, job.plugin):
+            # A model that is sharded, or that is to take trained weights throughout, swaps nothing.
+            can_swap = not self._is_sharded and job.params.train.method == "lora"
+            placement = self._frozen_placement() if can_swap else WeightPlacement(job.params.train.fp8)
+            model = load_denoiser(self._family, job.params, worker, job.plugin, placement).eval()
+            if worker.rank == 0:
+                check_identity(job.model, job.store, job.identity)
+            parallel = parallelize_for_inference(model, job.plugin, worker.device)
+
+            base_losses = self._losses("base loss", model)
+            self._denoise(self._base, model, down_to)
+            load_into(parallel.masters, job.weights)
+            parallel.plugin.sync_params()
+            losses = np.stack([base_losses, self._losses("trained loss", model)])
+            if not np.isfinite(losses).all():
+                fix = "Lower train.optimizer.lr, or raise train.precision."
+                raise ReelmillError(f"the validation loss is not finite. {fix}")
+            self._denoise(self._trained, model, down_to)
+        return losses
+
+    def run_other_expert(self, down_to: float) -> None:
+        if self._base.batches or self._trained.batches:
+            device = self._worker.device
+            dtype = training_dtype(self._job.params.train.precision, device)
+            model = self._family.other_expert(device, dtype, self._frozen_placement())
+            self._denoise(self._base, model, down_to)
+            self._denoise(self._trained, model, down_to)
+
+    def write_videos(self) -> None:
+        if self._generated:
+            device = self._worker.device
+            vae = self._family.vae(device, encoding_dtype(self._job.params.extract.precision, device))
+            self._job.trained_videos.write(self._generated, vae, self._job.folder)
+
+    def _share_of(self, label: str, videos: VideoGenerator) -> _Progress:
+        return _Progress(label, videos, dict(enumerate(self._dims.share_of(videos.batches, self._is_sharded))), {})
+
+    def _losses(self, label: str, model: Predict) -> np.ndarray:
+        validation = self._job.validation
+        passes = len(list(self._dims.share_of(validation.passes, self._is_sharded)))
+        with progress(label, passes, counted=False, shown=self._worker.rank == 0) as bar:
+            schedule = self._family.noise_schedule
+            return validation.losses(model, schedule, self._worker.device, self._dims, self._is_sharded, bar.update)
+
+    def _denoise(self, state: _Progress, model: Predict, down_to: float) -> None:
+        steps = self._job.params.evaluate.steps
+        done = sum(steps - each.steps_left for each in state.paused.values())
+        is_shown = self._worker.rank == 0
+        with progress(state.label, len(state.batches) * steps, done=done, counted=False, shown=is_shown) as bar:
+            for number, (batch, counts) in list(state.batches.items()):
+                denoising = state.paused.pop(number, None) or state.videos.start(
+                    batch, self._family, self._worker.device
+                )
+                with explaining_memory(partial(inference_advice, "a video", BatchShape(len(batch), *batch[0].shape))):
+                    denoising.run(model, state.videos.conditions(batch), down_to, bar.update)
                 if denoising.steps_left:
-                    self._paused[number] = denoising
+                    state.paused[number] = denoising
                     continue
-                del self.batches[number]
-                self.generated |= dict(zip(batch, denoising.latents.cpu().split(1), strict=True)) if counts else {}
+                del state.batches[number]
+                if counts:
+                    self._generated.update(zip(batch, denoising.latents.cpu().split(1), strict=True))
 
-
-def _with_other_expert(worker: Worker, job: EvaluationJob, samplings: Sequence[_Sampling], down_to: float) -> None:
-    if any(each.batches for each in samplings):
-        dtype = training_dtype(job.project.params.train.precision, worker.device)
-        predict = open_family(job.project.model).other_expert(worker.device, dtype, _frozen_residence(worker, job))
-        for each in samplings:
-            each.advance(predict, down_to)
-        del predict
-        free_gpu_memory()
-
-
-def _frozen_residence(worker: Worker, job: EvaluationJob) -> WeightPlacement:
-    """Of a frozen model that is whole on this device, as the other expert is under every plugin and method."""
-    params, device = job.project.params, worker.device
-    itemsize = training_dtype(params.train.precision, device).itemsize
-    usable = usable_bytes(device, worker.local_world_size)
-    shapes = job.held_out.shapes | {BatchShape(len(batch), *batch[0].shape) for batch in job.samples.batches}
-    return inference_placement(params, job.project.model.spec, itemsize, device.type, usable, shapes)
-
-
-def _trained_residence(worker: Worker, job: EvaluationJob) -> WeightPlacement:
-    """A model that is sharded, or that is to take trained weights throughout, swaps nothing."""
-    train = job.project.params.train
-    if job.plugin == "fsdp2" or train.method == "full":
-        return WeightPlacement(train.fp8)
-    return _frozen_residence(worker, job)
-
-
-def _run_transformer(
-    worker: Worker, job: EvaluationJob, turns: DataParallelSplit, of_base: _Sampling, sampling: _Sampling
-) -> np.ndarray:
-    noise_schedule, leads = open_family(job.project.model).noise_schedule, worker.rank == 0
-    with placed_model(job.project, job.identity, worker, job.plugin, lambda: _trained_residence(worker, job)) as plugin:
-
-        def measure(label: str) -> np.ndarray:
-            with progress(label, len(list(turns.take(job.held_out.passes))), counted=False, shown=leads) as bar:
-                return job.held_out.losses(plugin.predict, noise_schedule, worker.device, turns, bar.update)
-
-        base = measure("base loss")
-        of_base.advance(plugin.predict, down_to=job.project.model.spec.sigmas[0])
-        load_into(plugin.masters, job.weights)
-        plugin.publish()
-        losses = np.stack([base, measure("trained loss")])
-        if not np.isfinite(losses).all():
-            raise ReelmillError(
-                "the validation loss is not finite. Lower train.optimizer.lr, or raise train.precision."
-            )
-        sampling.advance(plugin.predict, down_to=job.project.model.spec.sigmas[0])
-    return losses
+    def _frozen_placement(self) -> WeightPlacement:
+        """Of a frozen model that is whole on this device, as the other expert is under every plugin and method."""
+        job = self._job
+        device = self._worker.device
+        itemsize = training_dtype(job.params.train.precision, device).itemsize
+        usable = usable_bytes(device, self._worker.local_world_size)
+        shapes = job.validation.shapes | {BatchShape(len(each), *each[0].shape) for each in job.trained_videos.batches}
+        return inference_placement(job.params, job.model.spec, itemsize, device.type, usable, shapes)

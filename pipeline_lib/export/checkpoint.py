@@ -2,7 +2,6 @@
 
 import glob
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +31,7 @@ def export_checkpoint(root: Path, run: str | None, step: int | None, settings: E
     )
     kind = "ema" if settings.weights != "raw" and saved.ema.shapes else "raw"
     if settings.weights not in ("auto", kind):
-        raise ReelmillError(f"{checkpoint.folder} has no moving average. Leave out --weights.")
+        raise ReelmillError(f"{checkpoint.folder} has no EMA. Leave out --weights.")
     folder = folder or root / "outputs/exports" / f"{checkpoint.folder.parent.name[:8]}-{checkpoint.step}-{kind}"
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise ReelmillError(f"{folder} is not an empty folder. Delete it, or give another --output.")
@@ -87,14 +86,16 @@ def _project(root: Path, current: Params, checkpoint: Checkpoint, settings: Expo
             holder = holder.setdefault(parent, {})
         holder[last] = value
     params = Params.model_validate(tree | {"runtime": current.runtime, "export": settings})
-    expected = checkpoint.meta.get("identity", {"transformer": checkpoint.meta["base"]})
+    recorded = checkpoint.meta.get("identity", {"transformer": checkpoint.meta["base"]})
+    expected = {name: each for name, each in recorded.items() if each}  # Release 1 listed absent components too.
     # The model may have moved since, and params.yaml with it.
     moved = current.model.model_copy(update={"expert": params.model.expert, "text_length": params.model.text_length})
     for model in (params.model, moved):
         with suppress(KeyProblem):
             project = Project(params.model_copy(update={"model": model}), root, locate(model, root))
             project.model.download()
-            if expected.items() <= asdict(identity := identify(project.model, project.store)).items():
+            identity = identify(project.model, project.store)
+            if expected.items() <= identity.as_dict().items():
                 return project, identity
     raise ReelmillError(
         f"{checkpoint.folder} was trained on {params.model.name}, whose files have changed or are gone. "

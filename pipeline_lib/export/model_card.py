@@ -12,7 +12,7 @@ from ruamel.yaml import YAML
 from pipeline_lib import __version__
 from pipeline_lib.config.schema import CARD_SECTIONS
 from pipeline_lib.inference.manifest import ExportManifest
-from pipeline_lib.models.lora.files import COMFY_FILE, LORA_FILE
+from pipeline_lib.models.lora.save import COMFY_FILE, LORA_FILE
 from pipeline_lib.models.spec import ALL_SIGMAS
 from pipeline_lib.project import Project
 
@@ -31,17 +31,17 @@ def model_card(
     params, base = project.params, _inline(project.params.model.name)
     title = "A video model trained from scratch"
     if classes:
-        title = f"A {'LoRA' if manifest.is_lora else 'fine-optimize'} of {base}"
+        title = f"A {'LoRA' if manifest.is_lora else 'fine-tune'} of {base}"
     if file := _base_file(project):
         title += f", in the weights of {_inline(file.name)}"
     facts = [f"Trained with Reelmill {__version__} for {step:,} steps, at {manifest.fps:g} frames a second."]
-    facts += ["These are the weights' moving average."] * (kind == "ema")
+    facts += ["These are the EMA weights."] * (kind == "ema")
     if (sigmas := project.model.spec.sigmas) != ALL_SIGMAS:
         facts.append(f"It is for the {'high' if sigmas[0] else 'low'}-noise expert alone.")
     if manifest.trigger:
         facts.append(f"Its trigger is {_inline(manifest.trigger)}.")
     if project.masks.gives_frames:
-        facts.append(f"It was taught these frame masks: {', '.join(manifest.masks)}.")
+        facts.append(f"It was trained with these frame masks: {', '.join(manifest.masks)}.")
 
     command = ["reelmill", "generate", _prompt(manifest), "--model", "THIS_FOLDER"]
     command += ["--first-image", "first.png"] * bool(project.model.spec.image)
@@ -120,8 +120,8 @@ def _base_file(project: Project) -> Path | None:
 
 def _data(data: dict[str, Any]) -> list[str]:
     counts = (
-        "Files trained on: {files:,}. They gave {samples:,} samples, of which {stills:,} are stills. "
-        "Samples held out: {held_out_samples:,}.".format(**data)
+        "Files trained on: {files:,}. They gave {samples:,} samples, of which {stills:,} are images. "
+        "Validation samples: {held_out_samples:,}.".format(**data)
     )
     rows = [f"| {frames} | {height} | {width} | {number:,g} |" for frames, height, width, number in data["shapes"]]
     return [

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from pipeline_lib.conditioning.visual import VisualConditioning, dummy_conditioning
 from pipeline_lib.errors import ReelmillError
-from pipeline_lib.models.latents import pad_text
+from pipeline_lib.models.family import Family
+from pipeline_lib.models.inputs import ModelInputs, pad_text
 from pipeline_lib.models.optimizations.policy import WeightPlacement
-from pipeline_lib.models.protocols import Family, Inputs
 from pipeline_lib.models.spec import ModelSpec
 from pipeline_lib.randomness import Draws
 
@@ -17,16 +17,25 @@ TOLERANCE = 1e-4
 FROM_DISK = WeightPlacement(on_disk=True)  # In fp32, a LoRA's base of 14 billion weights would take 53 GiB.
 
 
-def probe_inputs(spec: ModelSpec, family: Family) -> Inputs:
+def probe_inputs(spec: ModelSpec, family: Family) -> ModelInputs:
     """Every weight acts on any input, so a small one will do, and a CPU can check any model."""
     generator, size = torch.Generator().manual_seed(0), (3 * spec.size_multiple, 4 * spec.size_multiple)
     shape = (
         spec.latent_shape(1, *spec.fixed_size) if spec.fixed_size else spec.latent_shape(spec.frame_multiple + 1, *size)
     )
-    text = pad_text(list(torch.randn(2, min(8, spec.text_length), spec.text_dim, generator=generator)), spec)
-    given = VisualConditioning.join([dummy_conditioning(spec, shape, Draws(0, 0, number)) for number in range(2)])
+    captions = [
+        {
+            name: torch.randn(min(8, length), width, generator=generator)
+            for name, (length, width) in spec.text_shapes().items()
+        }
+        for _ in range(2)
+    ]
+    text = pad_text(captions, spec)
+    conditioning = VisualConditioning.join(
+        [dummy_conditioning(spec, shape, Draws(0, 0, number)) for number in range(2)]
+    )
     timestep = family.noise_schedule.timestep(torch.tensor([0.3, 0.9]))
-    return given.inputs(torch.randn(2, *shape, generator=generator), timestep, text)
+    return conditioning.inputs(torch.randn(2, *shape, generator=generator), timestep, text)
 
 
 def relative_error(found: Tensor, expected: Tensor) -> float:
@@ -34,14 +43,14 @@ def relative_error(found: Tensor, expected: Tensor) -> float:
 
 
 @torch.no_grad()
-def verify(family: Family, folder: Path, is_lora: bool, inputs: Inputs, expected: Tensor) -> float:
+def verify(family: Family, folder: Path, is_lora: bool, inputs: ModelInputs, expected: Tensor) -> float:
     """The largest difference from the trainer's prediction, relative to its largest value."""
-    error = relative_error(family.load_export(folder, is_lora, placement=FROM_DISK)(*inputs), expected)
+    error = relative_error(family.load_export(folder, is_lora, placement=FROM_DISK)(inputs)["video"], expected)
     if not expected.isfinite().all():
         raise ReelmillError("the trained model's predictions are not finite. Lower train.optimizer.lr.")
     if not error <= TOLERANCE:
         raise ReelmillError(
-            f"stock diffusers predicts otherwise with the export than the trainer does (by {error:.1e}; the limit "
+            f"{family.loader_name} predicts otherwise with the export than the trainer does (by {error:.1e}; the limit "
             f"is {TOLERANCE:g}), so it was not kept. The trained weights are safe. Install the versions of diffusers "
             "and peft that Reelmill asks for, and run again."
         )

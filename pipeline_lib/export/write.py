@@ -17,9 +17,12 @@ from pipeline_lib.export.model_card import model_card
 from pipeline_lib.export.verification import FROM_DISK, probe_inputs, relative_error, verify
 from pipeline_lib.fileio import atomic, write_json, write_text
 from pipeline_lib.inference.manifest import ExportManifest
-from pipeline_lib.models.identity import ModelIdentity
+from pipeline_lib.models.denoiser import Denoiser
+from pipeline_lib.models.family import Family
+from pipeline_lib.models.identity import ModelIdentity, check_identity
+from pipeline_lib.models.inputs import ModelInputs
 from pipeline_lib.models.optimizations.policy import ON_DEVICE, WeightPlacement
-from pipeline_lib.models.protocols import CPU, Denoiser, Family, Inputs
+from pipeline_lib.models.precision import CPU
 from pipeline_lib.models.registry import open_family
 from pipeline_lib.project import Project
 from pipeline_lib.tables import data_summary
@@ -39,7 +42,7 @@ def export(
 ) -> None:
     """Without `latents`, the model card lacks its summary of the data."""
     weights, data = chosen_weights(weights, project.params.export), None if latents is None else data_summary(latents)
-    project.check_identity(identity)
+    check_identity(project.model, project.store, identity)
     write_export(
         project,
         identity,
@@ -51,7 +54,10 @@ def export(
 @torch.no_grad()
 def write_export(project: Project, identity: ModelIdentity, trained: Trained, folder: Path) -> None:
     family, is_lora = open_family(project.model), project.params.train.adapter is not None
-    inputs, manifest = probe_inputs(project.model.spec, family), ExportManifest.of(project, identity, trained.data)
+    inputs, manifest = (
+        probe_inputs(project.model.spec, family),
+        ExportManifest.of(project.params, project.model, identity, trained.data),
+    )
     with atomic(folder) as partial:
         partial.mkdir()
         expected = _write(project, family, trained, partial, inputs)
@@ -59,7 +65,7 @@ def write_export(project: Project, identity: ModelIdentity, trained: Trained, fo
         error = verify(family, partial, is_lora, inputs, expected)
         if is_lora and project.params.export.merged:
             gc.collect()
-            family.merge(partial, partial / "merged")
+            family.merge_lora(partial, partial / "merged")
             error = max(error, verify(family, partial / "merged", False, inputs, expected))
         manifest.write(partial)
         write_text(
@@ -68,19 +74,19 @@ def write_export(project: Project, identity: ModelIdentity, trained: Trained, fo
         )
         errors = {"error": error}
         if project.params.train.fp8:
-            rounded = _trained(project, family, trained, replace(FROM_DISK, fp8=True)).module(*inputs)
+            rounded = _trained(project, family, trained, replace(FROM_DISK, fp8=True))(inputs)["video"]
             errors["fp8_error"] = relative_error(rounded, expected)
             say(f"A base in fp8, as it was trained on (train.fp8), changes its prediction by {errors['fp8_error']:.1e}")
         rounded_errors = {name: float(f"{each:.2g}") for name, each in errors.items()}
         write_json(partial / "verified.json", {"weights": trained.kind} | rounded_errors)
-    say(f"Exported the {trained.kind} weights to {folder}; stock diffusers reproduces the trainer to {error:.1e}")
+    say(f"Exported the {trained.kind} weights to {folder}; {family.loader_name} reproduces the trainer to {error:.1e}")
 
 
-def _write(project: Project, family: Family, trained: Trained, folder: Path, inputs: Inputs) -> Tensor:
+def _write(project: Project, family: Family, trained: Trained, folder: Path, inputs: ModelInputs) -> Tensor:
     """Returns the trainer's prediction; in fp32, since bf16's rounding would hide a wrong LoRA."""
     denoiser = _trained(project, family, trained, FROM_DISK)
     family.export(denoiser, project.params.train.adapter, folder)
-    return denoiser.module(*inputs)
+    return denoiser(inputs)["video"]
 
 
 def _trained(project: Project, family: Family, trained: Trained, placement: WeightPlacement) -> Denoiser:
@@ -89,4 +95,4 @@ def _trained(project: Project, family: Family, trained: Trained, placement: Weig
     shards = {name: FlatShard.whole(each) for name, each in denoiser.trainable().items()}
     check_fit(trained.tensors.shapes, shards, trained.folder, "Run `dvc repro`.")
     trained.tensors.fill(shards)
-    return denoiser
+    return denoiser.eval()

@@ -16,15 +16,17 @@ from pipeline_lib.errors import ReelmillError
 from pipeline_lib.extraction.decode import decode_all
 from pipeline_lib.extraction.jobs import ClipJob, ExtractionWork, divide
 from pipeline_lib.memory.encoding import batch_size
-from pipeline_lib.models.identity import ModelIdentity
+from pipeline_lib.models.identity import ModelIdentity, check_identity
 from pipeline_lib.models.precision import allow_tf32, dtype_name, encoding_dtype
 from pipeline_lib.models.registry import open_family
+from pipeline_lib.models.spec import PROMPT_EMBEDS, ModelSpec
 from pipeline_lib.models.vae import tiled
 from pipeline_lib.parallel.devices import explaining_memory, free_gpu_memory
 from pipeline_lib.parallel.launcher import claim_workers
 from pipeline_lib.parallel.worker import Worker
 from pipeline_lib.project import Project
-from pipeline_lib.store.tensors import to_bytes
+from pipeline_lib.store.tensors import named_to_bytes, to_bytes
+from pipeline_lib.utils.hardware import decoder_processes
 
 _TEXTS_WORTH_A_PROCESS = 256
 
@@ -67,17 +69,21 @@ def _encode_texts(worker: Worker, project: Project, identity: ModelIdentity, tex
         return 0
     dtype = encoding_dtype(project.params.extract.precision, worker.device)
     encoder = open_family(project.model).text_encoder(worker.device, dtype)
-    project.check_identity(identity)  # There may have been a long wait since the items were named.
+    check_identity(
+        project.model, project.store, identity
+    )  # There may have been a long wait since the items were named.
     cut = 0
     with (
         project.store.text.writer({"dtype": dtype_name(dtype)}) as writer,
         progress("texts", len(texts), counted=worker.world_size == 1, shown=worker.rank == 0) as bar,
     ):
         for key, caption in texts.items():
-            embedding = encoder.encode(caption)
-            _check_finite(embedding, f"the embedding of the caption {caption[:80]!r}", dtype)
-            writer.add(key, to_bytes(embedding))
-            cut += encoder.cuts(caption)
+            embeddings = encoder.encode(caption)
+            _check_shapes(embeddings, project.model.spec)
+            for each in embeddings.values():
+                _check_finite(each, f"the embedding of the caption {caption[:80]!r}", dtype)
+            writer.add(key, named_to_bytes(embeddings, PROMPT_EMBEDS))
+            cut += encoder.truncates(caption)
             bar.update()
     return cut
 
@@ -86,12 +92,12 @@ def _encode_clips(worker: Worker, project: Project, identity: ModelIdentity, cli
     runtime, pixels = project.params.runtime, sum(clip.pixels for clip in clips)
     dtype = encoding_dtype(project.params.extract.precision, worker.device)
     family, spec = open_family(project.model), project.model.spec
-    vae, kinds = family.vae(worker.device, dtype), {extra.kind for clip in clips for extra in clip.extras}
+    vae, kinds = family.vae(worker.device, dtype), {condition.kind for clip in clips for condition in clip.conditions}
     image_encoder = family.image_encoder(worker.device, dtype) if ConditionKind.FEATURES in kinds else None
-    project.check_identity(identity)
+    check_identity(project.model, project.store, identity)
     path = vae.optimize(runtime.tuned, pixels * spec.vae_flops)
     batcher = Batcher(tiled(vae.encode, project.params.extract.tile, spec.spatial_compression), worker.device)
-    decoders = project.decoders(worker.local_world_size)
+    decoders = decoder_processes(runtime.workers, worker.local_world_size)
     with (
         project.store.latents.writer({"dtype": dtype_name(dtype), "path": path}) as writer,
         closing(decode_all([(clip.file, clip.window) for clip in clips], decoders)) as decoded,
@@ -109,18 +115,33 @@ def _encode_clips(worker: Worker, project: Project, identity: ModelIdentity, cli
                 frames = torch.from_numpy(decoded_frames)
                 if not clip.has_latent:
                     batcher.add([frames], partial(store, clip.key, clip))
-                for extra in clip.extras:
-                    if image_encoder and extra.kind is ConditionKind.FEATURES:
-                        store(extra.key, clip, image_encoder.encode(frames[0]))
+                for condition in clip.conditions:
+                    if image_encoder and condition.kind is ConditionKind.FEATURES:
+                        store(condition.key, clip, image_encoder.encode(frames[0]))
                     else:
-                        videos = videos_of(extra.kind, frames, spec, extra.degradation)
-                        batcher.add(videos, partial(store, extra.key, clip))
+                        videos = videos_of(condition.kind, frames, spec, condition.degradation)
+                        batcher.add(videos, partial(store, condition.key, clip))
             elif clip.has_latent:
                 raise ReelmillError(f"{clip.file.path} was encoded before, but now cannot be decoded: {decoded_frames}")
             else:
                 writer.add(clip.key, decoded_frames.encode(errors="backslashreplace"), failed=True)
             bar.update(clip.pixels)
         batcher.finish()
+
+
+def _check_shapes(embeddings: dict[str, Tensor], spec: ModelSpec) -> None:
+    """Before they are cached, since a family may come from another package."""
+    expected = spec.text_shapes()
+    found = {name: tuple(each.shape) for name, each in embeddings.items()} if isinstance(embeddings, dict) else {}
+    fits = found.keys() == expected.keys() and all(
+        len(shape) == 2 and shape[0] <= expected[name][0] and shape[1] == expected[name][1]
+        for name, shape in found.items()
+    )
+    if not fits:
+        raise ReelmillError(
+            f"the text encoder of {spec.family} gave {found or type(embeddings).__name__}, and its spec's text_shapes "
+            f"allows {expected}. Make them agree."
+        )
 
 
 def _check_finite(tensor: Tensor, subject: str, dtype: torch.dtype) -> None:
@@ -140,6 +161,8 @@ _Place = tuple[_Item, int]
 
 
 class Batcher:
+    """Keeps the VAE busy: short clips and images go through it together, and the host works while it does."""
+
     def __init__(self, encode: Callable[[Tensor], Tensor], device: torch.device) -> None:
         self._encode, self._device = encode, device
         self._waiting: dict[tuple[torch.Size, torch.dtype], list[tuple[_Place, Tensor]]] = {}

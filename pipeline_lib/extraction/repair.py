@@ -1,14 +1,16 @@
-"""Encode again what turns out to be damaged or gone when a later stage reads it."""
+"""Encode what a later stage finds missing: items that turn out to be damaged or gone, and the prompts of its videos."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TypeVar
 
 import pandas as pd
 
 from pipeline_lib.console import say
 from pipeline_lib.errors import ReelmillError
+from pipeline_lib.extraction.cache_keys import CacheKeys
+from pipeline_lib.extraction.encode import encode_all
 from pipeline_lib.extraction.extract import encode_missing
-from pipeline_lib.extraction.jobs import caption_keys
+from pipeline_lib.extraction.jobs import ExtractionWork, missing_texts
 from pipeline_lib.models.identity import ModelIdentity
 from pipeline_lib.project import Project
 from pipeline_lib.store.pack_store import CacheMiss
@@ -27,12 +29,22 @@ def with_repairs(
             return work()
         except CacheMiss as error:
             say(f"{error.what}; encoding it again.")
-        rows = latents[latents["status"] == "ok"].drop_duplicates("latent_key")
-        texts = caption_keys({"", *latents["captions"].explode()}, project, identity)
-        encode_missing(project, identity, rows, texts)
+        encode_missing(project, identity, latents)
+        rows = latents[latents["status"] == "ok"]
         present, _ = project.store.latents.lookup(rows["latent_key"].tolist())
         if not present.all():
             raise ReelmillError(f"{rows['path'][~present].iloc[0]} can no longer be decoded. Run `dvc repro` again.")
     raise ReelmillError(
         f"items in {project.store.folder} were lost {_MOST_REPAIRS} times in one stage. Check its disk, and run again."
     )
+
+
+def cache_prompts(project: Project, identity: ModelIdentity, prompts: Collection[str]) -> None:
+    """Embed the prompts of validation videos that the store lacks, and keep all of them from being pruned."""
+    store = project.store
+    keys = CacheKeys(project.params, project.model.spec, identity).of_captions(prompts)
+    store.references.add(project.root, keys.values())
+    store.text.refresh()
+    if missing := missing_texts(keys, store):
+        encode_all(project, identity, ExtractionWork(texts=missing))
+        store.text.refresh()

@@ -3,7 +3,6 @@
 import os
 import shutil
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
 
 from pipeline_lib.console import say
@@ -24,7 +23,7 @@ def extract_tables(project: Project, samples: Path, stamp: Path, latents: Path, 
     store.create()
     identity = identify(project.model, store)
     folder = store.folder / "files" / f"extracted-{digest(str(project.root.resolve()))}"
-    inputs = file_sha256(stamp), samples.is_file() and file_sha256(samples), asdict(identity)
+    inputs = file_sha256(stamp), samples.is_file() and file_sha256(samples), identity.as_dict()
 
     with suppress(OSError, ReelmillError, KeyError, TypeError):  # It is only a shortcut.
         last = read_cache(folder / "last.json")

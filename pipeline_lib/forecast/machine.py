@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pipeline_lib.config.plugins import most_processes
 from pipeline_lib.config.schema import Params
 from pipeline_lib.memory.plan import GIB
-from pipeline_lib.utils.hardware import nvidia_cards, ram_bytes
+from pipeline_lib.models.optimizations.policy import encoding_precision, training_precision
+from pipeline_lib.utils.hardware import nvidia_cards, rank_count, usable_ram
 
 _PROCESS_BYTES = {"cpu": 0.9 * GIB, "cuda": 2.5 * GIB}
 _CUDA_BYTES = GIB / 2  # of a card, for its context and kernels
@@ -41,25 +42,19 @@ class Machine:
         return self.measured_process_bytes or _PROCESS_BYTES[self.device_type]
 
     def usable_bytes(self, local_world_size: int) -> float:
-        return self.gpu_bytes if self.gpus else ram_bytes() / 2 / local_world_size
+        return self.gpu_bytes if self.gpus else usable_ram(local_world_size)
 
     def training_itemsize(self, params: Params) -> int:
-        return 4 if params.train.precision == "fp32" or (params.train.precision == "auto" and not self.gpus) else 2
+        return 4 if training_precision(params.train.precision, self.gpus > 0, self.has_bf16) == "fp32" else 2
 
     def encoding_itemsize(self, params: Params) -> int:
-        return (
-            2
-            if params.extract.precision == "bf16"
-            or (params.extract.precision == "auto" and self.gpus and self.has_bf16)
-            else 4
-        )
+        return 4 if encoding_precision(params.extract.precision, self.gpus > 0, self.has_bf16) == "fp32" else 2
 
     def processes(self, params: Params, shares: int, multiple: int = 1) -> tuple[int, int]:
         """In all, and on each node, for this many pieces of work. Other nodes are taken to be like this one."""
         runtime = params.runtime
         nodes = int(os.environ.get("SLURM_JOB_NUM_NODES", 1)) if runtime.nodes == "auto" else len(runtime.nodes)
-        wanted = min(shares, nodes * max(1, self.gpus) if runtime.processes == "auto" else runtime.processes)
-        wanted = max(multiple, wanted - wanted % multiple)
+        wanted = rank_count(runtime.processes, shares, multiple, nodes * self.gpus, nodes)
         return wanted, -(-wanted // nodes)
 
     def training_processes(self, params: Params) -> tuple[int, int]:

@@ -9,9 +9,11 @@ import numpy as np
 
 from pipeline_lib.forecast.machine import Machine
 from pipeline_lib.forecast.workload import Shape, Workload
-from pipeline_lib.memory.encoding import text_encoder_weights, vae_bytes
-from pipeline_lib.memory.estimate import BatchShape
+from pipeline_lib.memory.encoding import vae_bytes
 from pipeline_lib.memory.plan import GIB, TENSORS_SHARE, largest_batches, plan_memory, run_flops
+from pipeline_lib.models.constraints import generates_in_training
+from pipeline_lib.models.cost import BatchShape
+from pipeline_lib.utils.hardware import decoder_processes
 
 _ITEM_BYTES = 140  # of its header, and its entry in the index
 _DECODER_BYTES = 2**27
@@ -30,20 +32,21 @@ class TooLargeToEncode:
 
 
 class Resources:
-    def __init__(self, work: Workload, machine: Machine) -> None:
-        self.work, self.machine = work, machine
-        self._params, self._model = params, model = work.project.params, work.project.model
+    def __init__(self, workload: Workload, machine: Machine) -> None:
+        self.workload, self.machine = workload, machine
+        self._params = params = workload.params
+        self._model = model = workload.model
         self.processes, self.local_world_size = machine.training_processes(params)
         device = machine.training_itemsize(params), machine.device_type, machine.usable_bytes(self.local_world_size)
-        self.plan = plan_memory(params, model.spec, *device, self.processes, run_flops(work.stream, params))
-        self._passes = largest_batches(work.stream, params)
+        self.plan = plan_memory(params, model.spec, *device, self.processes, run_flops(workload.stream, params))
+        self._passes = largest_batches(workload.stream, params)
         self.swapped = self.plan.placement(self._passes).swapped
 
     @cached_property
     def buckets(self) -> list[dict[str, Any]]:
         """Their clips and samples are those of the first epoch."""
-        epochs, rows = self.work.stream.epochs, self.work.stream.epochs.batches(0).rows
-        landed, clips = epochs.buckets[rows], self.work.rows["clip_id"].to_numpy()[rows]
+        epochs, rows = self.workload.stream.epochs, self.workload.stream.epochs.batches(0).rows
+        landed, clips = epochs.buckets[rows], self.workload.rows["clip_id"].to_numpy()[rows]
         return [
             {"clips": len(np.unique(clips[landed == number])), "samples": int((landed == number).sum())}
             | self._of(shape)
@@ -52,23 +55,24 @@ class Resources:
 
     @cached_property
     def store(self) -> dict[str, float]:
-        spec, work, params = self._model.spec, self.work, self._params
+        spec, workload, params = self._model.spec, self.workload, self._params
         latent_size, text_size = (self._itemsize(role) for role in ("vae", "text_encoder"))
         latents = 0.0
-        for (frames, height, width), number in work.videos.items():
+        for (frames, height, width), number in workload.videos.items():
             channels, _, *size = spec.latent_shape(frames, height, width)
             latents += number * (
                 2 * channels * spec.latent_frames(frames) * math.prod(size) * latent_size + _ITEM_BYTES
             )
         if spec.image and spec.image.features:
-            latents += work.windows.total() * math.prod(spec.image.features) * latent_size
-        tokens = spec.text_length if spec.text_is_padded else work.captions.tokens.clip(max=spec.text_length).mean()
+            latents += workload.windows.total() * math.prod(spec.image.features) * latent_size
+        tokens = spec.text_length if spec.text_is_padded else workload.captions.tokens.clip(max=spec.text_length).mean()
+        text_values = sum(min(tokens, length) * width for length, width in spec.text_shapes().values())
         runtime, steps = params.runtime, params.train.steps
         saves = math.ceil(steps / min(runtime.checkpoint_every, runtime.evaluate_every or steps))
         ready = 2 * 4 * self.plan.footprint.trainable * (steps // runtime.export_every if runtime.export_every else 0)
         return {
             "latents": latents,
-            "text": (work.captions.distinct + spec.text_is_padded) * (tokens * spec.text_dim * text_size + _ITEM_BYTES),
+            "text": (workload.captions.distinct + spec.text_is_padded) * (text_values * text_size + _ITEM_BYTES),
             # One more than are kept: the best, or the one that is being written.
             "checkpoints": min(saves, runtime.keep_checkpoints + 1) * self._checkpoint_bytes + ready,
         }
@@ -77,7 +81,9 @@ class Resources:
     def extraction_bytes(self) -> float:
         """On a device."""
         how = self._itemsize("vae"), self.machine.device_type, self._params.extract.tile
-        return max(self._text_encoder_bytes, *(vae_bytes(self._model.spec, each, *how) for each in self.work.videos))
+        return max(
+            self._text_encoder_bytes, *(vae_bytes(self._model.spec, each, *how) for each in self.workload.videos)
+        )
 
     @cached_property
     def too_large_to_encode(self) -> TooLargeToEncode | None:
@@ -86,7 +92,9 @@ class Resources:
         room, itemsize = TENSORS_SHARE * card.gpu_bytes, card.encoding_itemsize(self._params)
 
         def most(tile: int | None) -> tuple[float, Shape]:
-            return max((vae_bytes(self._model.spec, each, itemsize, "cuda", tile), each) for each in self.work.videos)
+            return max(
+                (vae_bytes(self._model.spec, each, itemsize, "cuda", tile), each) for each in self.workload.videos
+            )
 
         needed_bytes, shape = most(self._params.extract.tile)
         if needed_bytes <= room:
@@ -99,9 +107,12 @@ class Resources:
     def ram(self) -> dict[str, float]:
         """Each stage's peak on one node, of all its processes."""
         machine, footprint, spec = self.machine, self.plan.footprint, self._model.spec
-        process = machine.process_bytes + _ROW_BYTES * len(self.work.samples)
-        encoders = machine.processes(self._params, self.work.windows.total())[1]
-        decoders, clip = self.work.project.decoders(encoders), 3 * max(map(math.prod, self.work.windows))
+        process = machine.process_bytes + _ROW_BYTES * len(self.workload.samples)
+        encoders = machine.processes(self._params, self.workload.windows.total())[1]
+        decoders, clip = (
+            decoder_processes(self._params.runtime.workers, encoders),
+            3 * max(map(math.prod, self.workload.windows)),
+        )
         decoding = decoders * (_DECODER_BYTES + clip) + 4 * clip
         extract = max(self._text_encoder_bytes, decoding) if machine.gpus else self.extraction_bytes + decoding
 
@@ -111,12 +122,14 @@ class Resources:
             peak = max(each["peak_bytes"] for each in self.buckets)
             train += peak + _HEAP_GAPS * (peak - footprint.weights(self.swapped))
         train = self.local_world_size * (train + self._checkpoint_bytes / self.processes)
-        if footprint.plugin == "fsdp2":  # The first rank reads the whole model.
+        if footprint.plugin.shards_weights:  # The first rank reads the whole model.
             train = max(train, spec.layers * footprint.block_bytes)
-        elif footprint.plugin.startswith("zero") and not footprint.frozen:  # Each does.
+        elif footprint.plugin.is_zero and not footprint.frozen:  # Each does.
             train = max(train, self.local_world_size * whole)
-        if self.work.project.draws_samples:  # Another process decodes them, in tiles.
-            train += machine.process_bytes + max(vae_bytes(spec, each, 4, "cpu", _TILE) for each in self.work.windows)
+        if generates_in_training(self._params, spec):  # Another process decodes them, in tiles.
+            train += machine.process_bytes + max(
+                vae_bytes(spec, each, 4, "cpu", _TILE) for each in self.workload.windows
+            )
         export = whole if self._params.export.merged or not footprint.frozen else 4 * spec.other_weights
         return {
             "extract": encoders * (process + extract),
@@ -144,8 +157,7 @@ class Resources:
 
     @property
     def _text_encoder_bytes(self) -> float:
-        part = self._model.components.get("text_encoder")
-        return text_encoder_weights(part.config) * self._itemsize("text_encoder") if part else 0
+        return self._model.spec.text_encoder_weights(self._model.components) * self._itemsize("text_encoder")
 
     def _itemsize(self, role: str) -> int:
         return self.machine.encoding_itemsize(self._params) if role in self._model.components else 4

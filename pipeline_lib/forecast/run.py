@@ -1,6 +1,7 @@
 """`reelmill forecast`."""
 
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import pandas as pd
@@ -32,8 +33,12 @@ def forecast(root: Path, gpu_gib: float | None, gpus: int, json_file: Path | Non
     project.check_sources(root / "params.yaml")
     for warning in project.warnings():
         warn(warning)
-    work = Workload(project, _planned(project))
-    found = figures(Resources(work, Machine.of_cards(gpus, gpu_gib * GIB))) if gpu_gib else _on_this_machine(work)
+    workload = Workload(project.params, project.model, _planned(project))
+    found = (
+        figures(Resources(workload, Machine.of_cards(gpus, gpu_gib * GIB)))
+        if gpu_gib
+        else _on_this_machine(workload, project.source_folder)
+    )
     say(f"\n{details(found)}\n\nForecast: {summary(found)}")
     if json_file:
         write_json(json_file, found)
@@ -49,26 +54,24 @@ def _planned(project: Project) -> pd.DataFrame:
     return plan.samples
 
 
-def _on_this_machine(work: Workload) -> dict[str, object]:
+def _on_this_machine(workload: Workload, source_folder: Callable[[str], Path]) -> dict[str, object]:
     started = time.perf_counter()
-    import torch
-
     from pipeline_lib.forecast.timing import TimingRun
-    from pipeline_lib.models.registry import families
+    from pipeline_lib.models.precision import has_bf16
+    from pipeline_lib.models.registry import import_families
     from pipeline_lib.parallel.devices import claim_devices, count_gpus, explaining_memory, usable_bytes
 
-    families()
+    import_families()
     start_s = time.perf_counter() - started
     with claim_devices(1, most=1) as [device]:
-        has_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
         # A GPU's libraries load as they are used, so what a process takes is not yet known.
         process_bytes = None if device.type == "cuda" else psutil.Process().memory_info().rss
-        needs = Resources(work, Machine(count_gpus(), usable_bytes(device), has_bf16, process_bytes))
-        found, trial = figures(needs), TimingRun(needs, device, start_s)
+        resources = Resources(workload, Machine(count_gpus(), usable_bytes(device), has_bf16(device), process_bytes))
+        found, timing = figures(resources), TimingRun(resources, device, start_s, source_folder)
         say("Timing this machine, with random weights")
         try:
-            with explaining_memory(lambda: "in the trial, so there are no hours."):
-                found["hours"] = {"extract": trial.extraction_s() / 3600, "train": trial.training_s() / 3600}
+            with explaining_memory(lambda: "while it was timed, so there are no hours."):
+                found["hours"] = {"extract": timing.extraction_s() / 3600, "train": timing.training_s() / 3600}
         except ReelmillError as error:
             warn(str(error))
     return found

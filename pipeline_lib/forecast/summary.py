@@ -21,37 +21,39 @@ _ROUGH_FLOPS = {"cuda": 1e14, "cpu": 1e11}  # a second, of each device
 def announce_forecast(project: Project, samples: pd.DataFrame) -> None:
     """In a moment and without torch, so its hours are rough."""
     try:
-        needs = Resources(Workload(project, samples, _CAPTIONS_DRAWN), Machine.without_torch())
-        found = figures(needs)
+        resources = Resources(
+            Workload(project.params, project.model, samples, _CAPTIONS_DRAWN), Machine.without_torch()
+        )
+        found = figures(resources)
     except ReelmillError as error:  # The stage that needs the tokenizer will stop for it.
         return say(f"No forecast: {error}")
-    rate, work = _ROUGH_FLOPS[needs.machine.device_type], needs.work
-    pixels = sum(number * frames * height * width for (frames, height, width), number in work.videos.items())
-    encoders = needs.machine.processes(project.params, work.windows.total())[0]
+    rate, workload = _ROUGH_FLOPS[resources.machine.device_type], resources.workload
+    pixels = sum(number * frames * height * width for (frames, height, width), number in workload.videos.items())
+    encoders = resources.machine.processes(project.params, workload.windows.total())[0]
     found["hours"] = {
         "extract": pixels * project.model.spec.vae_flops / encoders / rate / 3600,
-        "train": run_flops(work.stream, project.params) / needs.processes / rate / 3600,
+        "train": run_flops(workload.stream, project.params) / resources.processes / rate / 3600,
     }
     say(f"Forecast: {summary(found)}, at {rate / 1e12:g} TFLOP/s. `reelmill forecast` times this machine.")
 
 
-def figures(needs: Resources) -> dict[str, Any]:
-    captions, limit = needs.work.captions, needs.work.project.model.spec.text_length
+def figures(resources: Resources) -> dict[str, Any]:
+    captions, limit = resources.workload.captions, resources.workload.model.spec.text_length
     cut = sorted(
         ((int(n), text) for n, text in zip(captions.tokens, captions.read, strict=True) if n > limit), reverse=True
     )
-    too_large = needs.too_large_to_encode
-    fits = not needs.machine.gpus or (not too_large and needs.extraction_bytes <= needs.machine.gpu_bytes)
+    too_large = resources.too_large_to_encode
+    fits = not resources.machine.gpus or (not too_large and resources.extraction_bytes <= resources.machine.gpu_bytes)
     return {
-        "device": "GPU" if needs.machine.gpus else "CPU",
-        "processes": needs.processes,
-        "buckets": needs.buckets,
-        "swapped_blocks": needs.swapped,
-        "store_bytes": {name: round(each) for name, each in needs.store.items()},
-        "extract_peak_bytes": round(needs.extraction_bytes),
+        "device": "GPU" if resources.machine.gpus else "CPU",
+        "processes": resources.processes,
+        "buckets": resources.buckets,
+        "swapped_blocks": resources.swapped,
+        "store_bytes": {name: round(each) for name, each in resources.store.items()},
+        "extract_peak_bytes": round(resources.extraction_bytes),
         "extract_fits": fits,
         "too_large_to_encode": asdict(too_large) if too_large else None,
-        "ram_bytes": {name: round(each) for name, each in needs.ram.items()},
+        "ram_bytes": {name: round(each) for name, each in resources.ram.items()},
         "machine_ram_bytes": ram_bytes(),
         "captions": {
             "distinct": captions.distinct,
@@ -76,7 +78,9 @@ def summary(found: dict[str, Any]) -> str:
         f"{captions['cut']:,} of {captions['distinct']:,}",
     ]
     if found["swapped_blocks"]:
-        lines.append(f"{pluralize(found['swapped_blocks'], 'block')} will wait on the host (runtime.swap_blocks)")
+        lines.append(
+            f"{pluralize(found['swapped_blocks'], 'block')} will be offloaded to the CPU (runtime.swap_blocks)"
+        )
     for each in found["buckets"]:
         if not each["fits"]:
             remedies = ", ".join([*each["remedies"], "a smaller row in buckets.table"])

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import TypeVar
 
 import torch
@@ -16,18 +17,18 @@ from pipeline_lib.forecast.workload import Shape
 from pipeline_lib.media import MediaError
 from pipeline_lib.media.read import read_window
 from pipeline_lib.memory.encoding import batch_size
-from pipeline_lib.memory.estimate import BatchShape
+from pipeline_lib.models.cost import BatchShape
 from pipeline_lib.models.optimizations.policy import CheckpointPolicy, WeightPlacement
 from pipeline_lib.models.precision import allow_tf32, encoding_dtype, training_dtype
 from pipeline_lib.models.registry import open_family
 from pipeline_lib.models.vae import tiled
 from pipeline_lib.parallel.device_stats import flop_limit
 from pipeline_lib.parallel.devices import free_gpu_memory
-from pipeline_lib.parallel.plugins.base import Single
 from pipeline_lib.training.data import Batch, dummy_batch
-from pipeline_lib.training.optimizer import Optimizer
-from pipeline_lib.training.validation_videos import wanted
-from pipeline_lib.utils.hardware import usable_cores
+from pipeline_lib.training.loss import add_noise, mse_loss
+from pipeline_lib.training.model_setup import parallelize_for_training
+from pipeline_lib.training.validation_videos import videos_during_training
+from pipeline_lib.utils.hardware import decoder_processes, usable_cores
 from pipeline_lib.window import Window
 
 Item = TypeVar("Item")
@@ -43,18 +44,27 @@ _COMPILING_AGAIN_S = 8  # what the trial has put in the cache
 
 
 class TimingRun:
-    def __init__(self, needs: Resources, device: torch.device, start_s: float) -> None:
+    def __init__(
+        self, resources: Resources, device: torch.device, start_s: float, source_folder: Callable[[str], Path]
+    ) -> None:
         """`start_s` is what a stage takes to import the model libraries."""
-        self._needs, self._work, self._device, self._start_s = needs, needs.work, device, start_s
-        self._project, self._family = needs.work.project, open_family(needs.work.project.model)
-        self._params, self._spec = self._project.params, self._project.model.spec
-        self._threads, self._limit, self._warming_s = torch.get_num_threads(), 0.0, 0.0
+        self._resources = resources
+        self._workload = resources.workload
+        self._params = resources.workload.params
+        self._spec = resources.workload.model.spec
+        self._family = open_family(resources.workload.model)
+        self._device = device
+        self._start_s = start_s
+        self._source_folder = source_folder
+        self._threads = torch.get_num_threads()
+        self._limit = 0.0  # FLOPs a second
+        self._warming_s = 0.0
 
     def extraction_s(self) -> float:
-        params, videos, on_gpu = self._params, self._work.videos, self._device.type == "cuda"
-        processes, local_world_size = self._needs.machine.processes(params, self._work.windows.total())
+        params, videos, on_gpu = self._params, self._workload.videos, self._device.type == "cuda"
+        processes, local_world_size = self._resources.machine.processes(params, self._workload.windows.total())
         dtype = self._prepare(local_world_size, encoding_dtype(params.extract.precision, self._device), tf32=False)
-        texts = self._text_s(dtype) * self._work.captions.distinct
+        texts = self._text_s(dtype) * self._workload.captions.distinct
         free_gpu_memory()
         vae, pixels = (
             self._family.with_random_weights(_LAYERS).vae(self._device, dtype),
@@ -74,25 +84,25 @@ class TimingRun:
 
         each_s = _for_all(videos, pixels, timed)
         encoding, decoding = sum(each_s[shape] * number for shape, number in videos.items()), self._decoding_s()
-        decoders = self._project.decoders(local_world_size)
+        decoders = decoder_processes(params.runtime.workers, local_world_size)
         both = max(encoding, decoding / decoders) if on_gpu else encoding + decoding * local_world_size / usable_cores()
-        loading = self._needs.extraction_bytes / _READ_BYTES_PER_S + _DECODER_START_S
+        loading = self._resources.extraction_bytes / _READ_BYTES_PER_S + _DECODER_START_S
         return self._start_s + self._warming_s + loading + (texts + both) / processes
 
     def training_s(self) -> float:
-        params, needs, spec = self._params, self._needs, self._spec
+        params, resources, spec = self._params, self._resources, self._spec
         dtype = self._prepare(
-            needs.local_world_size, training_dtype(params.train.precision, self._device), params.train.tf32
+            resources.local_world_size, training_dtype(params.train.precision, self._device), params.train.tf32
         )
-        steps = self._work.steps(needs.processes // params.runtime.sp_size)
+        steps = self._workload.steps(resources.processes // params.runtime.sp_size)
         passes = Counter(each for step in steps for share in step for each in share)
         flops = {each: each.samples * spec.flops(*each[1:]) for each in passes}
         pass_s, update_s = dict.fromkeys(passes, 0.0), 0.0
-        is_affordable = max(flops.values()) <= _LONGEST_CALL_S * self._limit and not needs.swapped
+        is_affordable = max(flops.values()) <= _LONGEST_CALL_S * self._limit and not resources.swapped
         is_whole = (
             is_affordable
-            and needs.plan.footprint.plugin in ("single", "ddp")
-            and all(each["fits"] for each in needs.buckets)
+            and not resources.plan.footprint.plugin.shards_optimizer
+            and all(each["fits"] for each in resources.buckets)
         )
         for layers, weight in ({spec.layers: 1.0} if is_whole else _depths(spec.layers)).items():
             each_s, updating = self._train(layers, dtype, passes, flops)
@@ -102,34 +112,37 @@ class TimingRun:
             )
             free_gpu_memory()
         step_s = statistics.fmean(max(sum(map(pass_s.__getitem__, share)) for share in step) for step in steps)
-        update_s /= 1 if needs.plan.footprint.plugin in ("single", "ddp") else needs.processes
+        update_s /= resources.processes if resources.plan.footprint.plugin.shards_optimizer else 1
         per_flop = sum(pass_s[each] * passes[each] for each in passes) / sum(
             flops[each] * passes[each] for each in passes
         )
         training = params.train.steps * (step_s / params.runtime.sp_size + update_s)
-        loading = needs.plan.footprint.weights() / _READ_BYTES_PER_S
+        loading = resources.plan.footprint.weights() / _READ_BYTES_PER_S
         return (
-            self._start_s + self._warming_s + loading + training + per_flop * self._held_out_flops() / needs.processes
+            self._start_s
+            + self._warming_s
+            + loading
+            + training
+            + per_flop * self._validation_flops() / resources.processes
         )
 
     def _train(
         self, layers: int, dtype: torch.dtype, passes: Mapping[BatchShape, int], flops: Mapping[BatchShape, float]
     ) -> tuple[dict[BatchShape, float], float]:
         """The seconds of each pass and of an update, with this many blocks."""
-        train, plan, spec, share = self._params.train, self._needs.plan, self._spec, layers / self._spec.layers
+        train, plan, spec, share = self._params.train, self._resources.plan, self._spec, layers / self._spec.layers
         denoiser = self._family.with_random_weights(layers).denoiser(
             self._device, dtype, train.adapter, 0, WeightPlacement(train.fp8)
         )
         denoiser.optimize(compiled=plan.footprint.compiled, checkpointed=True)
-        optimizer = Optimizer(plugin := Single(denoiser), train, 1, dtype)
+        parallel = parallelize_for_training(denoiser, self._params, "single", self._device)
 
         def run(shape: BatchShape, ready: Batch | None) -> None:
-            (ready or dummy_batch(spec, shape)).losses(
-                plugin.predict, self._family.noise_schedule, self._device
-            ).sum().backward()
+            batch = add_noise(ready or dummy_batch(spec, shape), self._family.noise_schedule, self._device)
+            parallel.backward(mse_loss(denoiser, batch).sum())
 
         def timed(shape: BatchShape) -> float:
-            checkpointing = plan.checkpointing(shape, self._needs.swapped)
+            checkpointing = plan.checkpointing(shape, self._resources.swapped)
             keep_all, both = (
                 round(checkpointing.keep_all * share),
                 round((checkpointing.keep_all + checkpointing.keep_attention) * share),
@@ -144,27 +157,31 @@ class TimingRun:
             return self._seconds(partial(run, shorter, ready)) * spec.flops(*shape[1:]) / spec.flops(*shorter[1:])
 
         def update() -> None:
-            grad_norm = optimizer.squared_norm().sqrt()
-            optimizer.update(1, torch.ones_like(grad_norm), grad_norm)
-            optimizer.finish_step(1.0, 1.0)
+            # The least of backward passes, since a step must follow one. The other weights get gradients of zero.
+            parallel.backward(next(iter(denoiser.trainable().values())).sum())
+            parallel.step()
 
         return _for_all(passes, flops, timed), self._seconds(update)
 
-    def _held_out_flops(self) -> float:
-        """Of the losses and samples on the way, as a third of as many training passes."""
-        params, samples, every = self._params, self._work.samples, self._params.runtime.evaluate_every
+    def _validation_flops(self) -> float:
+        """Of the validation losses and videos, as a third of as many training passes."""
+        params, samples, every = self._params, self._workload.samples, self._params.runtime.evaluate_every
         rows = samples[["frames", "height", "width"]][(samples["split"] == "holdout") & (samples["choice"] == 0)]
         times = math.ceil(params.train.steps / every) if every and every < params.train.steps else 0
         once = sum(self._spec.flops(*row) for row in rows[: params.evaluate.loss_samples].to_numpy().tolist())
-        drawn = wanted(self._project, samples.assign(status="ok", latent_key=""))
+        videos = videos_during_training(params, self._spec, samples.assign(status="ok", latent_key=""))
         passes = params.train.steps // (params.runtime.sample_every or 1) * params.evaluate.steps
-        sampling = passes * (1 + (self._project.guidance > 1)) * sum(self._spec.flops(*each.shape) for each in drawn)
+        sampling = (
+            passes
+            * (1 + (self._spec.cfg_scale(params.evaluate.guidance) > 1))
+            * sum(self._spec.flops(*each.shape) for each in videos)
+        )
         return (times * params.evaluate.loss_timesteps * once + sampling) / 3
 
     def _text_s(self, dtype: torch.dtype) -> float:
-        captions, part = self._work.captions, self._project.model.components.get("text_encoder")
+        captions, component = self._workload.captions, self._workload.model.components.get("text_encoder")
         usual = captions.read[int(abs(captions.tokens - captions.tokens.mean()).argmin())]
-        config = (part.config.get("text_config") or part.config) if part else {"num_layers": 1}
+        config = (component.config.get("text_config") or component.config) if component else {"num_layers": 1}
         depths = _depths(config.get("num_layers") or config.get("num_hidden_layers", 12))
         encoders = (
             (self._family.with_random_weights(each).text_encoder(self._device, dtype), weight)
@@ -174,13 +191,13 @@ class TimingRun:
 
     def _decoding_s(self) -> float:
         """Of all windows, on one core."""
-        samples, seconds = self._work.samples, []
+        samples, seconds = self._workload.samples, []
         for row in samples.sample(min(len(samples), _WINDOWS_DECODED), random_state=0).itertuples():
             with suppress(MediaError):
                 started = time.perf_counter()
-                read_window(self._project.source_folder(row.source) / row.path, Window.of(row))
+                read_window(self._source_folder(row.source) / row.path, Window.of(row))
                 seconds.append(time.perf_counter() - started)
-        return statistics.fmean(seconds[1:] or seconds or [0]) * self._work.windows.total()
+        return statistics.fmean(seconds[1:] or seconds or [0]) * self._workload.windows.total()
 
     def _prepare(self, local_world_size: int, dtype: torch.dtype, tf32: bool) -> torch.dtype:
         """As a worker of that stage would be."""

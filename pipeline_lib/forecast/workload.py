@@ -1,6 +1,5 @@
 """What a plan's samples come to: the videos that are encoded, the captions, and the passes of training."""
 
-import html
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,13 +11,13 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from pipeline_lib.conditioning.cached import CachedConditions, ConditionKind
+from pipeline_lib.conditioning.cached import CachedConditions
 from pipeline_lib.conditioning.captions import training_captions
+from pipeline_lib.config.schema import Params
 from pipeline_lib.errors import ReelmillError, first_line
-from pipeline_lib.memory.estimate import BatchShape
+from pipeline_lib.models.cost import BatchShape
 from pipeline_lib.models.locate import LocatedModel
 from pipeline_lib.models.scratch.spec import words_of
-from pipeline_lib.project import Project
 from pipeline_lib.sampling.steps import BUCKET_COLUMNS, Position, StepStream
 from pipeline_lib.utils.hashing import digest
 
@@ -42,10 +41,15 @@ class Captions:
 
 
 class Workload:
-    def __init__(self, project: Project, samples: pd.DataFrame, most_captions: int | None = None) -> None:
-        self.project, self.samples, self._most_captions = project, samples, most_captions
+    def __init__(
+        self, params: Params, model: LocatedModel, samples: pd.DataFrame, most_captions: int | None = None
+    ) -> None:
+        self.params = params
+        self.model = model
+        self.samples = samples
+        self._most_captions = most_captions
         self.rows = samples[[*BUCKET_COLUMNS, "sample_id", "clip_id"]][samples["split"] == "train"]
-        self.stream = StepStream(self.rows, project.model.spec.flops, project.params.seed)
+        self.stream = StepStream(self.rows, model.spec.flops, params.seed)
 
     @cached_property
     def windows(self) -> Counter[Shape]:
@@ -55,19 +59,13 @@ class Workload:
     @cached_property
     def videos(self) -> dict[Shape, float]:
         """How many of each go through the VAE: the windows, and what masks and image conditions add."""
-        spec, videos = self.project.model.spec, dict[Shape, float](self.windows)
-        extras = CachedConditions(self.project.params, spec, "")
-        for (frames, *size), number in self.windows.items():
-            for extra in (each for draw in range(_WINDOWS_DRAWN) for each in extras.of(digest(draw), frames)):
-                whole = extra.kind in (ConditionKind.PADDED, ConditionKind.DEGRADED)
-                stills = {
-                    ConditionKind.FIRST: 1,
-                    ConditionKind.LAST: 1,
-                    ConditionKind.EACH: spec.latent_frames(frames),
-                    ConditionKind.DEGRADED: not spec.causal,
-                }
-                for length, times in ((frames, whole), (1, stills.get(extra.kind, 0))):
-                    shape = length, size[0], size[1]
+        spec = self.model.spec
+        videos = dict[Shape, float](self.windows)
+        conditions = CachedConditions(self.params, spec, "")
+        for (frames, height, width), number in self.windows.items():
+            for condition in (each for draw in range(_WINDOWS_DRAWN) for each in conditions.of(digest(draw), frames)):
+                for length, times in ((frames, condition.kind.is_video), (1, condition.kind.images(spec, frames))):
+                    shape = length, height, width
                     videos[shape] = videos.get(shape, 0) + times * number / _WINDOWS_DRAWN
         return {shape: number for shape, number in videos.items() if number}
 
@@ -77,21 +75,19 @@ class Workload:
         drawn = min(len(lists), self._most_captions or len(lists))
         rows = lists.take(np.sort(np.random.default_rng(0).choice(len(lists), drawn, replace=False)))
         written = [each for row in rows.to_pylist() for each in row]
-        read = list(dict.fromkeys(training_captions(list(dict.fromkeys(written)), self.project.params.data)))
+        read = list(dict.fromkeys(training_captions(list(dict.fromkeys(written)), self.params.data)))
         # A caption that was seen more than once is likely to be one of a few.
         once = sum(number == 1 for number in Counter(written).values()) * len(read) / len(set(written))
         distinct = len(read) + round(once * (len(lists) - drawn) / drawn)
-        return Captions(distinct, read, token_counts(self.project.model, read))
+        return Captions(distinct, read, token_counts(self.model, read))
 
     def steps(self, groups: int) -> list[list[list[BatchShape]]]:
         """Of the first steps: each group's passes."""
-        params, shapes = self.project.params, self.rows[_SHAPE].to_numpy()
+        params, shapes = self.params, self.rows[_SHAPE].to_numpy()
 
         def passes(rows: np.ndarray) -> list[BatchShape]:
-            size = params.runtime.per_pass(len(rows))
-            return [
-                BatchShape(len(rows[at : at + size]), *shapes[rows[0]].tolist()) for at in range(0, len(rows), size)
-            ]
+            size = shapes[rows[0]].tolist()
+            return [BatchShape(len(each), *size) for each in params.runtime.split_into_passes(rows, len(rows))]
 
         steps = islice(
             self.stream.steps(params.train.batches_per_step, Position()), min(_STEPS_DRAWN, params.train.steps)
@@ -120,7 +116,7 @@ def token_counts(model: LocatedModel, captions: Sequence[str]) -> np.ndarray:
         raise ReelmillError(f"the tokenizer in {folder} cannot be loaded: {first_line(error)} {fix}") from error
     for first in range(0, len(captions), _AT_ONCE):
         some = captions[first : first + _AT_ONCE]
-        counts += map(len, tokenize([each if model.spec.text_is_padded else _cleaned(each) for each in some]))
+        counts += map(len, tokenize([model.spec.clean_prompt(each) for each in some]))
     return np.array(counts, np.int64)
 
 
@@ -141,12 +137,3 @@ def _open(folder: Path) -> Tokenize:
 
     older = AutoTokenizer.from_pretrained(folder, local_files_only=True)
     return lambda texts: older(texts).input_ids
-
-
-def _cleaned(caption: str) -> str:
-    """As Wan's pipeline does."""
-    if not caption.isascii() or "&" in caption:
-        import ftfy
-
-        caption = html.unescape(html.unescape(ftfy.fix_text(caption)))
-    return " ".join(caption.split())

@@ -1,28 +1,33 @@
-"""Denoise with classifier-free guidance, step for step as the stock pipelines do, and decode the result."""
+"""Denoise with classifier-free guidance (CFG), step for step as the stock pipelines do, and decode the result."""
 
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from pipeline_lib.conditioning.visual import VisualConditioning
+from pipeline_lib.models.family import Family
+from pipeline_lib.models.inputs import Predict, Text
 from pipeline_lib.models.latents import denormalise
-from pipeline_lib.models.protocols import VAE, Predict
 from pipeline_lib.models.spec import ModelSpec
+from pipeline_lib.models.vae import VAE
+from pipeline_lib.parallel.devices import free_gpu_memory
 from pipeline_lib.randomness import Draws, Purpose, ids_of
 from pipeline_lib.utils.hashing import digest
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
 class Conditions:
-    text: Tensor
-    negative_text: Tensor
-    given: VisualConditioning
-    guidance: float
+    text: Text
+    negative_text: Text
+    visual: VisualConditioning
+    guidance: float  # the CFG scale
 
 
 def draws_for(prompt: str, take: int) -> Draws:
@@ -33,24 +38,28 @@ def draws_for(prompt: str, take: int) -> Draws:
 class Denoising:
     """A batch on its way from noise. It can pause, so that two experts need not share the device."""
 
-    def __init__(self, scheduler: Any, noise: Tensor, steps: int, generators: list[torch.Generator]) -> None:
+    def __init__(self, scheduler: Any, noise: Tensor, generators: list[torch.Generator]) -> None:
         """`generators`, one per sample and on the CPU, are for a scheduler that adds noise."""
-        scheduler.set_timesteps(steps, device=noise.device)
-        scheduler.set_begin_index(0)
-        self.latents, self._scheduler, self._left = noise, scheduler, list(scheduler.timesteps)
-        self._options = {"generator": generators} if "generator" in inspect.signature(scheduler.step).parameters else {}
+        self.latents = noise
+        self._scheduler = scheduler
+        self._timesteps = list(scheduler.timesteps)  # that are left
+        takes_generator = "generator" in inspect.signature(scheduler.step).parameters
+        self._options = {"generator": generators} if takes_generator else {}
 
     @classmethod
     def start(
-        cls, scheduler: Any, shape: tuple[int, ...], steps: int, draws: Sequence[Draws], device: torch.device
-    ) -> "Denoising":
+        cls, family: Family, size: tuple[int, int, int], steps: int, draws: Sequence[Draws], device: torch.device
+    ) -> Self:
+        """For videos of these frames, height and width, one for each of `draws`."""
+        shape = family.spec.latent_shape(*size)
         noise = torch.from_numpy(np.stack([each.normal(Purpose.GENERATION, shape) for each in draws]))
         seeds = [int(each.rng(Purpose.SAMPLING).integers(2**32)) for each in draws]
-        return cls(scheduler, noise.to(device), steps, [torch.Generator().manual_seed(seed) for seed in seeds])
+        generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+        return cls(family.scheduler(steps, shape, device), noise.to(device), generators)
 
     @property
     def steps_left(self) -> int:
-        return len(self._left)
+        return len(self._timesteps)
 
     @torch.no_grad()
     def run(
@@ -58,29 +67,48 @@ class Denoising:
     ) -> None:
         """Take the steps at noise levels of `down_to` and above."""
         device = self.latents.device
-        text, negative_text = conditions.text.to(device), conditions.negative_text.to(device)
-        given = conditions.given.to(device)
-        while self._left and self._left[0] >= down_to * self._scheduler.config.num_train_timesteps:
-            timestep = self._left.pop(0)
+        text = {name: each.to(device) for name, each in conditions.text.items()}
+        negative_text = {name: each.to(device) for name, each in conditions.negative_text.items()}
+        visual = conditions.visual.to(device)
+        while self._timesteps:
+            if down_to and self._timesteps[0] < down_to * self._scheduler.config.num_train_timesteps:
+                return
+            timestep = self._timesteps.pop(0)
             timesteps = timestep.expand(len(self.latents))
-            prediction = predict(*given.inputs(self.latents, timesteps, text))
+            prediction = predict(visual.inputs(self.latents, timesteps, text))["video"]
             if conditions.guidance > 1:
-                unguided = predict(*given.inputs(self.latents, timesteps, negative_text))
+                unguided = predict(visual.inputs(self.latents, timesteps, negative_text))["video"]
                 prediction = unguided + conditions.guidance * (prediction - unguided)
             self.latents = self._scheduler.step(prediction, timestep, self.latents, **self._options)[0]
             after_step()
-        if not self._left:
-            self.latents = given.put_in(self.latents)
+        self.latents = visual.apply(self.latents)
 
 
-def decode_sample(latents: Tensor, frames: int, stills: Sequence[int], vae: VAE, spec: ModelSpec) -> np.ndarray:
-    """uint8 [frames, H, W, 3] of one sample's [1, C, T, H, W]. `stills` are the latent frames given as images."""
-    latents, stride = (
-        denormalise(latents[:, :, spec.padding_frames(spec.latent_frames(frames)) :], spec),
-        spec.temporal_compression,
-    )
+def run_experts(spec: ModelSpec, run_own: Callable[[float], Result], run_other: Callable[[float], None]) -> Result:
+    """Call each with the noise level to denoise down to, the high-noise expert first. Returns what `run_own` does.
+
+    `run_own` is for the transformer that is trained, and `run_other` for the second expert, if there is one.
+    """
+    lowest, highest = spec.sigmas
+    if highest < 1:
+        run_other(highest)
+        free_gpu_memory()
+    result = run_own(lowest)
+    free_gpu_memory()
+    if lowest > 0:
+        run_other(0)
+        free_gpu_memory()
+    return result
+
+
+def decode_video(latents: Tensor, frames: int, image_frames: Sequence[int], vae: VAE, spec: ModelSpec) -> np.ndarray:
+    """uint8 [frames, H, W, 3] of [1, C, T, H, W]. `image_frames` are the latent frames that were given as images."""
+    padding = spec.padding_frames(spec.latent_frames(frames))
+    latents = denormalise(latents[:, :, padding:], spec)
     video = vae.decode(latents)[0]
     # Past a video's start, an image's latent does not decode to that image.
-    for place in (place for place in stills if place and stride > 1):
-        video[(place - 1) * stride + 1 : place * stride + 1] = vae.decode(latents[:, :, place : place + 1])[0]
+    span = spec.temporal_compression
+    for place in image_frames:
+        if place and span > 1:
+            video[(place - 1) * span + 1 : place * span + 1] = vae.decode(latents[:, :, place : place + 1])[0]
     return video.cpu().numpy()

@@ -1,30 +1,29 @@
 """Generate one video. The text encoder, the VAE and each transformer take the device in turn."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from pipeline_lib.conditioning.cached import ConditionKind, start_kind
 from pipeline_lib.conditioning.encode import encode_condition
 from pipeline_lib.conditioning.visual import FirstImage, VisualConditioning, build_conditioning, conditioning_latents
-from pipeline_lib.config.schema import SCRATCH, Files, Params, Train
+from pipeline_lib.config.schema import Files, Params, Train
 from pipeline_lib.console import progress, say, warn
 from pipeline_lib.errors import KeyProblem, ReelmillError
 from pipeline_lib.fileio import user_path
-from pipeline_lib.inference.denoise import Conditions, Denoising, decode_sample, draws_for
+from pipeline_lib.inference.denoise import Conditions, Denoising, decode_video, draws_for, run_experts
 from pipeline_lib.inference.manifest import ExportManifest
 from pipeline_lib.inference.request import Footage, GenerationRequest, advice, read_footage
-from pipeline_lib.memory.estimate import BatchShape, Footprint
+from pipeline_lib.memory.estimate import Footprint
 from pipeline_lib.memory.plan import MemoryPlan
+from pipeline_lib.models.cost import BatchShape
+from pipeline_lib.models.family import Family
 from pipeline_lib.models.identity import component_digest
-from pipeline_lib.models.latents import pad_text
-from pipeline_lib.models.locate import LocatedModel, locate
+from pipeline_lib.models.inputs import Text, pad_text
+from pipeline_lib.models.locate import LocatedModel, is_family_name, locate
 from pipeline_lib.models.optimizations.policy import WeightPlacement
 from pipeline_lib.models.precision import allow_tf32, encoding_dtype, training_dtype
-from pipeline_lib.models.protocols import Family
 from pipeline_lib.models.registry import open_family
 from pipeline_lib.models.spec import ModelSpec
 from pipeline_lib.parallel.devices import claim_devices, free_gpu_memory, usable_bytes
@@ -33,49 +32,47 @@ from pipeline_lib.store import Store
 from pipeline_lib.utils.environment import user_cache
 
 
-def generate(folder: Path, order: GenerationRequest, base: str | None = None) -> tuple[np.ndarray, float]:
+def generate(folder: Path, request: GenerationRequest, base: str | None = None) -> tuple[np.ndarray, float]:
     """uint8 [T, H, W, 3] from the export in `folder`, and its frame rate. `base` stands in for its model.name."""
     manifest = ExportManifest.read(folder.parent if folder.is_file() else folder)
     model = locate_base(folder, manifest, base)
-    spec, footage = model.spec, read_footage(order, manifest, model.spec)
-    for each in advice(order, manifest, spec):
+    spec, footage = model.spec, read_footage(request, manifest, model.spec)
+    for each in advice(request, manifest, spec):
         say(each)
     model.download(leave_out=() if manifest.is_lora else ("transformer",))
     if manifest.is_lora and not is_its_base(folder, manifest, model):
         weights = model.components["transformer"].file or model.settings.name
         warn(f"this LoRA was trained on other weights than {weights}. --base names a model or its file.")
-    family, draws = open_family(model), draws_for(order.prompt, order.seed)
+    family, draws = open_family(model), draws_for(request.prompt, request.seed)
     with claim_devices(1, most=1, advice="Lower --frames, --height or --width.") as [device]:
         allow_tf32(False)
-        texts = _embed(order, family, spec, device)
+        texts = _embed(request, family, spec, device)
         free_gpu_memory()
-        given = condition(footage, family, spec, device, draws)
+        visual = condition(footage, family, spec, device, draws)
         free_gpu_memory()
-        conditions = Conditions(*texts, given, order.guidance or spec.guidance)
+        conditions = Conditions(*texts, visual, request.guidance or spec.guidance)
+        dtype = training_dtype("auto", device)
+        denoising = Denoising.start(family, footage.shape, request.steps, [draws], device)
+        placement = _placement(spec, BatchShape(1, *footage.shape), visual.frame_mask is not None, device, dtype)
+        with progress("generate", request.steps) as bar:
 
-        dtype, (lowest, highest) = training_dtype("auto", device), spec.sigmas
-        denoising = Denoising.start(family.scheduler(), spec.latent_shape(*footage.shape), order.steps, [draws], device)
-        placement = _residence(spec, BatchShape(1, *footage.shape), conditions.given.frames is not None, device, dtype)
-        with progress("generate", order.steps) as bar:
-            if highest < 1:
-                denoising.run(family.other_expert(device, dtype, placement), conditions, highest, bar.update)
-            free_gpu_memory()
-            denoising.run(
-                family.load_export(folder, manifest.is_lora, device, dtype, placement), conditions, lowest, bar.update
-            )
-            free_gpu_memory()
-            if lowest > 0:
-                denoising.run(family.other_expert(device, dtype, placement), conditions, 0, bar.update)
+            def run_own(down_to: float) -> None:
+                trained = family.load_export(folder, manifest.is_lora, device, dtype, placement)
+                denoising.run(trained, conditions, down_to, bar.update)
+
+            def run_other(down_to: float) -> None:
+                denoising.run(family.other_expert(device, dtype, placement), conditions, down_to, bar.update)
+
+            run_experts(spec, run_own, run_other)
         if not denoising.latents.isfinite().all():
             raise ReelmillError("the model's output is not finite. Lower --guidance, or export an earlier checkpoint.")
 
-        free_gpu_memory()
-        stills = [spec.latent_frames(footage.shape[0]) - 1] * len(footage.last)
+        image_frames = [spec.latent_frames(footage.shape[0]) - 1] * len(footage.last)
         vae = family.vae(device, encoding_dtype("auto", device))
-        frames = decode_sample(denoising.latents, footage.shape[0], stills, vae, spec)
+        frames = decode_video(denoising.latents, footage.shape[0], image_frames, vae, spec)
     if len(footage.before):
         frames = np.concatenate([footage.before, frames[len(footage.head) :]])
-    return frames, order.fps or manifest.fps
+    return frames, request.fps or manifest.fps
 
 
 def condition(
@@ -101,20 +98,20 @@ def condition(
     return build_conditioning(spec, given, conditioning_latents(moments, spec), image, draws)
 
 
-def _residence(
-    spec: ModelSpec, shape: BatchShape, gives_frames: bool, device: torch.device, dtype: torch.dtype
+def _placement(
+    spec: ModelSpec, shape: BatchShape, has_frame_masks: bool, device: torch.device, dtype: torch.dtype
 ) -> WeightPlacement:
-    """The base model's blocks wait on the host, if they do not all fit."""
-    footprint = Footprint(Params(train=Train(method="lora")), spec, dtype.itemsize, device.type == "cuda")
-    plan = MemoryPlan(replace(footprint, gives_frames=gives_frames), usable_bytes(device))
-    return plan.placement([shape], training=False)
+    """The base model's blocks are offloaded to the CPU, if they do not all fit."""
+    params = Params(train=Train(method="lora"))
+    footprint = Footprint(params, spec, dtype.itemsize, device.type == "cuda", has_frame_masks=has_frame_masks)
+    return MemoryPlan(footprint, usable_bytes(device)).placement([shape], training=False)
 
 
-def _embed(order: GenerationRequest, family: Family, spec: ModelSpec, device: torch.device) -> tuple[Tensor, Tensor]:
+def _embed(request: GenerationRequest, family: Family, spec: ModelSpec, device: torch.device) -> tuple[Text, Text]:
     encoder = family.text_encoder(device, encoding_dtype("auto", device))
-    if encoder.cuts(order.prompt):
+    if encoder.truncates(request.prompt):
         say(f"The prompt is cut at the model's limit of {spec.text_length} tokens.")
-    return pad_text([encoder.encode(order.prompt)], spec), pad_text([encoder.encode(order.negative_prompt)], spec)
+    return pad_text([encoder.encode(request.prompt)], spec), pad_text([encoder.encode(request.negative_prompt)], spec)
 
 
 _FIX = "Give --base its folder or hub id, or its transformer's .safetensors file"
@@ -123,7 +120,7 @@ _FIX = "Give --base its folder or hub id, or its transformer's .safetensors file
 def locate_base(export: Path, manifest: ExportManifest, base: str | None) -> LocatedModel:
     """`base` stands in for its model.name or, if it is a file, for the transformer that was trained."""
     settings, project = manifest.model, _project_of(export)
-    if settings.name == SCRATCH:
+    if is_family_name(settings.name, export):
         if base:
             raise ReelmillError(f"{export} was trained from scratch, and has no base model. Leave out --base.")
         return locate(settings, export)

@@ -5,11 +5,12 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, ValidationError
 
-from pipeline_lib.config.schema import SCRATCH, Model, Positive, Rate
+from pipeline_lib.conditioning.cached import trained_masks
+from pipeline_lib.config.schema import Model, Params, Positive, Rate
 from pipeline_lib.errors import ReelmillError, first_line
 from pipeline_lib.fileio import check_format, read_json, write_json
 from pipeline_lib.models.identity import ModelIdentity
-from pipeline_lib.project import Project
+from pipeline_lib.models.locate import LocatedModel
 
 FORMAT_VERSION = 1
 _FILE = "reelmill.json"
@@ -27,11 +28,14 @@ class ExportManifest(BaseModel):
     trigger: str
 
     @classmethod
-    def of(cls, project: Project, identity: ModelIdentity, data: dict[str, Any] | None) -> "ExportManifest":
-        params, spec, model = project.params, project.model.spec, project.params.model
-        if model.name == SCRATCH:
+    def of(
+        cls, params: Params, located: LocatedModel, identity: ModelIdentity, data: dict[str, Any] | None
+    ) -> "ExportManifest":
+        spec = located.spec
+        model = params.model
+        if not located.is_pretrained:
             included: dict[str, str] = {
-                role: _INCLUDED for role in ("vae", "text_encoder") if role in project.model.components
+                role: _INCLUDED for role in ("vae", "text_encoder") if role in located.components
             }
             model = model.model_copy(update={"scratch": model.scratch.model_copy(update=included)})
         planned = [
@@ -42,11 +46,11 @@ class ExportManifest(BaseModel):
         shapes = [tuple(shape[:3]) for shape in data["shapes"]] if data else planned
         return cls(
             model=model,
-            base=identity.transformer,
+            base=identity["transformer"],
             is_lora=params.train.adapter is not None,
             shapes=sorted(shapes, key=lambda shape: shape[0] == 1),
             fps=params.buckets.fps,
-            masks=list(project.masks.probabilities),
+            masks=list(trained_masks(params).probabilities),
             trigger=params.data.trigger.strip(),
         )
 

@@ -1,4 +1,4 @@
-"""Which samples an evaluation makes: those of the prompts, and those of each mask that was trained."""
+"""Which validation videos are generated: those of the prompts, and those of each mask that was trained."""
 
 from dataclasses import dataclass
 from itertools import cycle
@@ -6,11 +6,12 @@ from typing import Any
 
 import pandas as pd
 
+from pipeline_lib.conditioning.cached import trained_masks
 from pipeline_lib.conditioning.masks import IDENTITY
-from pipeline_lib.config.schema import DEMO
+from pipeline_lib.config.schema import DEMO, Evaluate, Params
 from pipeline_lib.dataset import demo
 from pipeline_lib.fileio import safe_name
-from pipeline_lib.project import Project
+from pipeline_lib.models.spec import ModelSpec
 from pipeline_lib.tables import largest_buckets
 from pipeline_lib.window import Window
 
@@ -19,7 +20,7 @@ _AUTOMATIC_PROMPTS = 4
 
 @dataclass(frozen=True)
 class ConditioningClip:
-    """What a sample's given frames come from."""
+    """What a video's conditioning frames come from."""
 
     source: str
     path: str
@@ -52,20 +53,20 @@ class VideoRequest:
 
     @property
     def entry(self) -> dict[str, Any]:
-        """For the index of samples."""
+        """For the index of videos."""
         given = {"mask": self.mask, "clip": self.clip.path, "held_out": self.clip.held_out} if self.clip else {}
         return {"prompt": self.prompt, **given, **self.files}
 
 
-def requests_for(project: Project, latents: pd.DataFrame) -> list[VideoRequest]:
-    settings = project.params.evaluate
+def requests_for(params: Params, spec: ModelSpec, latents: pd.DataFrame) -> list[VideoRequest]:
+    settings = params.evaluate
     trained, held_out = (largest_buckets(latents, split) for split in ("train", "holdout"))
     if not settings.samples_per_prompt:
         return []
     # What training never saw shows the most.
     videos = next((rows for each in (held_out, trained) if len(rows := each[each["frames"] > 1])), trained[:0])
     prompts = list(dict.fromkeys(settings.prompts)) if settings.prompts != "auto" else None
-    if project.model.spec.image:
+    if spec.image:
         clips = _clips(videos, len(prompts) if prompts else _AUTOMATIC_PROMPTS)
         starts = zip(prompts if prompts is not None else [clip.caption for clip in clips], cycle(clips))
         requests = [
@@ -75,11 +76,11 @@ def requests_for(project: Project, latents: pd.DataFrame) -> list[VideoRequest]:
         ]
     else:
         prompts = _automatic_prompts(pd.concat([held_out, trained])) if prompts is None else prompts
-        requests = _from_text(project, prompts, trained)
-    shown = (IDENTITY, "image_head") if project.model.spec.image else (IDENTITY,)
+        requests = _from_text(settings, prompts, trained)
+    shown = (IDENTITY, "image_head") if spec.image else (IDENTITY,)
     return requests + [
         VideoRequest.on(clip, clip.caption, 0, f"{mask}-{number:02}-{safe_name(clip.caption)}", mask)
-        for mask in project.masks.probabilities
+        for mask in trained_masks(params).probabilities
         if mask not in shown
         for number, clip in enumerate(_clips(videos, settings.clips_per_mask))
     ]
@@ -91,8 +92,8 @@ def spread(requests: list[VideoRequest], most: int) -> list[VideoRequest]:
     return [request for request in requests if request in chosen]
 
 
-def _from_text(project: Project, prompts: list[str], trained: pd.DataFrame) -> list[VideoRequest]:
-    settings, usual = project.params.evaluate, _fullest_bucket(trained)
+def _from_text(settings: Evaluate, prompts: list[str], trained: pd.DataFrame) -> list[VideoRequest]:
+    usual = _fullest_bucket(trained)
     shape = (settings.frames or usual[0], settings.height or usual[1], settings.width or usual[2])
     return [
         VideoRequest(
@@ -104,7 +105,7 @@ def _from_text(project: Project, prompts: list[str], trained: pd.DataFrame) -> l
 
 
 def _clips(rows: pd.DataFrame, most: int) -> list[ConditioningClip]:
-    """Of different files, those of one shape together. Ids are hashes, so the first few are a fair draw."""
+    """Of different files, those of one shape together. Ids are hashes, so the first few are a fair choice."""
     rows = rows.drop_duplicates("sha256")[:most].sort_values(["frames", "height", "width"], kind="stable")
     return [
         ConditioningClip(

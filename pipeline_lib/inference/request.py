@@ -48,55 +48,61 @@ class Footage:
     last: np.ndarray  # the last image; else empty
 
 
-def read_footage(order: GenerationRequest, manifest: ExportManifest, spec: ModelSpec) -> Footage:
-    if order.first_image and order.extend:
+def read_footage(request: GenerationRequest, manifest: ExportManifest, spec: ModelSpec) -> Footage:
+    if request.first_image and request.extend:
         raise ReelmillError("--first-image and --extend both give the start. Leave out one.")
-    if order.context and not order.extend:
+    if request.context and not request.extend:
         raise ReelmillError("--context counts frames of the video to --extend. Give one, or leave it out.")
-    if spec.image and not (order.first_image or order.extend):
+    if spec.image and not (request.first_image or request.extend):
         raise ReelmillError("this is an image-to-video model. Give it a --first-image, or a video to --extend.")
-    frames, height, width = shape = _shape(order, manifest, spec)
+    frames, height, width = shape = _shape(request, manifest, spec)
     before = head = last = np.empty((0, height, width, 3), np.uint8)
-    if order.first_image:
-        head = read_window(order.first_image, Window("frames", 0, 0, 1, height, width))
-    if order.last_image:
-        last = read_window(order.last_image, Window("frames", probe(order.last_image).frames - 1, 0, 1, height, width))
-    if order.extend:
-        before = _whole_video(order.extend, order.fps or manifest.fps, height, width)
-        context = min(len(before), order.context or _usual_context(spec.latent_frames(frames), manifest, spec))
+    if request.first_image:
+        head = read_window(request.first_image, Window("frames", 0, 0, 1, height, width))
+    if request.last_image:
+        last = read_window(
+            request.last_image, Window("frames", probe(request.last_image).frames - 1, 0, 1, height, width)
+        )
+    if request.extend:
+        before = _whole_video(request.extend, request.fps or manifest.fps, height, width)
+        context = min(len(before), request.context or _usual_context(spec.latent_frames(frames), manifest, spec))
         head = before[len(before) - spec.grid.frames_within(context) :]
     if (given := (spec.latent_frames(len(head)) if len(head) else 0) + len(last)) >= spec.latent_frames(frames):
         least = math.ceil(given * spec.temporal_compression / spec.frame_multiple) * spec.frame_multiple + 1
-        lower = ", or lower --context" * bool(order.context)
+        lower = ", or lower --context" * bool(request.context)
         raise ReelmillError(
             f"what is given leaves nothing to generate. Raise --frames from {frames} to {least}{lower}."
         )
     return Footage(shape, before, head, last)
 
 
-def advice(order: GenerationRequest, manifest: ExportManifest, spec: ModelSpec) -> Iterator[str]:
-    if not has_trigger(order.prompt, manifest.trigger):
+def advice(request: GenerationRequest, manifest: ExportManifest, spec: ModelSpec) -> Iterator[str]:
+    if not has_trigger(request.prompt, manifest.trigger):
         yield f"The prompt lacks this model's trigger, {manifest.trigger}."
-    if not (spec.image or order.first_image or order.last_image or order.extend or "identity" in manifest.masks):
-        yield f"This model was always given frames in training ({', '.join(manifest.masks)}), and is given none now."
+    if not (spec.image or request.first_image or request.last_image or request.extend or "identity" in manifest.masks):
+        yield f"This model always had conditioning frames in training ({', '.join(manifest.masks)}), and has none now."
     lessons = {
         "--first-image": ("image_head", "image_head_tail", "image_random", *_TEACH_QUARTER, "other"),
         "--last-image": ("image_tail", "image_head_tail", "image_random", "quarter_tail", "quarter_head_tail", "other"),
         "--extend": (*_TEACH_HALF, *_TEACH_QUARTER),
     }
-    untaught_first = order.first_image and not (spec.image or spec.knows_first_frame)
-    for (flag, masks), used in zip(lessons.items(), (untaught_first, order.last_image, order.extend), strict=True):
+    untaught_first = request.first_image and not (spec.image or spec.knows_first_frame)
+    for (flag, masks), used in zip(lessons.items(), (untaught_first, request.last_image, request.extend), strict=True):
         if used and not set(masks) & set(manifest.masks):
             yield f"This model was not trained for {flag}, and may ignore it. train.masks.{masks[0]} teaches it."
 
 
-def _shape(order: GenerationRequest, manifest: ExportManifest, spec: ModelSpec) -> tuple[int, int, int]:
+def _shape(request: GenerationRequest, manifest: ExportManifest, spec: ModelSpec) -> tuple[int, int, int]:
     """The most trained, of those nearest in aspect to the user's picture."""
     shapes = [shape for shape in manifest.shapes if (shape[0] > 1) == (manifest.shapes[0][0] > 1)]
-    if picture := order.first_image or order.extend or order.last_image:
+    if picture := request.first_image or request.extend or request.last_image:
         info = probe(picture)
         shapes.sort(key=lambda shape: round(abs(math.log(shape[2] / shape[1] * info.height / info.width)), 1))
-    frames, height, width = order.frames or shapes[0][0], order.height or shapes[0][1], order.width or shapes[0][2]
+    frames, height, width = (
+        request.frames or shapes[0][0],
+        request.height or shapes[0][1],
+        request.width or shapes[0][2],
+    )
     problems = [
         *frames_problems(spec, ("--frames",), frames),
         *side_problems(spec, ("--height",), height, 0),

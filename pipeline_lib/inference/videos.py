@@ -1,4 +1,4 @@
-"""Make the samples that are asked for, from what the store holds."""
+"""Generate the validation videos that are asked for, from what the store holds."""
 
 from itertools import groupby
 from pathlib import Path
@@ -8,78 +8,71 @@ from torch import Tensor
 
 from pipeline_lib.conditioning.masks import MaskGenerator
 from pipeline_lib.conditioning.visual import VisualConditioning
-from pipeline_lib.extraction.encode import encode_all
-from pipeline_lib.extraction.jobs import ExtractionWork, caption_keys, missing_texts
-from pipeline_lib.extraction.reader import ConditioningReader
-from pipeline_lib.inference.denoise import Conditions, Denoising, decode_sample, draws_for
+from pipeline_lib.config.schema import Params
+from pipeline_lib.extraction.reader import CacheReader
+from pipeline_lib.inference.denoise import Conditions, Denoising, decode_video, draws_for
 from pipeline_lib.inference.prompts import VideoRequest
 from pipeline_lib.media.write import write_gif, write_mp4, write_overview
-from pipeline_lib.models.identity import ModelIdentity
-from pipeline_lib.models.latents import pad_text
-from pipeline_lib.models.protocols import VAE, Family
-from pipeline_lib.project import Project
-from pipeline_lib.store.tensors import read_tensor
+from pipeline_lib.models.family import Family
+from pipeline_lib.models.inputs import Text, pad_text
+from pipeline_lib.models.vae import VAE
 
 _OVERVIEW_CELLS = 32
 
 
 class VideoGenerator:
-    """In three phases, so that the text encoder, transformer and VAE need not share the device."""
+    """In three phases, so that the text encoder, the transformer and the VAE need not share the device."""
 
-    def __init__(self, project: Project, identity: ModelIdentity, requests: list[VideoRequest]) -> None:
-        """Embeds the prompts that the store lacks."""
-        self._project, self._identity, self.requests = project, identity, requests
+    def __init__(self, requests: list[VideoRequest], cache: CacheReader, params: Params) -> None:
+        self.requests = requests
+        self._cache = cache
+        self._settings = params.evaluate
+        self._fps = params.buckets.fps
         self.batches: list[list[VideoRequest]] = []  # the same on any number of ranks
-        for (_, batch_size), group in groupby(self.requests, lambda request: (request.shape, request.batch_size)):
-            alike, size = list(group), project.params.runtime.per_pass(batch_size)
-            self.batches += [alike[first : first + size] for first in range(0, len(alike), size)]
+        for (_, batch_size), alike in groupby(requests, lambda request: (request.shape, request.batch_size)):
+            self.batches += params.runtime.split_into_passes(list(alike), batch_size)
 
-        texts = {text for each in self.requests for text in (each.prompt, project.params.evaluate.negative_prompt)}
-        self._keys = caption_keys(texts, project, identity)
-        project.store.references.add(project.root, self._keys.values())
-        project.store.text.refresh()
-        if missing := missing_texts(self._keys, project):
-            encode_all(project, identity, ExtractionWork(texts=missing))
-            project.store.text.refresh()
+    @property
+    def prompts(self) -> set[str]:
+        """Those whose embeddings must be cached first."""
+        return {text for each in self.requests for text in (each.prompt, self._settings.negative_prompt)}
 
     def start(self, batch: list[VideoRequest], family: Family, device: torch.device) -> Denoising:
-        shape, steps = self._project.model.spec.latent_shape(*batch[0].shape), self._project.params.evaluate.steps
         draws = [draws_for(request.prompt, request.take) for request in batch]
-        return Denoising.start(family.scheduler(), shape, steps, draws, device)
+        return Denoising.start(family, batch[0].shape, self._settings.steps, draws, device)
 
     def conditions(self, batch: list[VideoRequest]) -> Conditions:
-        text = self._text([request.prompt for request in batch])
-        negative = self._text([self._project.params.evaluate.negative_prompt] * len(batch))
         return Conditions(
-            text, negative, VisualConditioning.join([self._given(request) for request in batch]), self._project.guidance
+            text=self._text([request.prompt for request in batch]),
+            negative_text=self._text([self._settings.negative_prompt] * len(batch)),
+            visual=VisualConditioning.join([self._conditioning(request) for request in batch]),
+            guidance=self._cache.spec.cfg_scale(self._settings.guidance),
         )
 
     def write(self, generated: dict[VideoRequest, Tensor], vae: VAE, folder: Path) -> None:
-        fps, spec = self._project.params.buckets.fps, self._project.model.spec
         for request, latents in generated.items():
-            frames = decode_sample(latents, request.shape[0], self.stills(request), vae, spec)
-            write_mp4(folder / request.files["mp4"], frames, fps)
-            write_gif(folder / request.files["gif"], frames, fps)
+            frames = decode_video(latents, request.shape[0], self.image_frames(request), vae, self._cache.spec)
+            write_mp4(folder / request.files["mp4"], frames, self._fps)
+            write_gif(folder / request.files["gif"], frames, self._fps)
 
-    def stills(self, request: VideoRequest) -> list[int]:
+    def image_frames(self, request: VideoRequest) -> list[int]:
         """The latent frames that it is given as images."""
-        length = self._project.model.spec.latent_frames(request.shape[0])
-        return self._reader(request).stills(length, draws_for(request.prompt, request.take))
+        latent_frames = self._cache.spec.latent_frames(request.shape[0])
+        draws = draws_for(request.prompt, request.take)
+        mask = self._cache.mask(latent_frames, MaskGenerator({request.mask: 1}), draws)
+        return list(self._cache.keys.conditions.image_frames(mask))
 
-    def finish(self, folder: Path) -> None:
-        """Once all are written: writes `samples.gif`, of those that have the first one's shape."""
+    def write_overview(self, folder: Path) -> None:
+        """Once all are written: `samples.gif`, of those that have the first one's shape."""
         shown = [folder / each.files["mp4"] for each in self.requests if each.shape == self.requests[0].shape]
-        write_overview(folder / "samples.gif", shown[:_OVERVIEW_CELLS], self._project.params.buckets.fps)
+        write_overview(folder / "samples.gif", shown[:_OVERVIEW_CELLS], self._fps)
 
-    def _given(self, request: VideoRequest) -> VisualConditioning:
+    def _conditioning(self, request: VideoRequest) -> VisualConditioning:
         if request.clip is None:
             return VisualConditioning()
-        key, draws = request.clip.latent_key, draws_for(request.prompt, request.take)
-        return self._reader(request).read(key, read_tensor(self._project.store.latents, key), draws)
+        key = request.clip.latent_key
+        draws = draws_for(request.prompt, request.take)
+        return self._cache.conditioning(key, self._cache.moments(key), MaskGenerator({request.mask: 1}), draws)
 
-    def _reader(self, request: VideoRequest) -> ConditioningReader:
-        return ConditioningReader(self._project, self._identity, MaskGenerator({request.mask: 1}))
-
-    def _text(self, prompts: list[str]) -> Tensor:
-        embeddings = [read_tensor(self._project.store.text, self._keys[prompt]) for prompt in prompts]
-        return pad_text(embeddings, self._project.model.spec)
+    def _text(self, prompts: list[str]) -> Text:
+        return pad_text([self._cache.text(self._cache.keys.of_caption(each)) for each in prompts], self._cache.spec)

@@ -18,7 +18,7 @@ from typing import NamedTuple
 from packaging.requirements import Requirement
 
 from pipeline_lib import __version__
-from pipeline_lib.config.checks import INSTALL_COLOSSALAI, has_colossalai
+from pipeline_lib.config.plugins import INSTALL_COLOSSALAI, has_colossalai
 from pipeline_lib.console import format_bytes, pluralize, say, silenced
 from pipeline_lib.errors import ReelmillError, first_line
 from pipeline_lib.fileio import STORE_WITH_FLOCK, lacks_flock
@@ -118,9 +118,9 @@ def _imports() -> Iterator[Finding]:
         if error := _import_error(name):
             yield Finding("FAULT", f"{name} cannot be imported: {error}", _REINSTALL)
             return
-    from pipeline_lib.models.registry import families
+    from pipeline_lib.models.registry import import_families
 
-    families()
+    import_families()
     yield Finding("ok", "all that the stages import")
 
 

@@ -11,20 +11,23 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from pipeline_lib.conditioning.visual import VisualConditioning
 from pipeline_lib.config import load_params
 from pipeline_lib.config.schema import Lora, Model
 from pipeline_lib.console import say
 from pipeline_lib.errors import ReelmillError
-from pipeline_lib.inference.denoise import Conditions, Denoising, draws_for
+from pipeline_lib.inference.denoise import Conditions, Denoising, draws_for, run_experts
 from pipeline_lib.inference.generate import condition
 from pipeline_lib.inference.request import Footage
-from pipeline_lib.models.latents import pad_text, sample_posterior
+from pipeline_lib.models.denoiser import Denoiser
+from pipeline_lib.models.diffusers_family import DiffusersFamily
+from pipeline_lib.models.family import Family
+from pipeline_lib.models.inputs import pad_text
+from pipeline_lib.models.latents import sample_posterior
 from pipeline_lib.models.locate import LocatedModel, locate
 from pipeline_lib.models.optimizations.policy import CheckpointPolicy, WeightPlacement
 from pipeline_lib.models.precision import allow_tf32, dtype_name, encoding_dtype
-from pipeline_lib.models.protocols import Denoiser, Family
 from pipeline_lib.models.registry import open_family
+from pipeline_lib.models.spec import PROMPT_EMBEDS
 from pipeline_lib.parallel.devices import claim_devices, free_gpu_memory
 
 
@@ -39,82 +42,89 @@ class ParityCase:
 
 
 @torch.no_grad()
-def stock_results(model: LocatedModel, trial: ParityCase) -> dict[str, Tensor]:
-    spec, device = model.spec, trial.device
+def stock_results(model: LocatedModel, case: ParityCase) -> dict[str, Tensor]:
+    spec, device = model.spec, case.device
     pipeline: Any = diffusers.DiffusionPipeline.from_pretrained(
-        model.components["transformer"].repository.folder, dtype=trial.dtype, local_files_only=True
+        model.components["transformer"].repository.folder, dtype=case.dtype, local_files_only=True
     )
     pipeline.set_progress_bar_config(disable=True)
-    pictures = [Image.fromarray(each) for each in trial.frames]
-    video = pipeline.video_processor.preprocess_video(pictures).to(device, trial.dtype)
+    pictures = [Image.fromarray(each) for each in case.frames]
+    video = pipeline.video_processor.preprocess_video(pictures).to(device, case.dtype)
     moments = pipeline.vae.to(device).encode(video).latent_dist.parameters
     if device.type == "cuda":  # A layer at a time, so that any model fits.
         pipeline.enable_sequential_cpu_offload(device=device)
-    text = pipeline.encode_prompt(trial.prompt, max_sequence_length=spec.text_length, device=device)[0]
+    text = pipeline.encode_prompt(case.prompt, max_sequence_length=spec.text_length, device=device)[0]
 
-    def turned(latents: Tensor) -> Tensor:
-        return latents.transpose(1, 2) if spec.family == "cogvideox" else latents
-
+    to_pipeline = _family_of(model).pipeline_latents
     sample = pipeline(
-        prompt=trial.prompt,
-        latents=turned(trial.noise).to(device, trial.dtype if spec.family == "cogvideox" else torch.float32),
+        prompt=case.prompt,
+        latents=to_pipeline(case.noise, case.dtype).to(device),
         generator=torch.Generator().manual_seed(0),
-        num_inference_steps=trial.steps,
+        num_inference_steps=case.steps,
         guidance_scale=1,
         max_sequence_length=spec.text_length,
         output_type="latent",
-        **dict(zip(("num_frames", "height", "width"), trial.frames.shape, strict=False)),
+        **dict(zip(("num_frames", "height", "width"), case.frames.shape, strict=False)),
         **({"image": pictures[0]} if spec.image else {}),
     ).frames
     return {
         "text embedding": text.cpu(),
         "VAE latent": moments.chunk(2, dim=1)[0].cpu(),
-        "sample": turned(sample).cpu(),
+        "video": to_pipeline(sample, torch.float32).cpu(),
     }
 
 
-def own_results(model: LocatedModel, trial: ParityCase) -> tuple[dict[str, Tensor], tuple[Tensor, Tensor]]:
-    """As `stock_results`; and a LoRA's gradients with the tuned blocks, and with diffusers' own."""
-    family, spec, device, dtype = open_family(model), model.spec, trial.device, trial.dtype
-    text = pad_text([family.text_encoder(device, dtype).encode(trial.prompt)], spec)
+def own_results(model: LocatedModel, case: ParityCase) -> tuple[dict[str, Tensor], tuple[Tensor, Tensor]]:
+    """As `stock_results`; and a LoRA's gradients with compiled blocks, and with diffusers' own."""
+    family, spec, device, dtype = open_family(model), model.spec, case.device, case.dtype
+    text = pad_text([family.text_encoder(device, dtype).encode(case.prompt)], spec)
     free_gpu_memory()
     vae = family.vae(device, dtype)
     vae.optimize(True, flops=0)
-    latent = sample_posterior(vae.encode(torch.from_numpy(trial.frames)[None])).cpu()
+    latent = sample_posterior(vae.encode(torch.from_numpy(case.frames)[None])).cpu()
     del vae
-    (frames, height, width, _), nothing = trial.frames.shape, trial.frames[:0]
-    footage = Footage((frames, height, width), nothing, trial.frames[:1] if spec.image else nothing, nothing)
+    (frames, height, width, _), nothing = case.frames.shape, case.frames[:0]
+    footage = Footage((frames, height, width), nothing, case.frames[:1] if spec.image else nothing, nothing)
     conditions = Conditions(text, text, condition(footage, family, spec, device, draws_for("", 0)), guidance=1)
     free_gpu_memory()
 
     # Swapped, so that any model fits, and so that swapping is checked too.
-    placement, (lowest, highest) = WeightPlacement(swapped=spec.layers), spec.sigmas
-    denoising = Denoising(family.scheduler(), trial.noise.to(device), trial.steps, [torch.Generator().manual_seed(0)])
-    if highest < 1:
-        denoising.run(family.other_expert(device, dtype, placement), conditions, highest)
-    denoiser = family.denoiser(device, dtype, Lora(), 0, placement)  # A new LoRA adds nothing.
-    denoising.run(denoiser.module, conditions, lowest)
-    tuned, plain = (_gradients(denoiser, family, trial, text, conditions.given, each) for each in (True, False))
-    del denoiser
-    free_gpu_memory()
-    if lowest > 0:
-        denoising.run(family.other_expert(device, dtype, placement), conditions, 0)
-    return {"text embedding": text.cpu(), "VAE latent": latent, "sample": denoising.latents.cpu()}, (tuned, plain)
+    placement = WeightPlacement(swapped=spec.layers)
+    scheduler = family.scheduler(case.steps, tuple(case.noise.shape[1:]), device)
+    denoising = Denoising(scheduler, case.noise.to(device), [torch.Generator().manual_seed(0)])
+
+    def run_own(down_to: float) -> tuple[Tensor, Tensor]:
+        denoiser = family.denoiser(device, dtype, Lora(), 0, placement)  # A new LoRA adds nothing.
+        denoising.run(denoiser, conditions, down_to)
+        optimized, plain = (_gradients(denoiser, family, case, conditions, each) for each in (True, False))
+        return optimized, plain
+
+    def run_other(down_to: float) -> None:
+        denoising.run(family.other_expert(device, dtype, placement), conditions, down_to)
+
+    gradients = run_experts(spec, run_own, run_other)
+    embedding = text[PROMPT_EMBEDS].values.cpu()
+    return {"text embedding": embedding, "VAE latent": latent, "video": denoising.latents.cpu()}, gradients
 
 
-def _gradients(
-    denoiser: Denoiser, family: Family, trial: ParityCase, text: Tensor, given: VisualConditioning, tuned: bool
-) -> Tensor:
-    denoiser.optimize(compiled=tuned, checkpointed=True)
-    if tuned:
-        denoiser.checkpointing = CheckpointPolicy(
-            keep_attention=len(denoiser.blocks) // 2, offloaded=len(denoiser.blocks) // 2
-        )
-    noisy, timestep = (
-        trial.noise.to(trial.device),
-        family.noise_schedule.timestep(torch.tensor([0.9], device=trial.device)),
-    )
-    prediction = denoiser.module(*given.to(trial.device).inputs(noisy, timestep, text.to(trial.device)))
+def _family_of(model: LocatedModel) -> DiffusersFamily:
+    family = open_family(model)
+    if not (model.is_pretrained and isinstance(family, DiffusersFamily)):
+        name = model.settings.name
+        raise ReelmillError(f"model.name is {name}, which has no stock pipeline. Name a Wan or CogVideoX model.")
+    return family
+
+
+def _gradients(denoiser: Denoiser, family: Family, case: ParityCase, conditions: Conditions, compiled: bool) -> Tensor:
+    denoiser.optimize(compiled=compiled, checkpointed=True)
+    if compiled:
+        half = len(denoiser.blocks) // 2
+        denoiser.checkpointing = CheckpointPolicy(keep_attention=half, offloaded=half)
+    device = case.device
+    noisy = case.noise.to(device)
+    timestep = family.noise_schedule.timestep(torch.tensor([0.9], device=device))
+    text = {name: each.to(device) for name, each in conditions.text.items()}
+    prediction = denoiser(conditions.visual.to(device).inputs(noisy, timestep, text))["video"]
     gradients = torch.autograd.grad((prediction - noisy).square().mean(), list(denoiser.trainable().values()))
     return torch.cat([each.flatten() for each in gradients]).cpu()
 
@@ -129,21 +139,21 @@ def check_model(root: Path, name: str | None) -> None:
     settings = Model(name=name) if name else load_params(root / "params.yaml").model
     # The stock pipeline reads the diffusers folder, so any single files are checked against that.
     ours, stock = locate(settings, root), locate(Model(name=settings.name, text_length=settings.text_length), root)
-    if not ours.is_pretrained:
-        raise ReelmillError("model.name is scratch, which has no stock pipeline. Name a Wan or CogVideoX model.")
+    _family_of(ours)
     stock.download()
     with claim_devices(1, most=1) as [device]:
         allow_tf32(False)
-        trial = _trial(ours, device)
-        say(f"{settings.name} on {device}, in {dtype_name(trial.dtype)}. Compiling takes a minute or two.")
-        found, gradients = own_results(ours, trial)
+        case = _make_case(ours, device)
+        say(f"{settings.name} on {device}, in {dtype_name(case.dtype)}. Compiling takes a minute or two.")
+        found, gradients = own_results(ours, case)
         gc.collect()
         free_gpu_memory()
-        pairs = {part: (found[part], expected) for part, expected in stock_results(stock, trial).items()}
-    limit, faulty = _LIMITS[trial.dtype], []
+        pairs = {part: (found[part], expected) for part, expected in stock_results(stock, case).items()}
+    limit, faulty = _LIMITS[case.dtype], []
     for part, (mine, theirs) in (pairs | {"LoRA gradients": gradients}).items():
         error = float((mine.float() - theirs.float()).norm() / theirs.float().norm())
-        faulty += [part] * (not error <= limit)
+        if not error <= limit:
+            faulty.append(part)
         say(f"  {part:<15} differs by {error:.1e}  {'FAULT' if part in faulty else 'ok'}")
     if faulty:
         raise ReelmillError(
@@ -153,7 +163,7 @@ def check_model(root: Path, name: str | None) -> None:
     say(f"All are within {limit:g} of stock diffusers.")
 
 
-def _trial(model: LocatedModel, device: torch.device) -> ParityCase:
+def _make_case(model: LocatedModel, device: torch.device) -> ParityCase:
     spec, rng = model.spec, np.random.default_rng(0)
     height, width = spec.fixed_size or (tokens * spec.size_multiple for tokens in _TOKENS[device.type])
     scene = Image.fromarray(rng.integers(256, size=(6, 8, 3), dtype=np.uint8)).resize((width + _FRAMES, height))

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from pipeline_lib.models.optimizations.policy import causal_chunk_frames
 from pipeline_lib.models.spec import ModelSpec
@@ -12,7 +11,7 @@ _BATCH_PIXELS = {"cuda": 2**22, "cpu": 2**17}
 _BATCH_VIDEOS = {"cuda": 64, "cpu": 4}
 _CHUNK_FRAMES, _FRAMES_BEFORE = 8, 2
 _HISTORY_FRAMES = 20  # What the causal convolutions keep comes to this many frames at the widest level.
-_WHOLE_PER_ENCODER = 3.5  # weights, with the decoder's and the tuned encoder's copies
+_WHOLE_PER_ENCODER = 3.5  # weights, with the decoder's and the fast encoder's copies
 
 
 def batch_size(shape: Sequence[int], device_type: str) -> int:
@@ -29,12 +28,3 @@ def vae_bytes(spec: ModelSpec, shape: Sequence[int], itemsize: int, device_type:
     history = itemsize * is_video * (_HISTORY_FRAMES if frames > chunk else 2 * _FRAMES_BEFORE)
     at_work = min(frames, chunk) * (4 * itemsize + 8)  # two of a block's tensors are in fp32
     return values * (history + at_work) + _WHOLE_PER_ENCODER * spec.vae_weights * itemsize
-
-
-def text_encoder_weights(config: dict[str, Any]) -> int:
-    if "d_model" in config:
-        layer = 4 * config["num_heads"] * config["d_kv"] + 3 * config["d_ff"]
-        return int(config["d_model"] * (config["vocab_size"] + config["num_layers"] * layer))
-    clip = config.get("text_config") or config  # A whole CLIP's config leaves out the defaults.
-    width, layers = clip.get("hidden_size", 512), clip.get("num_hidden_layers", 12)
-    return int(width * (clip.get("vocab_size", 49408) + 12 * layers * width))

@@ -1,14 +1,15 @@
-"""Choose the quickest way to run each bucket that fits the device."""
+"""The memory plan: for each bucket, the least gradient checkpointing, offload and block swap with which it fits."""
 
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pipeline_lib.conditioning import MaskGenerator
+from pipeline_lib.conditioning.cached import trained_masks
 from pipeline_lib.config.schema import Params
 from pipeline_lib.console import format_bytes
-from pipeline_lib.memory.estimate import BatchShape, Footprint
+from pipeline_lib.memory.estimate import Footprint
+from pipeline_lib.models.cost import BatchShape
 from pipeline_lib.models.optimizations.policy import BLOCKS_AT_ONCE, CheckpointPolicy, WeightPlacement, should_compile
 from pipeline_lib.models.spec import ModelSpec
 from pipeline_lib.sampling.steps import StepStream
@@ -44,9 +45,9 @@ class MemoryPlan:
                 footprint.in_training(each, least) if training else footprint.in_inference(each) for each in shapes
             ]
             lacking = max(needs, default=0) - self.room
-            may_swap = self._has_a_host and footprint.frozen and footprint.plugin != "fsdp2" and lacking > 0
+            may_swap = self._can_offload and footprint.frozen and not footprint.plugin.shards_weights and lacking > 0
             swapped = BLOCKS_AT_ONCE + int(-(-lacking // footprint.block_bytes)) if may_swap else 0
-        return WeightPlacement(params.train.fp8, 0 if footprint.plugin == "fsdp2" else min(swapped, layers))
+        return WeightPlacement(params.train.fp8, 0 if footprint.plugin.shards_weights else min(swapped, layers))
 
     def checkpointing(self, shape: BatchShape, swapped: int) -> CheckpointPolicy:
         """If nothing fits, the least."""
@@ -59,7 +60,7 @@ class MemoryPlan:
         """Each key that would lower the need of this pass, with what it would then be at the least."""
 
         def least(plan: "MemoryPlan", shape: BatchShape) -> float:
-            swapped = plan.footprint.spec.layers if plan._has_a_host and plan.footprint.frozen else 0
+            swapped = plan.footprint.spec.layers if plan._can_offload and plan.footprint.frozen else 0
             setting = plan.footprint.params.runtime.swap_blocks
             return plan.footprint.in_training(shape, plan._ladder()[-1], swapped if setting == "auto" else setting)
 
@@ -82,7 +83,7 @@ class MemoryPlan:
         checkpointing, first = self.checkpointing(shape, swapped), ""
         need = self.footprint.in_training(shape, checkpointing, swapped)
         tighter = (
-            self.placement([shape]).swapped < self.footprint.spec.layers and self._has_a_host and self.footprint.frozen
+            self.placement([shape]).swapped < self.footprint.spec.layers and self._can_offload and self.footprint.frozen
         )
         if need <= self.room and (checkpointing != self._ladder()[-1] or tighter):
             first = f" First try runtime.memory_gib: {0.85 * need / TENSORS_SHARE / GIB:.3g}, which changes no result."
@@ -96,7 +97,7 @@ class MemoryPlan:
         if footprint.frozen:
             yield "train", "fp8", True
             yield "runtime", "swap_blocks", "auto"
-        elif footprint.spec.family != "scratch":
+        elif footprint.spec.has_lora:
             yield "train", "method", "lora"
         yield "train", "optimizer.name", "adamw8bit"
         yield "train", "ema.enabled", False
@@ -105,7 +106,7 @@ class MemoryPlan:
             yield "runtime", "sp_size", footprint.processes
 
     @property
-    def _has_a_host(self) -> bool:
+    def _can_offload(self) -> bool:
         """On a CPU, moving a tensor frees nothing. But a set size is taken for that of a device."""
         return self.footprint.on_gpu or self.footprint.params.runtime.memory_gib != "auto"
 
@@ -121,7 +122,7 @@ class MemoryPlan:
         most = layers if runtime.activation_checkpointing == "auto" and not footprint.params.train.fp8 else 0
         ladder = [CheckpointPolicy(whole, (layers - whole) * attention) for whole in range(most, -1, -1)]
         ladder += [CheckpointPolicy(keep_attention=blocks) for blocks in range(layers * attention - 1, -1, -1)]
-        if runtime.offload_activations == "auto" and self._has_a_host:
+        if runtime.offload_activations == "auto" and self._can_offload:
             ladder += [CheckpointPolicy(offloaded=blocks) for blocks in range(1, layers + 1)]
         return ladder
 
@@ -146,15 +147,15 @@ def plan_memory(
 ) -> MemoryPlan:
     """`flops` are the whole run's, so that a resume chooses the same."""
     compiled = should_compile(params.runtime.tuned, flops / processes, device_type)
-    gives_frames = MaskGenerator(params.train.masks.model_dump()).gives_frames
-    footprint = Footprint(params, spec, itemsize, device_type == "cuda", processes, compiled, gives_frames)
+    has_frame_masks = trained_masks(params).gives_frames
+    footprint = Footprint(params, spec, itemsize, device_type == "cuda", processes, compiled, has_frame_masks)
     return MemoryPlan(footprint, usable_bytes)
 
 
 def inference_placement(
     params: Params, spec: ModelSpec, itemsize: int, device_type: str, usable_bytes: float, shapes: Iterable[BatchShape]
 ) -> WeightPlacement:
-    """For inference with a model that is whole on one device, in the dtype of its products, however it was trained."""
+    """For inference with a model that is whole on one device, in its compute dtype, however it was trained."""
     train = params.train.model_copy(update={"method": "lora"})
     runtime = params.runtime.model_copy(update={"plugin": "single", "sp_size": 1})
     alone = params.model_copy(update={"train": train, "runtime": runtime})

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from pipeline_lib.config.schema import Params
+from pipeline_lib.config.schema import SCRATCH, Params
 from pipeline_lib.errors import Location, Problem, closest_match
 from pipeline_lib.models.spec import ALL_SIGMAS, ModelSpec, is_targeted
 
@@ -17,22 +17,26 @@ def model_problems(spec: ModelSpec, params: Params) -> Iterator[Problem]:
             yield from _resolution(spec, ("buckets", "table", row, "resolution"), bucket.resolution)
     if spec.image and all(bucket.frames == 1 for bucket in params.buckets.table):
         fix = f"Add a row of {spec.frame_multiple + 1} frames or more"
-        yield Problem(("buckets", "table"), f"an image-to-video model learns nothing from stills. {fix}")
+        yield Problem(("buckets", "table"), f"an image-to-video model learns nothing from images. {fix}")
     evaluate = params.evaluate
     if evaluate.frames:
         yield from frames_problems(spec, ("evaluate", "frames"), evaluate.frames)
     for axis, (key, side) in enumerate((("height", evaluate.height), ("width", evaluate.width))):
         if side:
             yield from side_problems(spec, ("evaluate", key), side, axis)
-    if lora := params.train.adapter:
+    lora = params.train.adapter
+    if lora and spec.has_lora:
         yield from _targets(spec, lora.targets)
+    elif lora and params.model.name != SCRATCH:  # `conflicts` says so of that, without looking for the model.
+        cause = f"the family {spec.family} has none that it can adapt"
+        yield Problem(("train", "method"), f"lora adapts trained weights, and {cause}. Nearest valid: full")
 
 
 def model_warnings(spec: ModelSpec, params: Params) -> Iterator[str]:
     if spec.sigmas != ALL_SIGMAS and params.model.expert == "auto":
         yield (
             "this model has two experts, and a run trains one: the high-noise one, which lays out the scene and its "
-            "motion. For the low-noise one, which draws the detail, set model.expert: low_noise."
+            "motion. For the low-noise one, which adds the detail, set model.expert: low_noise."
         )
     unusual = sorted({bucket.frames for bucket in params.buckets.table} - {1, *spec.usual_frames})
     if spec.usual_frames and unusual:
@@ -40,9 +44,16 @@ def model_warnings(spec: ModelSpec, params: Params) -> Iterator[str]:
         yield f"buckets.table has a row of {unusual[0]} frames, which this model was not made for; {near} is nearest."
     if spec.image and (params.evaluate.frames or params.evaluate.height or params.evaluate.width):
         yield (
-            "evaluate.frames, height and width have no effect: an image-to-video sample takes the bucket of the clip "
+            "evaluate.frames, height and width have no effect: image-to-video takes the bucket of the clip "
             "that it starts from. `reelmill generate` takes any size."
         )
+
+
+def generates_in_training(params: Params, spec: ModelSpec) -> bool:
+    """Whether validation videos are generated during training. One of two experts generates nothing alone."""
+    every = params.runtime.sample_every
+    is_due = every is not None and every < params.train.steps
+    return is_due and spec.sigmas == ALL_SIGMAS and params.evaluate.samples_per_prompt > 0
 
 
 def frames_problems(spec: ModelSpec, key: Location, frames: int) -> Iterator[Problem]:

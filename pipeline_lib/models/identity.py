@@ -1,47 +1,60 @@
 """A model's identity is its bytes, wherever they lie and whatever they are called."""
 
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from pipeline_lib.errors import ReelmillError
 from pipeline_lib.fileio import check_format, read_json, write_json
 from pipeline_lib.models.loading.components import Component
 from pipeline_lib.models.locate import LocatedModel
-from pipeline_lib.models.scratch.spec import TEXT_ENCODER_NAME, VAE_NAME
 from pipeline_lib.store import Store
 from pipeline_lib.utils.hashing import digest
 
 FORMAT_VERSION = 1
+FAMILY_CODE = "family_code"
+"""In the place of a component's name: the code of a family from another package."""
 
 
 @dataclass(frozen=True)
 class ModelIdentity:
-    """Each digest covers a part's weights and its configs."""
-
     family: str
-    vae: str = VAE_NAME
-    text_encoder: str = TEXT_ENCODER_NAME
-    tokenizer: str = ""
-    transformer: str = ""
-    scheduler: str = ""
-    image_encoder: str = ""
-    image_processor: str = ""
-    other_expert: str = ""
+    digests: dict[str, str] = field(default_factory=dict)  # by component; each covers its weights and its configs
+
+    def __getitem__(self, component: str) -> str:
+        """Its digest, which is empty if the model has no such component."""
+        return self.digests.get(component, "")
+
+    def of(self, components: Sequence[str]) -> list[str]:
+        return [self[name] for name in components]
+
+    def as_dict(self) -> dict[str, str]:
+        return {"family": self.family} | self.digests
 
     def write(self, path: Path) -> None:
-        write_json(path, {"format_version": FORMAT_VERSION, **asdict(self)})
+        write_json(path, {"format_version": FORMAT_VERSION, **self.as_dict()})
 
     @classmethod
     def read(cls, path: Path) -> "ModelIdentity":
         fields = read_json(path)
         check_format(path, fields.pop("format_version", None), FORMAT_VERSION)
-        return cls(**fields)
+        family = fields.pop("family")
+        # Release 1 wrote an empty digest for each component that the model lacked.
+        return cls(family, {name: each for name, each in fields.items() if each})
 
 
 def identify(model: LocatedModel, store: Store) -> ModelIdentity:
-    digests = {name: component_digest(component, store) for name, component in model.components.items()}
-    if not model.is_pretrained:
-        digests["transformer"] = digest(model.settings.scratch.model_dump(exclude={"vae", "text_encoder"}))
-    return ModelIdentity(model.spec.family, **digests)
+    digests = model.spec.built_in_digests(model.settings)
+    digests |= {name: component_digest(component, store) for name, component in model.components.items()}
+    if model.code_digest:
+        digests[FAMILY_CODE] = model.code_digest
+    return ModelIdentity(model.spec.family, digests)
+
+
+def check_identity(model: LocatedModel, store: Store, expected: ModelIdentity) -> None:
+    """Raise if the model's files are no longer those that keys were made from."""
+    if identify(model, store) != expected:
+        raise ReelmillError(f"the files of {model.settings.name} have changed. Run `dvc repro` again.")
 
 
 def component_digest(component: Component, store: Store) -> str:
@@ -49,4 +62,6 @@ def component_digest(component: Component, store: Store) -> str:
         return {path.name: each for path, each in store.file_cache("model", folder).hashes(paths, folder).items()}
 
     own = hashes(component.files(), component.repository.folder)
-    return digest(own, *hashes([component.file], component.file.parent).values()) if component.file else digest(own)
+    if component.file:
+        return digest(own, *hashes([component.file], component.file.parent).values())
+    return digest(own)

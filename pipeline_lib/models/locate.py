@@ -1,26 +1,27 @@
-"""Find the model that the params name, and read its spec."""
+"""Find the model that the params name and the family that it belongs to, and read its spec."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pipeline_lib.config.schema import SCRATCH, Model
-from pipeline_lib.errors import KeyProblem
+from pipeline_lib.errors import KeyProblem, ReelmillError, first_line
 from pipeline_lib.fileio import user_path
-from pipeline_lib.models.cogvideox.spec import read_cogvideox
-from pipeline_lib.models.loading.components import Components
+from pipeline_lib.models.cogvideox.spec import CogVideoXSpec
+from pipeline_lib.models.loading.components import Components, ModelSource
 from pipeline_lib.models.loading.hub import INDEX, Repository
-from pipeline_lib.models.scratch.spec import read_scratch
+from pipeline_lib.models.scratch.spec import WanScratchSpec
 from pipeline_lib.models.spec import ALL_SIGMAS, ModelSpec
-from pipeline_lib.models.unsupported import unsupported
-from pipeline_lib.models.wan.spec import read_wan
+from pipeline_lib.models.wan.spec import WanSpec
+from pipeline_lib.utils.hashing import digest
+from pipeline_lib.utils.user_code import UserCode
 
-_READERS = {
-    "WanPipeline": read_wan,
-    "WanImageToVideoPipeline": read_wan,
-    "CogVideoXPipeline": read_cogvideox,
-    "CogVideoXImageToVideoPipeline": read_cogvideox,
-}
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
+BUILT_IN_FAMILIES: dict[str, type[ModelSpec]] = {SCRATCH: WanScratchSpec, "wan": WanSpec, "cogvideox": CogVideoXSpec}
+ENTRY_POINT_GROUP = "reelmill.families"
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class LocatedModel:
     settings: Model
     spec: ModelSpec
     components: Components  # those that have files
+    code_digest: str = ""  # of a family from another package
 
     @property
     def is_pretrained(self) -> bool:
@@ -39,44 +41,112 @@ class LocatedModel:
         for repository in dict.fromkeys(component.repository for component in wanted):
             components = [component for component in wanted if component.repository == repository]
             repository.download([pattern for component in components for pattern in component.patterns()])
-            if older := [
-                pattern for component in components if component.needs_bin for pattern in component.patterns(".bin")
-            ]:
+            if older := [pattern for each in components if each.needs_bin for pattern in each.patterns(".bin")]:
                 repository.download(older)
 
 
 def locate(settings: Model, root: Path) -> LocatedModel:
     """Raises `KeyProblem`."""
     try:
-        spec, components = read_scratch(settings, root) if settings.name == SCRATCH else _read_pipeline(settings, root)
+        spec_class, source = _find_family(settings, root)
+        spec, components = spec_class.read(source)
     except (KeyError, TypeError, AttributeError, ValueError, ZeroDivisionError) as error:
         message = f"the model's configs are incomplete ({type(error).__name__}: {error}). Fetch the model again"
         raise KeyProblem("model.name", message) from error
-    if settings.expert != "auto" and spec.sigmas == ALL_SIGMAS:
-        raise KeyProblem("model.expert", f"{settings.name} has one transformer, not two. Nearest valid: auto")
-    taken = {component.role for component in components.values() if component.file}
-    for role in sorted(settings.files.model_dump(exclude_none=True).keys() - taken):
-        cause = f"{settings.name} has no {role}" if spec.family == "wan" else "single files are read only for Wan"
-        raise KeyProblem(f"model.files.{role}", f"{cause}. Check model.name. Nearest valid: null")
-    if settings.text_length not in ("auto", spec.text_length):
-        if spec.text_is_fixed:
-            cause = f"this transformer takes exactly {spec.text_length} tokens"
-            raise KeyProblem("model.text_length", f"{cause}. Nearest valid: auto")
-        spec = replace(spec, text_length=int(settings.text_length))
-    return LocatedModel(settings, spec, components)
+    _check_settings(settings, spec, components)
+    if settings.text_length != "auto":
+        spec = replace(spec, text_length=settings.text_length)
+    if source.family in BUILT_IN_FAMILIES:
+        return LocatedModel(settings, spec, components)
+    return _with_code_digest(LocatedModel(settings, spec, components))
 
 
-def _read_pipeline(settings: Model, root: Path) -> tuple[ModelSpec, Components]:
-    if settings.name.endswith(".safetensors") and not user_path(settings.name, root).is_dir():
+def is_family_name(name: str, root: Path) -> bool:
+    """Whether `model.name` names a family that is trained from scratch, rather than a checkpoint."""
+    if name == SCRATCH:
+        return True
+    return "/" not in name and not user_path(name, root).exists() and name in _entry_points()
+
+
+def _find_family(settings: Model, root: Path) -> tuple[type[ModelSpec], ModelSource]:
+    name = settings.name
+    if is_family_name(name, root):
+        spec_class = BUILT_IN_FAMILIES.get(name) or _load_spec_class(_entry_points()[name])
+        if spec_class.pipelines:
+            raise KeyProblem("model.name", f"the family {name} reads checkpoints. Give one's folder or hub id")
+        return spec_class, ModelSource(name, settings, root, None, _supported)
+
+    if name.endswith(".safetensors") and not user_path(name, root).is_dir():
         message = (
             "a single file holds no configs or tokenizer. Put it under model.files.transformer, and name here the "
             "diffusers model that it is a copy of, such as Wan-AI/Wan2.1-T2V-14B-Diffusers; its weights are not fetched"
         )
         raise KeyProblem("model.name", message)
-    repository = Repository.find(settings.name, root, "model.name", SCRATCH)
+    repository = Repository.find(name, root, "model.name", lambda: [SCRATCH, *_entry_points()])
+    source = ModelSource("", settings, root, repository, _supported)
     if not repository.has(INDEX):
-        raise unsupported(repository, f"has no {INDEX}, so it is not in diffusers format")
+        raise source.unsupported(f"has no {INDEX}, so it is not in diffusers format")
     pipeline = repository.read(INDEX).get("_class_name")
-    if pipeline not in _READERS:
-        raise unsupported(repository, f"holds a {pipeline}")
-    return _READERS[pipeline](repository, settings, root)
+    for family, spec_class in BUILT_IN_FAMILIES.items():
+        if pipeline in spec_class.pipelines:
+            return spec_class, replace(source, family=family)
+    for family, entry_point in _entry_points().items():
+        spec_class = _load_spec_class(entry_point)
+        if pipeline in spec_class.pipelines:
+            return spec_class, replace(source, family=family)
+    raise source.unsupported(f"holds a {pipeline}")
+
+
+def _check_settings(settings: Model, spec: ModelSpec, components: Components) -> None:
+    if settings.expert != "auto" and spec.sigmas == ALL_SIGMAS:
+        raise KeyProblem("model.expert", f"{settings.name} has one transformer, not two. Nearest valid: auto")
+    taken = {component.role for component in components.values() if component.file}
+    for role in sorted(settings.files.model_dump(exclude_none=True).keys() - taken):
+        cause = f"{settings.name} has no {role}" if spec.reads_single_files else "single files are read only for Wan"
+        raise KeyProblem(f"model.files.{role}", f"{cause}. Check model.name. Nearest valid: null")
+    if spec.text_is_fixed and settings.text_length not in ("auto", spec.text_length):
+        cause = f"this transformer takes exactly {spec.text_length} tokens"
+        raise KeyProblem("model.text_length", f"{cause}. Nearest valid: auto")
+
+
+def _supported() -> str:
+    return "; ".join([*(each.description for each in BUILT_IN_FAMILIES.values()), *_entry_points()])
+
+
+def _entry_points() -> dict[str, "EntryPoint"]:
+    # Here, since listing the installed packages takes a tenth of a second, and the built-in families need none.
+    from importlib.metadata import entry_points
+
+    found = entry_points(group=ENTRY_POINT_GROUP)
+    return {name: found[name] for name in sorted(found.names) if name not in BUILT_IN_FAMILIES}
+
+
+def _load_spec_class(entry_point: "EntryPoint") -> type[ModelSpec]:
+    subject = f"the family {entry_point.name} ({entry_point.value})"
+    try:
+        spec_class = entry_point.load()
+    except Exception as error:  # Importing runs the package's code, which can raise anything.
+        cause = f"{subject} cannot be imported: {type(error).__name__}: {first_line(error)}"
+        raise KeyProblem("model.name", f"{cause}. Mend or uninstall its package") from error
+    if not (isinstance(spec_class, type) and issubclass(spec_class, ModelSpec)):
+        raise KeyProblem("model.name", f"{subject} is no subclass of ModelSpec. Point its entry point at one")
+    return spec_class
+
+
+def _with_code_digest(model: LocatedModel) -> LocatedModel:
+    """Another package's code is part of the run's key and, where it has a VAE or text encoder, of the cache's keys."""
+    spec = model.spec
+    module = _entry_points()[spec.family].module
+    try:
+        code = UserCode.find(module)
+    except ReelmillError as error:
+        raise KeyProblem("model.name", str(error)) from error
+    if code is None:
+        raise KeyProblem(
+            "model.name", f"{module} has no source file, so edits to it cannot be seen. Install it with one"
+        )
+    if "vae" in code.names:
+        spec = replace(spec, vae_recipe=digest(spec.vae_recipe, spec.family, spec.vae_version or code.digest))
+    if "text_encoder" in code.names:
+        spec = replace(spec, text_recipe=digest(spec.text_recipe, spec.family, spec.text_version or code.digest))
+    return replace(model, spec=spec, code_digest=code.digest)

@@ -1,42 +1,35 @@
-"""Open a located model as its family."""
+"""Open a located model as its family. This is where diffusers and transformers are first imported."""
 
 import importlib
-import logging
-import sys
-from collections.abc import Callable
-from importlib.util import find_spec
 
 from pipeline_lib.console import prepare_bars
-from pipeline_lib.models.locate import LocatedModel
-from pipeline_lib.models.protocols import Family
-
-
-def families() -> dict[str, Callable[[LocatedModel], Family]]:
-    import_bitsandbytes_offline()
-    prepare_bars()  # before the libraries show any of theirs
-    # Here, since diffusers takes seconds to import, and a process that only starts workers needs none of it.
-    from pipeline_lib.models.cogvideox.model import CogVideoXFamily
-    from pipeline_lib.models.scratch.model import ScratchFamily
-    from pipeline_lib.models.wan.model import WanFamily
-
-    return {"scratch": ScratchFamily, "wan": WanFamily, "cogvideox": CogVideoXFamily}
+from pipeline_lib.errors import ReelmillError, first_line
+from pipeline_lib.models.family import Family
+from pipeline_lib.models.locate import BUILT_IN_FAMILIES, LocatedModel
+from pipeline_lib.utils.offline import import_bitsandbytes_offline
 
 
 def open_family(model: LocatedModel) -> Family:
-    """Loads no weights until a part is asked for."""
-    return families()[model.spec.family](model)
-
-
-def import_bitsandbytes_offline() -> None:
-    """Before diffusers does. On some CPUs it would fetch a 4-bit kernel from the hub and run it, in every rank."""
-    if "bitsandbytes" in sys.modules or not find_spec("bitsandbytes"):
-        return
-    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
-    kernels = sys.modules.get("kernels")
-    sys.modules["kernels"] = None  # type: ignore[assignment]
+    """Loads no weights until a component is asked for."""
+    _prepare_libraries()
     try:
-        importlib.import_module("bitsandbytes")
-    finally:  # transformers needs it.
-        del sys.modules["kernels"]
-        if kernels:
-            sys.modules["kernels"] = kernels
+        family_class = model.spec.family_class()
+    except ImportError as error:
+        raise ReelmillError(
+            f"the model family {model.spec.family} cannot be imported: {first_line(error)}. Install what it needs; "
+            "`reelmill doctor` checks Reelmill's own libraries."
+        ) from error
+    return family_class(model)
+
+
+def import_families() -> None:
+    """Import all that the built-in families need, ahead of their use."""
+    _prepare_libraries()
+    for spec_class in BUILT_IN_FAMILIES.values():
+        spec_class.family_class()
+    importlib.import_module("peft")
+
+
+def _prepare_libraries() -> None:
+    import_bitsandbytes_offline()
+    prepare_bars()  # before the libraries show any of theirs

@@ -3,11 +3,21 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol, Self
 
+from pipeline_lib.errors import KeyProblem, ReelmillError
+from pipeline_lib.models.cost import BatchShape, BlockMemory, ComputeMode, HiddenStates
 from pipeline_lib.sampling.shapes import Grid
 
+if TYPE_CHECKING:
+    from pipeline_lib.config.schema import Model
+    from pipeline_lib.models.family import Family
+    from pipeline_lib.models.loading.components import Components, ModelSource
+
 ALL_SIGMAS = (0.0, 1.0)
+PROMPT_EMBEDS = "prompt_embeds"
+"""The name of a text encoder's main output."""
+_PLAIN_BLOCK = HiddenStates(12, 12, 2), HiddenStates(18, 16, 2), HiddenStates(5, 3, 2)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,39 +39,109 @@ class LatentSpace:
 class ImageInput:
     """How an image-to-video transformer takes the first frame: in channels beside those of the noisy latents."""
 
-    padded: bool = False  # encoded as a video whose other frames are grey, rather than alone
-    drawn: bool = False  # a draw from the posterior, rather than its mode
+    padded: bool = False  # encoded as a video whose other frames are zeros, rather than alone
+    sampled: bool = False  # a sample of the posterior, rather than its mode
     scale: float = 1.0  # of the normalised latent
     flag_channels: int = 0  # before it; 1 at the first frame and 0 elsewhere
     features: tuple[int, int] | None = None  # the tokens and width of an image encoder's view of it
 
 
+class LoraSettings(Protocol):
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def alpha(self) -> float: ...
+
+    @property
+    def targets(self) -> Sequence[str]: ...
+
+
+class BlockLinear(NamedTuple):
+    """A linear layer that each block has, and that a LoRA may target."""
+
+    name: str  # in diffusers
+    comfy_name: str
+    in_features: int
+    out_features: int
+    is_ffn: bool = False
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec(LatentSpace):
+    """A model's shapes, limits and costs. Each family has a subclass, which is how Reelmill finds the family.
+
+    The costs here are those of a plain DiT, with self-attention and a feed-forward layer in each block.
+    """
+
+    description: ClassVar[str] = ""  # for the list of what is supported
+    pipelines: ClassVar[tuple[str, ...]] = ()  # the `_class_name`s in model_index.json of the checkpoints it reads
+    reads_single_files: ClassVar[bool] = False  # under model.files
+    blocks_name: ClassVar[str] = "blocks"
+    text_is_padded: ClassVar[bool] = False  # whether the text encoder sees the padding, and its embedding is kept
+
+    # The components whose bytes decide each kind of cached item.
+    latent_components: ClassVar[tuple[str, ...]] = ("vae",)
+    text_components: ClassVar[tuple[str, ...]] = ("text_encoder", "tokenizer")
+    image_components: ClassVar[tuple[str, ...]] = ("image_encoder", "image_processor")
+    # For a family from another package. Once set, these stand for its code in the keys of latents and embeddings.
+    vae_version: ClassVar[str] = ""
+    text_version: ClassVar[str] = ""
+
     family: str
+
     text_length: int
     text_dim: int
     text_is_fixed: bool = False  # whether the transformer takes no other length
-    text_is_padded: bool = False  # whether the text encoder sees the padding, and the transformer its embedding
-    text_is_joined: bool = False  # whether text tokens pass through the blocks, rather than being attended to
+    text_recipe: str = ""  # what else, of the way that the text encoder is run, decides its numbers
+
     patch: int  # latent pixels a side per token
     patch_frames: int = 1
     layers: int
     width: int
     ffn_dim: int
     other_weights: int = 0  # about as many as are not in the blocks' linear layers
-    max_positions: int  # tokens along any one axis
+    max_positions: int = 1024  # tokens along any one axis
     fixed_size: tuple[int, int] | None = None  # the only height and width that it takes
     usual_frames: tuple[int, ...] = ()  # the lengths that it was made for, if it does worse at others
+
     image: ImageInput | None = None
-    knows_first_frame: bool = False  # whether it goes on from one that is given in place, untaught
-    frame_timesteps: bool = True  # whether a given frame can have a timestep of its own
-    blocks: str = "blocks"
-    block_layers: tuple[tuple[str, str], ...]  # the linear layers that a LoRA may target: in diffusers, in ComfyUI
+    knows_first_frame: bool = False  # whether it continues a first frame without being trained on masks
+
     sigmas: tuple[float, float] = ALL_SIGMAS  # the noise levels that it serves; another expert has the rest
-    noise_schedule_digest: str = ""  # a digest of it, if it is the checkpoint's own
+    noise_schedule_digest: str = ""  # if the schedule is the checkpoint's own
     shift: float  # what `auto` means for train.timesteps.shift
-    guidance: float  # and for evaluate.guidance
+    guidance: float  # what `auto` means for evaluate.guidance, the CFG scale
+
+    @classmethod
+    def read(cls, source: "ModelSource") -> tuple[Self, "Components"]:
+        """The spec, and the model's components by name. `transformer` is the one that is trained."""
+        raise KeyProblem("model.name", f"{cls.__name__} has no class method read. Add one")
+
+    @staticmethod
+    def family_class() -> "type[Family]":
+        """Imports the family's torch code, which only the stages that run a model need."""
+        raise ReelmillError("the model family's spec has no static method family_class. Add one.")
+
+    def built_in_digests(self, settings: "Model") -> dict[str, str]:
+        """What stands for each component that has no files."""
+        return {}
+
+    def text_shapes(self) -> dict[str, tuple[int, int]]:
+        """The most tokens, and the width, of each tensor that the text encoder gives."""
+        return {PROMPT_EMBEDS: (self.text_length, self.text_dim)}
+
+    def clean_prompt(self, caption: str) -> str:
+        """The text that the tokenizer is given."""
+        return caption
+
+    def timestep_shift(self, setting: float | Literal["auto"]) -> float:
+        """What train.timesteps.shift means for this model."""
+        return self.shift if setting == "auto" else setting
+
+    def cfg_scale(self, setting: float | Literal["auto"]) -> float:
+        """What evaluate.guidance means for this model."""
+        return self.guidance if setting == "auto" else setting
 
     @property
     def size_multiple(self) -> int:
@@ -69,29 +149,7 @@ class ModelSpec(LatentSpace):
 
     @property
     def grid(self) -> Grid:
-        return Grid(self.frame_multiple, self.size_multiple, self.fixed_size, stills=self.image is None)
-
-    @property
-    def block_weights(self) -> int:
-        """Of the linear layers that a LoRA may target."""
-        return self.layers * self.width * sum(self._other_side(name) for name, _ in self.block_layers)
-
-    def lora_weights(self, rank: int, targets: Sequence[str]) -> int:
-        names = [name for name, _ in self.block_layers]
-        chosen = [name for name in self.lora_layers if is_targeted(name, targets)]
-        return rank * sum(self.width + self._other_side(next(filter(name.endswith, names))) for name in chosen)
-
-    def _other_side(self, layer: str) -> int:
-        return self.ffn_dim if ".net." in layer else self.width
-
-    @property
-    def lora_layers(self) -> dict[str, str]:
-        """Each layer's name in diffusers -> its name in ComfyUI."""
-        return {
-            f"{self.blocks}.{block}.{ours}": f"blocks.{block}.{theirs}"
-            for block in range(self.layers)
-            for ours, theirs in self.block_layers
-        }
+        return Grid(self.frame_multiple, self.size_multiple, self.fixed_size, self.image is None)
 
     def latent_frames(self, frames: int) -> int:
         return (frames - 1) // self.temporal_compression + 1
@@ -101,23 +159,83 @@ class ModelSpec(LatentSpace):
         return -latent_frames % self.patch_frames
 
     def latent_shape(self, frames: int, height: int, width: int) -> tuple[int, int, int, int]:
-        """Channels, frames, height and width of what is denoised, with the lead-in."""
-        own, stride = self.latent_frames(frames), self.spatial_compression
-        return len(self.latents_mean), own + self.padding_frames(own), height // stride, width // stride
+        """Channels, frames, height and width of what is denoised, with the padding frames."""
+        latent_frames = self.latent_frames(frames)
+        latent_frames += self.padding_frames(latent_frames)
+        scale = self.spatial_compression
+        return len(self.latents_mean), latent_frames, height // scale, width // scale
 
     def tokens(self, frames: int, height: int, width: int) -> int:
         return math.prod(self.latent_shape(frames, height, width)[1:]) // (self.patch_frames * self.patch**2)
 
+    def block_linears(self) -> tuple[BlockLinear, ...]:
+        """Empty for a family without LoRA."""
+        return ()
+
+    @property
+    def has_lora(self) -> bool:
+        return bool(self.block_linears())
+
+    @property
+    def lora_layers(self) -> dict[str, str]:
+        """Each layer's name in diffusers -> its name in ComfyUI."""
+        return {
+            f"{self.blocks_name}.{block}.{layer.name}": f"blocks.{block}.{layer.comfy_name}"
+            for block in range(self.layers)
+            for layer in self.block_linears()
+        }
+
+    def targeted_linears(self, targets: Sequence[str]) -> list[BlockLinear]:
+        """Those that a LoRA adapts, in all blocks."""
+        return [
+            layer
+            for block in range(self.layers)
+            for layer in self.block_linears()
+            if is_targeted(f"{self.blocks_name}.{block}.{layer.name}", targets)
+        ]
+
+    def lora_weights(self, rank: int, targets: Sequence[str]) -> int:
+        return rank * sum(layer.in_features + layer.out_features for layer in self.targeted_linears(targets))
+
+    @property
+    def block_weights(self) -> int:
+        """The number of weights in all blocks' linear layers."""
+        listed = sum(layer.in_features * layer.out_features for layer in self.block_linears())
+        return self.layers * (listed or self.width * (4 * self.width + 2 * self.ffn_dim))
+
+    def text_encoder_weights(self, components: "Components") -> int:
+        """About how many the text encoder has, if it is a T5 or a CLIP."""
+        if "text_encoder" not in components:
+            return 0
+        config = components["text_encoder"].config
+        if "d_ff" in config:
+            layer = 4 * config["num_heads"] * config["d_kv"] + 3 * config["d_ff"]
+            return int(config["d_model"] * (config["vocab_size"] + config["num_layers"] * layer))
+        clip = config.get("text_config") or config  # A whole CLIP's config leaves out the defaults.
+        width = clip.get("hidden_size", 512)
+        return int(width * (clip.get("vocab_size", 49408) + 12 * clip.get("num_hidden_layers", 12) * width))
+
+    def block_tokens(self, frames: int, height: int, width: int) -> int:
+        """The length of the sequence that passes through the blocks."""
+        return self.tokens(frames, height, width)
+
     def flops(self, frames: int, height: int, width: int, frozen: bool = True) -> float:
-        """Of the blocks, for one sample's forward and backward pass."""
-        tokens, dim = float(self.tokens(frames, height, width)), self.width
-        if self.text_is_joined:
-            tokens += self.text_length
-            linear, attention = 2 * dim * tokens * (4 * dim + 2 * self.ffn_dim), 4 * dim * tokens**2
-        else:
-            linear = 2 * dim * (tokens * (6 * dim + 2 * self.ffn_dim) + self.text_length * 2 * dim)
-            attention = 4 * dim * tokens * (tokens + self.text_length)
+        """Of the blocks, for one sample's forward and backward pass. Steps are made of batches of like FLOPs."""
+        tokens = float(self.block_tokens(frames, height, width))
+        linear = 2 * self.width * tokens * (4 * self.width + 2 * self.ffn_dim)
+        attention = 4 * self.width * tokens**2
         return self.layers * ((2 if frozen else 3) * linear + 3 * attention)
+
+    def hidden_bytes(self, shape: BatchShape, mode: ComputeMode) -> float:
+        """Of one hidden state, on one device."""
+        return shape.samples * self.block_tokens(*shape[1:]) / mode.sp_size * self.width * mode.itemsize
+
+    def block_memory(self, shape: BatchShape, mode: ComputeMode) -> BlockMemory:
+        """The memory plan and the forecast are made from this. Here it is a rough and generous count."""
+        hidden = self.hidden_bytes(shape, mode)
+        ratios = 4 / mode.itemsize, self.ffn_dim / self.width
+        saved, backward, inference = (hidden * each.total(*ratios) for each in _PLAIN_BLOCK)
+        return BlockMemory(hidden, 2 * hidden, saved, backward, inference)
 
 
 def encoder_size(

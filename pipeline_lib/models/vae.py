@@ -1,6 +1,8 @@
 """The VAE as the rest of Reelmill calls it, what those of diffusers share, and encoding in tiles."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, Literal
 
@@ -8,44 +10,78 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from pipeline_lib.models.latents import decode_video, to_signed
+from pipeline_lib.console import say
+from pipeline_lib.models.latents import to_pixels, to_signed
 from pipeline_lib.models.optimizations.channels_last import ChannelsLastEncoder
 from pipeline_lib.models.optimizations.policy import should_compile
 
 
-class DiffusersVAE:
-    fast_encoder_class: type[ChannelsLastEncoder]
+class VAE(ABC):
+    """Between pixels and latents. The latents are not normalised; the spec has their mean and std."""
+
+    @abstractmethod
+    def encode(self, pixels_bthwc: Tensor) -> Tensor:
+        """Levels from 0 to 255, on any device -> the posterior's mean and log-variance, as [B, 2C, T, H, W]."""
+
+    @abstractmethod
+    def decode(self, latents: Tensor) -> Tensor:
+        """[B, C, T, H, W], on any device -> uint8 [B, T, H, W, 3]."""
+
+    def optimize(self, setting: bool | Literal["auto"], flops: float) -> str:
+        """Choose how to encode a job of this size, given `runtime.tuned`. Returns the name of that choice."""
+        return "built-in"
+
+    def use_tiles(self) -> None:  # noqa: B027
+        """Decode large frames in tiles from now on, if it can. That takes less memory and is less exact."""
+
+
+class DiffusersVAE(VAE):
+    """A VAE of diffusers, with the choice between its stock encoder and a faster one over the same weights."""
+
+    fast_encoder_class: type[ChannelsLastEncoder] | None = None
 
     def __init__(self, vae: Any) -> None:
         self._vae = vae
-        self.tuned: ChannelsLastEncoder | None = None
+        self.fast_encoder: ChannelsLastEncoder | None = None
 
     @property
     def is_usual(self) -> bool:
-        """Whether it is built as the tuned encoder takes it to be."""
+        """Whether it is built as the fast encoder takes it to be."""
         return True
 
     def optimize(self, setting: bool | Literal["auto"], flops: float) -> str:
-        self.tuned, device = None, self._vae.device
-        if setting is False or not self.is_usual:
+        self.fast_encoder = None
+        if setting is False or self.fast_encoder_class is None or not self.is_usual:
             return "stock"
         # On a CPU the convolutions are nearly all of the time, and compiling the rest never repays.
+        device = self._vae.device
         compiled = should_compile(setting, flops if device.type == "cuda" else 0, device.type)
         if compiled:  # A job long enough for one is long enough for the other.
             torch.backends.cudnn.benchmark = True
-        self.tuned = self.fast_encoder_class(self._vae, compiled)
+        self.fast_encoder = self.fast_encoder_class(self._vae, compiled)
         return "tuned, compiled" if compiled else "tuned"
 
     @torch.no_grad()
     def encode(self, pixels_bthwc: Tensor) -> Tensor:
         pixels = pixels_bthwc.to(self._vae.device, non_blocking=True)
-        if self.tuned:
-            return self.tuned(pixels)
+        if self.fast_encoder:
+            return self.fast_encoder(pixels)
         video = rearrange(to_signed(pixels, self._vae.dtype), "b ... c -> b c ...").contiguous()
         return self._vae.encode(video).latent_dist.parameters
 
+    @torch.no_grad()
     def decode(self, latents: Tensor) -> Tensor:
-        return decode_video(self._vae, latents)
+        """In tiles if need be, since the denoising before it was expensive."""
+        vae = self._vae
+        latents = latents.to(vae.device, vae.dtype)
+        with suppress(torch.OutOfMemoryError):
+            return to_pixels(vae.decode(latents).sample)
+        say("The GPU has no room to decode this video whole, so it is decoded in tiles.")
+        vae.enable_tiling()
+        try:
+            return to_pixels(vae.decode(latents).sample)
+        finally:
+            vae.disable_tiling()  # Tiles would change what it encodes.
 
     def use_tiles(self) -> None:
         self._vae.enable_tiling()

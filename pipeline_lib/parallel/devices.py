@@ -20,7 +20,7 @@ from pipeline_lib.console import pluralize, say
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.fileio import make_lock_folder
 from pipeline_lib.utils.environment import use_expandable_segments
-from pipeline_lib.utils.hardware import ram_bytes
+from pipeline_lib.utils.hardware import rank_count, usable_ram
 
 _GPU = "GPU"
 _WHO_RAN_OUT = {
@@ -63,9 +63,8 @@ def claim_devices(
 
 
 def process_count(processes: int | Literal["auto"], most: int, multiple: int, gpus: int, machines: int = 1) -> int:
-    """What `runtime.processes` means where there are this many GPUs in all."""
-    wanted = min(most, (gpus or machines) if processes == "auto" else processes)
-    wanted = max(multiple, wanted - wanted % multiple)
+    """As `rank_count`, but it raises if there are too few GPUs for that."""
+    wanted = rank_count(processes, most, multiple, gpus, machines)
     if 0 < gpus < wanted:
         key, value = ("sp_size", multiple) if processes == "auto" else ("processes", processes)
         where = "this machine has" if machines == 1 else f"the {machines} nodes have"
@@ -100,6 +99,11 @@ def out_of_memory() -> ReelmillError:
     )
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Of the GPU's or the machine's."""
+    return _who_ran_out(error) is not None
+
+
 def is_gpu_full(error: BaseException) -> bool:
     """By torch's allocator, or by a library that takes memory outside it."""
     return _who_ran_out(error) == _GPU
@@ -126,7 +130,7 @@ def _who_ran_out(error: BaseException) -> str | None:
 def usable_bytes(device: torch.device, local_world_size: int = 1) -> float:
     """For this process's tensors, with those that it has. In whole GiB, so that a resumed run finds the same."""
     if device.type != "cuda":
-        return ram_bytes() / 2 / local_world_size
+        return usable_ram(local_world_size)
     return (torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)) // 2**30 * 2**30
 
 

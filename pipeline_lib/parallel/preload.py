@@ -7,8 +7,8 @@ from pipeline_lib.console import quiet_libraries
 quiet_libraries()
 gc.disable()  # Importing makes a great many objects, and no garbage.
 
-from pipeline_lib.models.registry import families  # noqa: E402
+from pipeline_lib.models.registry import import_families  # noqa: E402
 
-families()
+import_families()
 gc.freeze()
 gc.enable()

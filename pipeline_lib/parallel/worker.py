@@ -1,20 +1,52 @@
-"""One process among those that share a piece of work."""
+"""One process among those that share a piece of work, its process group, and the parallel layout."""
 
 import math
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed
 
+Item = TypeVar("Item")
+
 # Ranks wait while one loads a model or compiles. A dead rank is noticed by whoever started them, not by this.
 COLLECTIVE_TIMEOUT = timedelta(hours=2)
 _WARM_UP_SIZES = (1, 2**22)  # in values. NCCL has other algorithms, with buffers of their own, for large messages.
+
+
+@dataclass(frozen=True)
+class ParallelDims:
+    """The parallel layout. `sp_size` neighbouring ranks share each sequence, and count as one data-parallel rank."""
+
+    rank: int = 0
+    world_size: int = 1
+    sp_size: int = 1
+
+    @property
+    def dp_rank(self) -> int:
+        return self.rank // self.sp_size
+
+    @property
+    def dp_size(self) -> int:
+        return self.world_size // self.sp_size
+
+    @property
+    def leads_sp_group(self) -> bool:
+        """Whether it logs and writes for the ranks that share its sequences."""
+        return self.rank % self.sp_size == 0
+
+    def share_of(self, items: Sequence[Item], pad: bool) -> Iterator[tuple[Item, bool]]:
+        """This data-parallel rank's items, each with whether it counts. With `pad`, one that runs out repeats one."""
+        for first in range(0, len(items), self.dp_size):
+            if first + self.dp_rank < len(items):
+                yield items[first + self.dp_rank], True
+            elif pad:
+                yield items[first], False
 
 
 @dataclass(frozen=True)
@@ -65,7 +97,7 @@ class Worker:
         return values
 
     def all_reduce_min(self, value: float) -> float:
-        """Of all ranks', likewise."""
+        """The least over ranks. Several ranks must be within `process_group`."""
         if self.world_size == 1:
             return value
         values = torch.tensor(value, dtype=torch.float64, device=self.device)

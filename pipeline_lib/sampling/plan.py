@@ -214,7 +214,7 @@ def why_no_bucket(clip: Any, buckets: Buckets, grid: Grid) -> str:
     key = "frame_interval" if buckets.frame_interval else "fps"
     too_short = f"too short ({pluralize(clip.available, 'frame')} at buckets.{key} {getattr(buckets, key):g})"
     if not grid.stills and clip.is_image:
-        return "it is a still, and an image-to-video model (model.name) learns nothing from stills"
+        return "it is a still, and an image-to-video model (model.name) learns nothing from images"
     if not grid.stills and clip.available <= grid.frame_multiple:
         return f"{too_short}: an image-to-video model (model.name) needs {grid.frame_multiple + 1}"
     if grid.fixed_size and (clip.height < grid.fixed_size[0] or clip.width < grid.fixed_size[1]):

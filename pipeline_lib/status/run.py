@@ -34,7 +34,7 @@ def status(root: Path) -> None:
         with silenced(progress=True):
             samples = dry.plan(dry.curate(files))
         identity = _identity(project)
-        pending = pending_work(project, identity or ModelIdentity("not downloaded", vae="", text_encoder=""), samples)
+        pending = pending_work(project, identity or ModelIdentity("not downloaded"), samples)
         if identity:
             dry.extract(pending.rows, identity)
     say(_encoding(pending, dry.uncurated))
@@ -62,20 +62,20 @@ def _identity(project: Project) -> ModelIdentity | None:
     try:
         return identify(project.model, project.store)
     except KeyProblem:
-        if any(part.repository.hub_id for part in project.model.components.values()):
+        if any(component.repository.hub_id for component in project.model.components.values()):
             return None
         raise
 
 
 def _encoding(pending: Pending, uncurated: int) -> str:
     about = "about " * bool(uncurated)
-    if not (pending.latents or pending.extras or pending.texts):
+    if not (pending.latents or pending.conditions or pending.texts):
         line = "Encoding: nothing."
     else:
         total = pluralize(pending.rows["latent_key"].nunique(), "latent")
         line = f"Encoding: {about}{pending.latents:,} of {total}, and {pluralize(pending.texts, 'text')}."
-    if pending.extras:
-        line += f" Stills, image conditions and degraded copies: {about}{pending.extras:,}."
+    if pending.conditions:
+        line += f" Conditioning images and degraded copies: {about}{pending.conditions:,}."
     if uncurated:
         line += f" That takes {pluralize(uncurated, 'file')} whole, which curation has yet to cut and filter."
     return line

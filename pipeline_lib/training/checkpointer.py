@@ -1,8 +1,6 @@
-"""Write checkpoints in the background, while training goes on."""
+"""Save a run's checkpoints in the background while training goes on, and restore the state that it starts from."""
 
 import threading
-from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -10,53 +8,75 @@ from typing import Any, Self
 import torch
 import torch.distributed
 
-from pipeline_lib.checkpoint.dcp import ShardReader, write_shards
-from pipeline_lib.checkpoint.folders import LOG, LORA_FOLDER, Checkpoints
+from pipeline_lib.checkpoint.dcp import ShardReader, broadcast_from_first, write_checkpoint_shards
+from pipeline_lib.checkpoint.folders import LOG, LORA_FOLDER, Checkpoints, commit_checkpoint
 from pipeline_lib.checkpoint.shard import FlatShard, FlatShards
 from pipeline_lib.checkpoint.weights import Shapes
 from pipeline_lib.fileio import remove, write_text
-from pipeline_lib.inference.manifest import ExportManifest
-from pipeline_lib.models.lora.files import write_lora
+from pipeline_lib.models.lora.load import fill_from_lora_file
+from pipeline_lib.models.lora.save import write_lora
+from pipeline_lib.parallel.parallel_model import ParallelModel
 from pipeline_lib.parallel.readback import HostCopies
-from pipeline_lib.parallel.worker import COLLECTIVE_TIMEOUT, Worker
+from pipeline_lib.parallel.worker import COLLECTIVE_TIMEOUT
+from pipeline_lib.sampling.steps import Position
 from pipeline_lib.training.job import TrainingJob
 from pipeline_lib.utils.hashing import file_sha256
 
 _SECONDS_AFTER_AN_ERROR = 10
+_INIT_FROM_FIX = "Give train.init_from a run of the same model, train.method and train.lora."
 
 
-@dataclass(frozen=True)
-class Snapshot:
-    shards: Iterable[tuple[str, FlatShard]]  # live, and copied as they come
-    meta: dict[str, Any]
-    log: str
+def restore(job: TrainingJob, parallel: ParallelModel) -> Position:
+    """Resume from the run's last checkpoint, or else take what `train.init_from` names. Returns where the data is."""
+    train = job.params.train
+    source = job.init_from
+    if job.resume:
+        parallel.restore(job.resume.folder, job.resume, "Change train.run_tag.", ema=True, optimizer=True)
+        return Position(**job.resume.meta["position"])
+    if source and source.lora_file:
+        for shards in filter(None, (parallel.masters, parallel.ema.shards)):
+            fill_from_lora_file(shards, source.lora_file, train.lora, job.model.spec)
+        parallel.plugin.sync_params()
+    elif source:
+        parallel.restore(
+            source.folder, source.checkpoint, _INIT_FROM_FIX, ema=train.init_ema, optimizer=train.init_optimizer
+        )
+    return Position()
 
 
 class Checkpointer:
     """Every rank has one, and calls `save` at the same steps. At most one checkpoint is on its way at a time."""
 
-    def __init__(self, job: TrainingJob, worker: Worker, sharded: bool) -> None:
-        self._job, self._checkpoints, self._worker, self._sharded = job, Checkpoints(job.run_folder), worker, sharded
-        # A group of its own, since its messages would otherwise cross those of the training steps.
-        alone = worker.world_size == 1
-        self._group: Any = None if alone else torch.distributed.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
-        self._copies = HostCopies(worker.device)
+    def __init__(self, job: TrainingJob, parallel: ParallelModel) -> None:
+        self._job = job
+        self._parallel = parallel
+        self._checkpoints = Checkpoints(job.run_folder)
+        self._group: Any = None
+        if parallel.dims.world_size > 1:  # Its own, since its messages would otherwise cross those of the steps.
+            self._group = torch.distributed.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
+        self._copies = HostCopies(parallel.device)
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
 
-    def save(self, snapshot: Snapshot) -> None:
+    def save(self, step: int, position: Position, log: str) -> None:
         """On a GPU the tensors are still on their way to the host when it returns; see `before_weights_change`."""
         self.wait()
-        copies: FlatShards = {}
-        for number, (key, shard) in enumerate(snapshot.shards):
-            # Where all ranks hold all tensors, they take turns.
-            if len(shard.values) and (self._sharded or number % self._worker.world_size == self._worker.rank):
-                copies[key] = shard.with_values(self._copies.start(shard.values))
-        self._thread = threading.Thread(target=self._try_to_write, args=(copies, snapshot), daemon=True)
+        meta = {
+            "step": step,
+            "final": step == self._job.params.train.steps,
+            "position": position._asdict(),
+            "optimizer": self._parallel.optimizer_meta(),
+        }
+        copies = {
+            key: shard.with_values(self._copies.start(shard.values))
+            for key, shard in self._parallel.own_checkpoint_shards()
+        }
+        arguments = copies, meta | self._job.labels, log
+        self._thread = threading.Thread(target=self._try_to_write, args=arguments, daemon=True)
         self._thread.start()
 
     def before_weights_change(self) -> None:
-        """Or the optimizer's state. The passes of the next step only read them, and so run beside the copying."""
+        """Call it before the weights or the optimizer's state are written to. Passes only read them, and need not."""
         self._copies.before_change()
 
     def check(self) -> None:
@@ -80,54 +100,42 @@ class Checkpointer:
         elif self._thread:  # What is on its way is good, but it may be waiting for a dead rank.
             self._thread.join(_SECONDS_AFTER_AN_ERROR if self._group else None)
 
-    def _try_to_write(self, shards: FlatShards, snapshot: Snapshot) -> None:
+    def _try_to_write(self, shards: FlatShards, meta: dict[str, Any], log: str) -> None:
         try:
             self._copies.wait()
-            self._write(shards, snapshot)
+            self._write(shards, meta, log)
         except BaseException as error:
             self._error = error
 
-    def _write(self, shards: FlatShards, snapshot: Snapshot) -> None:
-        leads, step = self._worker.rank == 0, snapshot.meta["step"]
-        partial = self._from_first(self._checkpoints.begin(step) if leads else None)
+    def _write(self, shards: FlatShards, meta: dict[str, Any], log: str) -> None:
+        is_first = self._parallel.dims.rank == 0
+        step = meta["step"]
+        partial = broadcast_from_first(self._checkpoints.begin(step) if is_first else None, self._group)
         try:
-            hashes = write_shards(shards, partial, self._group)
-            reports = self._to_first((hashes, {key: shard.shape for key, shard in shards.items()}))
-            if leads:
-                write_text(partial / LOG, snapshot.log)
-                files = {name: each for hashes, _ in reports for name, each in hashes.items()}
-                files[LOG] = file_sha256(partial / LOG)
-                shapes = {key: shape for _, shapes in reports for key, shape in shapes.items()}
+            contents = write_checkpoint_shards(shards, partial, self._group)
+            if is_first:
+                write_text(partial / LOG, log)
+                contents["files"][LOG] = file_sha256(partial / LOG)
                 if self._job.exports_at(step):  # First, since a resume would not come back to this step.
-                    export_lora_snapshot(self._job, step, partial, shapes)
-                self._checkpoints.commit(partial, snapshot.meta | {"files": files, "shapes": shapes})
+                    self._export_lora_snapshot(step, partial, contents["shapes"])
+                commit_checkpoint(partial, self._checkpoints.folder_of(step), meta | contents)
         finally:
-            if leads:
+            if is_first:
                 remove(partial)
-        if leads:  # Older ones go only now that this one is safe.
-            best = self._job.scores.worth_keeping(self._checkpoints.steps())
-            self._checkpoints.prune(step, self._job.project.params.runtime.keep_checkpoints, spared=best)
-        self._from_first(None)  # A rank that left earlier would have its launcher end the first, in mid-commit.
+        if is_first:  # Older ones go only now that this one is safe.
+            best = self._job.history.worth_keeping(self._checkpoints.steps())
+            self._checkpoints.prune(step, self._job.params.runtime.keep_checkpoints, spared=best)
+        # A rank that left earlier would have its launcher end the first, in mid-commit.
+        broadcast_from_first(None, self._group)
 
-    def _from_first(self, value: Any) -> Any:
-        box = [value]
-        if self._group:
-            torch.distributed.broadcast_object_list(box, 0, self._group)
-        return box[0]
-
-    def _to_first(self, value: Any) -> list[Any]:
-        values = [value] * self._worker.world_size
-        if self._group:
-            torch.distributed.gather_object(value, values if self._worker.rank == 0 else None, 0, self._group)
-        return values
-
-
-def export_lora_snapshot(job: TrainingJob, step: int, shards: Path, shapes: Shapes) -> None:
-    """From the shards of that step's checkpoint, the weights that `export` would take."""
-    params, folder = job.project.params, job.run_folder / LORA_FOLDER
-    saved = ShardReader(shards).part("ema/" if params.exports_ema else "raw/", shapes)
-    weights = {name: torch.empty(shape) for name, shape in sorted(saved.shapes.items())}
-    saved.fill({name: FlatShard.whole(each) for name, each in weights.items()})
-    ExportManifest.of(job.project, job.identity, job.labels["data"]).write(folder)
-    files = (folder / f"step-{step:09}{ending}.safetensors" for ending in ("", "-comfyui"))
-    write_lora(weights, params.train.lora, job.project.model.spec, *files)
+    def _export_lora_snapshot(self, step: int, checkpoint: Path, shapes: Shapes) -> None:
+        """LoRA files that are ready to use and never deleted, of the weights that `export` would take."""
+        job = self._job
+        folder = job.run_folder / LORA_FOLDER
+        saved = ShardReader(checkpoint).part("ema/" if job.params.exports_ema else "raw/", shapes)
+        weights = {name: torch.empty(shape) for name, shape in sorted(saved.shapes.items())}
+        saved.fill({name: FlatShard.whole(each) for name, each in weights.items()})
+        job.manifest.write(folder)
+        for_diffusers = folder / f"step-{step:09}.safetensors"
+        for_comfy = folder / f"step-{step:09}-comfyui.safetensors"
+        write_lora(weights, job.params.train.lora, job.model.spec, for_diffusers, for_comfy)

@@ -1,99 +1,66 @@
-"""From rows of the latents table to tensors, with every random draw made."""
+"""The data loader: from rows of the latents table to each step's batches, with every random number already sampled."""
 
 import functools
-import math
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import islice
-from statistics import NormalDist
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
+from pipeline_lib.conditioning.cached import trained_masks
 from pipeline_lib.conditioning.captions import draw_caption
+from pipeline_lib.conditioning.masks import MaskGenerator
 from pipeline_lib.conditioning.visual import VisualConditioning, dummy_conditioning, with_padding_frames
-from pipeline_lib.extraction.reader import ConditioningReader
-from pipeline_lib.memory.estimate import BatchShape
-from pipeline_lib.models.latents import PackedText, normalise, sample_posterior
-from pipeline_lib.models.protocols import CPU, Inputs, NoiseSchedule, Predict
-from pipeline_lib.models.spec import ALL_SIGMAS, ModelSpec
-from pipeline_lib.project import Project
+from pipeline_lib.config.schema import Params
+from pipeline_lib.extraction.reader import CacheReader
+from pipeline_lib.models.cost import BatchShape
+from pipeline_lib.models.inputs import PackedText, pack_text
+from pipeline_lib.models.latents import normalise, sample_posterior
+from pipeline_lib.models.spec import ModelSpec
+from pipeline_lib.parallel.worker import ParallelDims
 from pipeline_lib.randomness import Draws, Purpose
 from pipeline_lib.sampling.steps import MicroBatch, Position, Step, StepStream
-from pipeline_lib.store import Store
 from pipeline_lib.store.pack_store import CacheMiss
-from pipeline_lib.store.tensors import read_tensor
+from pipeline_lib.training.loss import sample_sigma
 from pipeline_lib.utils.prefetch import prefetch
-
-_TINY = 1e-12
 
 
 @dataclass(frozen=True)
 class Batch:
+    """Samples of one bucket, which go through the model at once."""
+
     clean: Tensor  # [B, C, T, H, W], normalised
     noise: Tensor
     sigma: Tensor  # [B]
-    text: PackedText
-    given: VisualConditioning
+    text: dict[str, PackedText]
+    conditioning: VisualConditioning
+    draws: Sequence[Draws]  # each sample's, which hold its id
     paths: list[str]
     shape: BatchShape
-    ids: Sequence[int] = ()  # of its samples
 
     def pinned(self, device: torch.device) -> "Batch":
         """So that the host need not wait while it is copied to a GPU."""
         if device.type != "cuda":
             return self
         with torch.cuda.device(device):  # A new thread starts on the first GPU.
-            return self._mapped(Tensor.pin_memory)
+            return self._map(Tensor.pin_memory)
 
-    def losses(self, predict: Predict, noise_schedule: NoiseSchedule, device: torch.device) -> Tensor:
-        """[B]: each sample's mean squared error on the frames that it is to generate."""
-        batch = self._on(device)
-        prediction, target = (
-            predict(*batch.inputs(noise_schedule, device)),
-            noise_schedule.target(batch.clean, batch.noise, batch.sigma),
-        )
-        return batch.given.mean_of_generated((prediction - target).square())
+    def to(self, device: torch.device) -> "Batch":
+        return self._map(lambda each: each.to(device, non_blocking=True))
 
-    def inputs(self, noise_schedule: NoiseSchedule, device: torch.device) -> Inputs:
-        batch = self._on(device)
-        noisy = noise_schedule.noisy(batch.clean, batch.noise, batch.sigma)
-        return batch.given.inputs(noisy, noise_schedule.timestep(batch.sigma), batch.text.padded())
-
-    def _on(self, device: torch.device) -> "Batch":
-        return self._mapped(lambda each: each.to(device, non_blocking=True))
-
-    def _mapped(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+    def _map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         return replace(
             self,
             clean=change(self.clean),
             noise=change(self.noise),
             sigma=change(self.sigma),
-            text=self.text.changed(change),
-            given=self.given.changed(change),
+            text={name: packed.map(change) for name, packed in self.text.items()},
+            conditioning=self.conditioning.map(change),
         )
-
-
-@functools.cache
-def padding_batch(spec: ModelSpec, sp_size: int) -> Batch:
-    """For a rank that has no sample for a pass. Three tokens a device: one would need its own compiled graph."""
-    return dummy_batch(
-        spec, BatchShape(1, 1, *(spec.fixed_size or (3 * spec.size_multiple, sp_size * spec.size_multiple)))
-    )
-
-
-def dummy_batch(spec: ModelSpec, size: BatchShape) -> Batch:
-    shape, samples = spec.latent_shape(*size[1:]), [Draws(0, 0, number) for number in range(size.samples)]
-    # Noise, since a norm's gradient at zero is huge, and zero times an overflow is not zero.
-    noise, text = (
-        torch.from_numpy(np.stack([draws.normal(Purpose.NOISE, each) for draws in samples]))
-        for each in (shape, (1, spec.text_dim))
-    )
-    given = VisualConditioning.join([dummy_conditioning(spec, shape, draws) for draws in samples])
-    return Batch(noise, noise, torch.full([size.samples], 0.5), PackedText.of(list(text), spec), given, [], size)
 
 
 @dataclass(frozen=True)
@@ -107,20 +74,20 @@ class SampleRef:
 
 
 class BatchReader:
-    def __init__(
-        self, rows: pd.DataFrame, store: Store, spec: ModelSpec, given: ConditioningReader | None = None
-    ) -> None:
-        """Without `given`, every frame is generated from the text alone."""
-        self._keys, self._paths = rows["latent_key"].to_numpy(), rows["path"].to_numpy()
-        self._ids, self._text_keys = rows["sample_id"].to_numpy(), rows["text_keys"].to_numpy()
-        self._shapes = rows[["frames", "height", "width"]].to_numpy()
-        self._store, self._spec, self._given = store, spec, given
+    def __init__(self, rows: pd.DataFrame, cache: CacheReader, masks: MaskGenerator) -> None:
+        self._latent_keys = rows["latent_key"].to_numpy()
+        self._text_keys = rows["text_keys"].to_numpy()
+        self._paths = rows["path"].to_numpy()
+        self._ids = rows["sample_id"].to_numpy()
+        self._sizes = rows[["frames", "height", "width"]].to_numpy()
+        self._cache = cache
+        self._masks = masks
 
     def sample_id(self, row: int) -> int:
         return int(self._ids[row])
 
     def shape(self, rows: Sequence[int] | np.ndarray) -> BatchShape:
-        return BatchShape(len(rows), *self._shapes[rows[0]].tolist())
+        return BatchShape(len(rows), *self._sizes[rows[0]].tolist())
 
     def captions(self, row: int) -> int:
         return len(self._text_keys[row])
@@ -128,105 +95,120 @@ class BatchReader:
     def text_key(self, row: int, caption: int = 0) -> str:
         return str(self._text_keys[row][caption])
 
-    def read(self, picks: Sequence[SampleRef]) -> Batch:
-        moments = torch.stack([read_tensor(self._store.latents, self._keys[pick.row]).float() for pick in picks])
-
-        def normal(purpose: Purpose, like: Tensor) -> Tensor:
-            return torch.from_numpy(np.stack([pick.draws.normal(purpose, tuple(like.shape[1:])) for pick in picks]))
-
-        drawn = sample_posterior(moments, normal(Purpose.POSTERIOR, moments.chunk(2, dim=1)[0]))
-        clean = with_padding_frames(normalise(drawn, self._spec), self._spec)
-        given = [
-            self._given.read(self._keys[pick.row], own, pick.draws) if self._given else VisualConditioning()
-            for pick, own in zip(picks, moments, strict=True)
+    def read(self, samples: Sequence[SampleRef]) -> Batch:
+        cache = self._cache
+        draws = [sample.draws for sample in samples]
+        keys = [self._latent_keys[sample.row] for sample in samples]
+        moments = torch.stack([cache.moments(key).float() for key in keys])
+        clean = with_padding_frames(sample_latents(moments, draws, cache.spec), cache.spec)
+        conditioning = [
+            cache.conditioning(key, own_moments, self._masks, own_draws)
+            for key, own_moments, own_draws in zip(keys, moments, draws, strict=True)
         ]
         return Batch(
             clean=clean,
-            noise=normal(Purpose.NOISE, clean),
-            sigma=torch.tensor([pick.sigma for pick in picks]),
-            text=PackedText.of([read_tensor(self._store.text, pick.text_key) for pick in picks], self._spec),
-            given=VisualConditioning.join(given),
-            paths=[self._paths[pick.row] for pick in picks],
-            shape=self.shape([pick.row for pick in picks]),
-            ids=[self.sample_id(pick.row) for pick in picks],
+            noise=_normal(draws, Purpose.NOISE, clean.shape[1:]),
+            sigma=torch.tensor([sample.sigma for sample in samples]),
+            text=pack_text([cache.text(sample.text_key) for sample in samples], cache.spec),
+            conditioning=VisualConditioning.join(conditioning),
+            draws=draws,
+            paths=[self._paths[sample.row] for sample in samples],
+            shape=self.shape([sample.row for sample in samples]),
         )
 
 
-def sample_sigma(draws: Draws, distribution: str, shift: float, within: tuple[float, float] = ALL_SIGMAS) -> float:
-    """`within` cuts the distribution off, and keeps its shape."""
-    rng = draws.rng(Purpose.TIMESTEP)
-    lowest, highest = (sigma / (shift - (shift - 1) * sigma) for sigma in within)
-    if distribution == "uniform":
-        level = rng.random() if within == ALL_SIGMAS else rng.uniform(lowest, highest)
-    elif within == ALL_SIGMAS:
-        level = 1 / (1 + math.exp(-rng.standard_normal()))
-    else:
-        share = rng.uniform(_below(lowest), _below(highest))
-        level = 1 / (1 + math.exp(-NormalDist().inv_cdf(min(max(share, _TINY), 1 - _TINY))))
-    return shift * level / (1 + (shift - 1) * level)
-
-
-def _below(level: float) -> float:
-    """The share of a logit-normal distribution that lies below this."""
-    return NormalDist().cdf(math.log(level / (1 - level))) if 0 < level < 1 else level
-
-
 @dataclass(frozen=True)
-class LoadedStep:
+class StepData:
+    """One optimizer step's data."""
+
     batches: list[Batch]  # this rank's
     most_batches: int  # that any rank has
     samples: int  # over all ranks
     after: Position
     shapes: list[BatchShape]  # of the micro-batches, over all ranks
-    obstacle: CacheMiss | None = None  # to loading the next step, known in time to save this one
+    load_error: CacheMiss | None = None  # of the next step, known in time to save this one
 
 
-@dataclass(frozen=True)
 class StepLoader:
-    """Ranks that share sequences form a group, and get the same batches."""
+    """One rank's batches for each step, read ahead of the device. Ranks that share sequences get the same."""
 
-    project: Project
-    rows: pd.DataFrame
-    empty_text_key: str
-    stream: StepStream
-    group: int = 0
-    groups: int = 1
-    given: ConditioningReader | None = None
-    device: torch.device = CPU
+    def __init__(
+        self, rows: pd.DataFrame, cache: CacheReader, params: Params, dims: ParallelDims, device: torch.device
+    ) -> None:
+        self.stream = StepStream(rows, cache.spec.flops, params.seed)
+        self._reader = BatchReader(rows, cache, trained_masks(params))
+        self._empty_text_key = cache.keys.of_caption("")
+        self._spec = cache.spec
+        self._params = params
+        self._dims = dims
+        self._device = device
 
-    def steps(self, start: Position, number: int) -> Generator[LoadedStep, None, None]:
-        reader = BatchReader(self.rows, self.project.store, self.project.model.spec, self.given)
-        steps = islice(self.stream.steps(self.project.params.train.batches_per_step, start), number)
-        with closing(prefetch(lambda step: self._load(step, reader), steps, threads=1)) as loaded:
+    def steps(self, start: Position, number: int) -> Generator[StepData, None, None]:
+        steps = islice(self.stream.steps(self._params.train.batches_per_step, start), number)
+        with closing(prefetch(self._load, steps, threads=1)) as loaded:
             current = next(loaded, None)
             while current:
                 try:
                     following = next(loaded, None)
                 except CacheMiss as error:
-                    following, current = None, replace(current, obstacle=error)
+                    following = None
+                    current = replace(current, load_error=error)
                 yield current
                 current = following
 
-    def _load(self, step: Step, reader: BatchReader) -> LoadedStep:
-        if torch.get_num_threads() > 1:  # For this thread. A second team of them slowed a CPU's steps by a quarter.
+    def _load(self, step: Step) -> StepData:
+        if torch.get_num_threads() > 1:  # For this thread. A second pool of them slowed a CPU's steps by a quarter.
             torch.set_num_threads(1)
-        shares = [list(self._passes(share)) for share in step.shares(self.groups)]
-        batches = [reader.read([self._pick(row, epoch, reader) for row in rows]) for epoch, rows in shares[self.group]]
-        shapes = [reader.shape(micro.rows) for micro in step.batches]
-        pinned = [batch.pinned(self.device) for batch in batches]
-        return LoadedStep(pinned, max(map(len, shares)), step.samples, step.after, shapes)
+        shares = [list(self._passes(share)) for share in step.shares(self._dims.dp_size)]
+        batches = [
+            self._reader.read([self._sample(row, epoch) for row in rows]).pinned(self._device)
+            for epoch, rows in shares[self._dims.dp_rank]
+        ]
+        shapes = [self._reader.shape(micro.rows) for micro in step.batches]
+        return StepData(batches, max(map(len, shares)), step.samples, step.after, shapes)
 
     def _passes(self, share: list[MicroBatch]) -> Iterator[tuple[int, np.ndarray]]:
         """The epoch and the rows of each."""
         for micro in share:
-            size = self.project.params.runtime.per_pass(len(micro.rows))
-            for first in range(0, len(micro.rows), size):
-                yield micro.epoch, micro.rows[first : first + size]
+            for rows in self._params.runtime.split_into_passes(micro.rows, len(micro.rows)):
+                yield micro.epoch, rows
 
-    def _pick(self, row: int, epoch: int, reader: BatchReader) -> SampleRef:
-        params = self.project.params
-        draws = Draws(params.seed, epoch, reader.sample_id(row))
-        caption = draw_caption(draws, reader.captions(row), params.train.caption_dropout)
-        text_key = self.empty_text_key if caption is None else reader.text_key(row, caption)
-        distribution, sigmas = params.train.timesteps.distribution, self.project.model.spec.sigmas
-        return SampleRef(row, draws, sample_sigma(draws, distribution, self.project.timestep_shift, sigmas), text_key)
+    def _sample(self, row: int, epoch: int) -> SampleRef:
+        train = self._params.train
+        draws = Draws(self._params.seed, epoch, self._reader.sample_id(row))
+        caption = draw_caption(draws, self._reader.captions(row), train.caption_dropout)
+        text_key = self._empty_text_key if caption is None else self._reader.text_key(row, caption)
+        shift = self._spec.timestep_shift(train.timesteps.shift)
+        sigma = sample_sigma(draws, train.timesteps.distribution, shift, self._spec.sigmas)
+        return SampleRef(row, draws, sigma, text_key)
+
+
+def sample_latents(moments: Tensor, draws: Sequence[Draws], spec: ModelSpec) -> Tensor:
+    """From the cached posteriors, [B, 2C, T, H, W], to a normalised sample of each."""
+    shape = (moments.shape[1] // 2, *moments.shape[2:])
+    return normalise(sample_posterior(moments, _normal(draws, Purpose.POSTERIOR, shape)), spec)
+
+
+@functools.cache
+def padding_batch(spec: ModelSpec, sp_size: int) -> Batch:
+    """For a rank that has no sample for a pass. Three tokens a device: one would need its own compiled graph."""
+    height, width = spec.fixed_size or (3 * spec.size_multiple, sp_size * spec.size_multiple)
+    return dummy_batch(spec, BatchShape(1, 1, height, width))
+
+
+def dummy_batch(spec: ModelSpec, size: BatchShape) -> Batch:
+    """Of noise, since a norm's gradient at zero is huge, and zero times an overflow is not zero."""
+    shape = spec.latent_shape(*size[1:])
+    draws = [Draws(0, 0, number) for number in range(size.samples)]
+    noise = _normal(draws, Purpose.NOISE, shape)
+    captions = [
+        {name: _normal([each], Purpose.NOISE, (width,)) for name, (_, width) in spec.text_shapes().items()}
+        for each in draws
+    ]
+    conditioning = VisualConditioning.join([dummy_conditioning(spec, shape, each) for each in draws])
+    sigma = torch.full([size.samples], 0.5)
+    return Batch(noise, noise, sigma, pack_text(captions, spec), conditioning, draws, [], size)
+
+
+def _normal(draws: Sequence[Draws], purpose: Purpose, shape: Sequence[int]) -> Tensor:
+    return torch.from_numpy(np.stack([each.normal(purpose, tuple(shape)) for each in draws]))

@@ -1,4 +1,4 @@
-"""What each training process is given."""
+"""What each training process is given, and what is due at which step."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,67 +8,78 @@ from typing import Any
 import pandas as pd
 
 from pipeline_lib.checkpoint.folders import Checkpoint, ValidationHistory
+from pipeline_lib.checkpoint.init_from import InitSource
+from pipeline_lib.config.schema import Params
+from pipeline_lib.extraction.reader import CacheReader
+from pipeline_lib.inference.manifest import ExportManifest
 from pipeline_lib.inference.videos import VideoGenerator
 from pipeline_lib.models.identity import ModelIdentity
-from pipeline_lib.project import Project
+from pipeline_lib.models.locate import LocatedModel
 from pipeline_lib.training.validation import ValidationSet
+from pipeline_lib.utils.user_code import UserCode
 
 DIVERGENCE_FIX = "Lower train.optimizer.lr, or set train.precision to bf16 or fp32."
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TrainingJob:
-    project: Project
+    params: Params
+    model: LocatedModel
     identity: ModelIdentity
-    rows: pd.DataFrame
-    held_out: ValidationSet
-    empty_text_key: str
+    cache: CacheReader
+    rows: pd.DataFrame  # of the training split
+    validation: ValidationSet
     run_folder: Path
     log_file: Path
     labels: dict[str, Any]  # kept in each checkpoint: the code's hash, the base model's, the settings and the data
-    samples: VideoGenerator | None = None  # to draw on the way
+    loss_code: UserCode | None = None  # of train.loss
+    init_from: InitSource | None = None
+    videos: VideoGenerator | None = None  # to generate on the way
     resume: Checkpoint | None = None
-    unmeasured: bool = False  # whether a stop came before the validation loss or the samples of that checkpoint
+    resumes_unvalidated: bool = False  # whether a stop came before that checkpoint's validation loss or videos
 
     @property
     def steps_done(self) -> int:
         return self.resume.step if self.resume else 0
 
     @cached_property
-    def scores(self) -> ValidationHistory:
-        return ValidationHistory(self.run_folder, self.held_out.key)
+    def history(self) -> ValidationHistory:
+        return ValidationHistory(self.run_folder, self.validation.key)
+
+    @property
+    def manifest(self) -> ExportManifest:
+        return ExportManifest.of(self.params, self.model, self.identity, self.labels["data"])
 
     @property
     def workers_lock(self) -> Path:
         """Held by the first rank, which may still be saving after the process that started it was killed."""
-        return self.project.store.lock_file(f"workers-{self.run_folder.name}")
+        return self.cache.store.lock_file(f"workers-{self.run_folder.name}")
 
     @property
-    def evaluates(self) -> bool:
-        """A single measurement, at the end, would have nothing to be compared with."""
-        every = self.project.params.runtime.evaluate_every
-        return bool(every and every < self.project.params.train.steps and len(self.held_out.rows))
+    def validates(self) -> bool:
+        """A single validation loss, at the end, would have nothing to be compared with."""
+        every = self.params.runtime.evaluate_every
+        return bool(every and every < self.params.train.steps and len(self.validation.rows))
 
-    def saves_at(self, step: int) -> bool:
-        params = self.project.params
-        return (
-            step % params.runtime.checkpoint_every == 0
-            or step == params.train.steps
-            or self.evaluates_at(step)
-            or self.exports_at(step)
-            or self.samples_at(step)
-        )
+    def validates_at(self, step: int) -> bool:
+        is_due = _is_multiple(step, self.params.runtime.evaluate_every) or step == self.params.train.steps
+        return self.validates and step > 0 and is_due
 
-    def samples_at(self, step: int) -> bool:
-        every = self.project.params.runtime.sample_every
-        return bool(self.samples and every and step % every == 0)
+    def generates_at(self, step: int) -> bool:
+        return self.videos is not None and _is_multiple(step, self.params.runtime.sample_every)
 
     def exports_at(self, step: int) -> bool:
-        every = self.project.params.runtime.export_every
-        return bool(every and step % every == 0)
+        return _is_multiple(step, self.params.runtime.export_every)
 
-    def evaluates_at(self, step: int) -> bool:
-        every = self.project.params.runtime.evaluate_every
-        return bool(
-            step and every and self.evaluates and (step % every == 0 or step == self.project.params.train.steps)
+    def saves_at(self, step: int) -> bool:
+        return (
+            _is_multiple(step, self.params.runtime.checkpoint_every)
+            or step == self.params.train.steps
+            or self.validates_at(step)
+            or self.generates_at(step)
+            or self.exports_at(step)
         )
+
+
+def _is_multiple(step: int, every: int | None) -> bool:
+    return every is not None and step % every == 0

@@ -1,106 +1,110 @@
-"""A run's memory plan, as the training loop follows it."""
+"""Apply a run's memory plan: gradient checkpointing, activation offload and block swap, bucket by bucket."""
 
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import cached_property
+from importlib.util import find_spec
 
+from pipeline_lib.config.schema import Params
 from pipeline_lib.console import format_bytes, warn
-from pipeline_lib.memory.estimate import BatchShape
-from pipeline_lib.memory.plan import MemoryPlan, largest_batches, run_flops
+from pipeline_lib.memory.plan import largest_batches, plan_memory, run_flops
+from pipeline_lib.models.cost import BatchShape
+from pipeline_lib.models.denoiser import Denoiser
 from pipeline_lib.models.optimizations.compile import Compiler
-from pipeline_lib.models.optimizations.policy import CheckpointPolicy, WeightPlacement
-from pipeline_lib.models.protocols import Denoiser
-from pipeline_lib.parallel.devices import explaining_memory
+from pipeline_lib.models.optimizations.offload import swap_blocks
+from pipeline_lib.models.optimizations.policy import CheckpointPolicy
+from pipeline_lib.models.precision import training_dtype
+from pipeline_lib.models.spec import ModelSpec
+from pipeline_lib.parallel.devices import explaining_memory, usable_bytes
 from pipeline_lib.parallel.worker import Worker
-from pipeline_lib.project import Project
 from pipeline_lib.sampling.steps import StepStream
-from pipeline_lib.training.model import memory_plan
 from pipeline_lib.utils.hardware import ram_bytes
 
 _RAM_SHARE = 0.75  # The process itself and the copy of a checkpoint need the rest.
 
 
 class MemoryManager:
-    """The plan is made at its first use, which must come once the ranks can reach each other."""
+    """Its plan is the same on all ranks: those that share a sequence exchange it whenever they recompute a block."""
 
-    def __init__(self, project: Project, worker: Worker, stream: StepStream) -> None:
-        self._project = project
-        self._worker = worker
-        self._passes = largest_batches(stream, project.params)
-        self._flops = run_flops(stream, project.params)
-        self._kept: dict[BatchShape, CheckpointPolicy] = {}
-        self._latest = self._passes[0]
-
-    @cached_property
-    def _plan(self) -> MemoryPlan:
-        """The same on all ranks: those that share a sequence exchange it whenever they compute a block again."""
-        worker = self._worker
-        plan = memory_plan(self._project, worker, worker.world_size, self._flops)
-        compiled = plan.footprint.compiled and Compiler("the transformer").works_on(worker.device)
-        if not worker.all_reduce_min(compiled):
+    def __init__(self, params: Params, spec: ModelSpec, worker: Worker, stream: StepStream) -> None:
+        """Before the model is loaded, and once the process group is open."""
+        device = worker.device
+        itemsize = training_dtype(params.train.precision, device).itemsize
+        can_compile = device.type != "cuda" or find_spec("triton") is not None
+        flops = run_flops(stream, params) if can_compile else 0  # Then no job repays compiling.
+        usable = usable_bytes(device, worker.local_world_size)
+        plan = plan_memory(params, spec, itemsize, device.type, usable, worker.world_size, flops)
+        compiles = plan.footprint.compiled and Compiler("the transformer").works_on(device)
+        if not worker.all_reduce_min(compiles):
             plan = plan.uncompiled()
-        return replace(plan, usable_bytes=worker.all_reduce_min(plan.usable_bytes))
+        self.plan = replace(plan, usable_bytes=worker.all_reduce_min(plan.usable_bytes))
+
+        self._shapes = largest_batches(stream, params)
+        self._latest_shape = self._shapes[0]
+        self._policies: dict[BatchShape, CheckpointPolicy] = {}
+        self.placement = self.plan.placement(self._shapes)
+        if worker.rank == 0:
+            self._warn_of_ram(worker.local_world_size)
 
     @property
     def compiled(self) -> bool:
-        return self._plan.footprint.compiled
-
-    @cached_property
-    def placement(self) -> WeightPlacement:
-        plan, worker = self._plan, self._worker
-        placement = plan.placement(self._passes)
-        swapped = placement.swapped
-        on_host = worker.local_world_size * max(
-            plan.footprint.on_host(each, plan.checkpointing(each, swapped), swapped) for each in self._passes
-        )
-        if on_host > _RAM_SHARE * ram_bytes() and worker.rank == 0:
-            cause = f"{format_bytes(on_host)} are to wait on the host, which has {format_bytes(ram_bytes())} of RAM"
-            warn(f"{cause}. If the run is killed, set train.fp8, or use smaller buckets.")
-        return placement
+        return self.plan.footprint.compiled
 
     def checkpointing(self, shape: BatchShape) -> CheckpointPolicy:
-        if shape not in self._kept:
-            self._kept[shape] = self._plan.checkpointing(shape, self.placement.swapped)
-        return self._kept[shape]
+        if shape not in self._policies:
+            self._policies[shape] = self.plan.checkpointing(shape, self.placement.swapped)
+        return self._policies[shape]
 
-    def one_pass(self, denoiser: Denoiser, shape: BatchShape) -> AbstractContextManager[None]:
+    def planned_pass(self, denoiser: Denoiser, shape: BatchShape) -> AbstractContextManager[None]:
+        """Around a forward and backward pass: it sets the blocks up for this shape, and explains a lack of memory."""
         # Eager blocks keep more. But ranks that share a sequence must keep alike, and it may have failed on one alone.
-        if self.compiled and not denoiser.is_compiled and self._plan.footprint.params.runtime.sp_size == 1:
-            self._plan = self._plan.uncompiled()
-            self._kept.clear()
-        self._latest = shape
+        if self.compiled and not denoiser.is_compiled and not denoiser.ulysses:
+            self.plan = self.plan.uncompiled()
+            self._policies.clear()
+        self._latest_shape = shape
         denoiser.checkpointing = self.checkpointing(shape)
-        return explaining_memory(lambda: f"in the bucket {shape}. {self._plan.advice(shape, self.placement.swapped)}")
+        return explaining_memory(lambda: f"in the bucket {shape}. {self.plan.advice(shape, self.placement.swapped)}")
 
     def make_room(self, denoiser: Denoiser) -> str | None:
         """After the latest pass ran out of memory, plan with less. Says what changed, or None if nothing can.
 
-        Other plugins are left in the middle of a pass, from which they cannot go on.
+        Plugins other than `single` are left in the middle of a pass, from which they cannot go on.
         """
-        if self._plan.footprint.plugin != "single":
+        if self.plan.footprint.plugin.name != "single":
             return None
-        shape = self._latest
-        checkpointing = self.checkpointing(shape)
+        shape = self._latest_shape
+        policy = self.checkpointing(shape)
         swapped = self.placement.swapped
-        plan = self._plan.tightened(self._plan.footprint.in_training(shape, checkpointing, swapped))
-        to_swap = max(swapped, plan.placement(self._passes).swapped)
-        if plan.checkpointing(shape, to_swap) == checkpointing and to_swap == swapped:
+        plan = self.plan.tightened(self.plan.footprint.in_training(shape, policy, swapped))
+        to_swap = max(swapped, plan.placement(self._shapes).swapped)
+        if plan.checkpointing(shape, to_swap) == policy and to_swap == swapped:
             return None
-        self._plan = plan
-        self._kept.clear()
+        self.plan = plan
+        self._policies.clear()
         if to_swap > swapped:
-            denoiser.swap_blocks(to_swap)
+            swap_blocks(denoiser.transformer, to_swap)
             self.placement = replace(self.placement, swapped=to_swap)
         return f"in the bucket {shape}. It now plans for {format_bytes(plan.room)} of tensors ({self})"
 
+    def _warn_of_ram(self, local_world_size: int) -> None:
+        footprint = self.plan.footprint
+        swapped = self.placement.swapped
+        each_rank = max(footprint.on_host(shape, self.checkpointing(shape), swapped) for shape in self._shapes)
+        if (offloaded := local_world_size * each_rank) > _RAM_SHARE * ram_bytes():
+            cause = (
+                f"{format_bytes(offloaded)} will be offloaded to the CPU, which has {format_bytes(ram_bytes())} of RAM"
+            )
+            warn(f"{cause}. If the run is killed, set train.fp8, or use smaller buckets.")
+
     def __str__(self) -> str:
-        checkpointing, layers = [self.checkpointing(each) for each in self._passes], self._plan.footprint.spec.layers
-        buckets = {
-            "activation checkpointing": sum(each.keep_all < layers for each in checkpointing),
-            "activations on the host": sum(each.offloaded > 0 for each in checkpointing),
-        }
-        told = [f"{'compiled' if self.compiled else 'stock'} blocks"]
-        told += ["frozen weights in fp8"] * self.placement.fp8
-        told += [f"{self.placement.swapped} of {layers} blocks swapped"] * bool(self.placement.swapped)
-        told += [f"{what} in {some} of {len(checkpointing)} buckets" for what, some in buckets.items() if some]
-        return ", ".join(told)
+        policies = [self.checkpointing(shape) for shape in self._shapes]
+        layers = self.plan.footprint.spec.layers
+        choices = ["compiled blocks" if self.compiled else "stock blocks"]
+        if self.placement.fp8:
+            choices.append("frozen weights in fp8")
+        if self.placement.swapped:
+            choices.append(f"{self.placement.swapped} of {layers} blocks swapped")
+        if checkpointed := sum(each.keep_all < layers for each in policies):
+            choices.append(f"gradient checkpointing in {checkpointed} of {len(policies)} buckets")
+        if offloaded := sum(each.offloaded > 0 for each in policies):
+            choices.append(f"activation offload in {offloaded} of {len(policies)} buckets")
+        return ", ".join(choices)

@@ -1,7 +1,7 @@
-"""Find a run by its key, bring it to `train.steps`, and hand over its weights and log."""
+"""Find a run by its key, launch the workers that bring it to `train.steps`, and write its final weights and log."""
 
 import shutil
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,10 +15,10 @@ from pipeline_lib.config.plugins import most_processes
 from pipeline_lib.config.schema import BUILTIN
 from pipeline_lib.console import pluralize, say
 from pipeline_lib.errors import ReelmillError
-from pipeline_lib.extraction.jobs import caption_keys
-from pipeline_lib.extraction.repair import with_repairs
+from pipeline_lib.extraction.cache_keys import CacheKeys
+from pipeline_lib.extraction.reader import CacheReader
+from pipeline_lib.extraction.repair import cache_prompts, with_repairs
 from pipeline_lib.fileio import atomic, locked, write_text
-from pipeline_lib.inference.prompts import VideoRequest
 from pipeline_lib.inference.videos import VideoGenerator
 from pipeline_lib.models.identity import ModelIdentity
 from pipeline_lib.parallel.launcher import claim_workers
@@ -27,10 +27,10 @@ from pipeline_lib.tables import data_summary, usable_rows
 from pipeline_lib.training.job import DIVERGENCE_FIX, TrainingJob
 from pipeline_lib.training.run_key import RunKey
 from pipeline_lib.training.summary import write_progress
-from pipeline_lib.training.trackers import watching
+from pipeline_lib.training.trackers import tracking
 from pipeline_lib.training.trainer import run_steps
 from pipeline_lib.training.validation import ValidationSet
-from pipeline_lib.training.validation_videos import TrainingVideos, wanted
+from pipeline_lib.training.validation_videos import ValidationVideos, videos_during_training
 
 _DIVERGED_STEPS = 3
 
@@ -44,43 +44,57 @@ def train(
     progress: Path | None = None,
 ) -> None:
     """Writes `weights/` and `log.csv` in `folder`, and how it went in `progress`. `code` is kept in checkpoints."""
-    rows, store = usable_rows(latents, "train"), project.store
+    store = project.store
     store.create()
-    run_key = RunKey.of(project, rows, identity)
-    key, held_out = run_key.key, ValidationSet(project, latents, identity)
-    job = TrainingJob(
-        project,
-        identity,
-        rows,
-        held_out,
-        caption_keys({""}, project, identity)[""],
-        store.run_folder(key),
-        (folder / LOG).absolute(),
-        {
-            "code": code,
-            "base": identity.transformer,
-            "settings": run_key.settings,
-            "data": data_summary(latents),
-            "identity": asdict(identity),
-        },
-    )
+    run_key = RunKey.of(project, usable_rows(latents, "train"), identity)
+    key = run_key.key
+    job = _make_job(project, latents, identity, run_key, folder, code)
     with locked(store.lock_file(f"run-{key}"), f"Another process is training this same run ({key}); waiting for it."):
         with locked(job.workers_lock, "The workers of an earlier start of this run are saving; waiting for them."):
             is_new = not Checkpoints(job.run_folder).steps()
         if is_new and (difference := run_key.compared_with(store.runs)):
             say(difference)
         run_key.record(job.run_folder)
-        last = with_repairs(project, latents, identity, lambda: _finish(job, wanted(project, latents)))
+        last = with_repairs(project, latents, identity, lambda: _train_to_the_end(project, job))
         _report_skips(pd.read_csv(last.folder / LOG))
         _report_best(job, last)
-        _hand_over(last, folder)
+        _write_final_weights(last, folder)
         if progress:
-            TrainingVideos(project, job.run_folder).decode_the_rest()
+            ValidationVideos(job.params, job.model, job.run_folder).decode_the_rest()
             write_progress(job, progress)
 
 
-def _finish(job: TrainingJob, requests: list[VideoRequest]) -> Checkpoint:
-    steps, origin, checkpoints = job.project.params.train.steps, job.project.origin, Checkpoints(job.run_folder)
+def _make_job(
+    project: Project, latents: pd.DataFrame, identity: ModelIdentity, run_key: RunKey, folder: Path, code: str
+) -> TrainingJob:
+    params = project.params
+    cache = CacheReader(project.store, CacheKeys(params, project.model.spec, identity))
+    requests = videos_during_training(params, project.model.spec, latents)
+    return TrainingJob(
+        params=params,
+        model=project.model,
+        identity=identity,
+        cache=cache,
+        rows=usable_rows(latents, "train"),
+        validation=ValidationSet(latents, cache, params),
+        run_folder=project.store.run_folder(run_key.key),
+        log_file=(folder / LOG).absolute(),
+        labels={
+            "code": code,
+            "base": identity["transformer"],
+            "settings": run_key.settings,
+            "data": data_summary(latents),
+            "identity": identity.as_dict(),
+        },
+        loss_code=project.loss_code,
+        init_from=project.init_from,
+        videos=VideoGenerator(requests, cache, params) if requests else None,
+    )
+
+
+def _train_to_the_end(project: Project, job: TrainingJob) -> Checkpoint:
+    steps = job.params.train.steps
+    checkpoints = Checkpoints(job.run_folder)
     if resume := checkpoints.latest(at_most=steps):
         where = "This run is already at" if resume.step == steps else "Resuming from"
         say(f"{where} step {resume.step:,} of {steps:,}; a new train.run_tag would start afresh.")
@@ -91,15 +105,15 @@ def _finish(job: TrainingJob, requests: list[VideoRequest]) -> Checkpoint:
     else:
         if later := checkpoints.steps():
             say(f"This run's earliest checkpoint, step {later[-1]:,}, is past train.steps, so it starts from step 0.")
-        if origin:
-            _announce_origin(job, origin)
-    if job.evaluates:
-        job.held_out.check_items()  # Later it would cost the steps since the last checkpoint.
-    unmeasured = bool(resume and job.evaluates_at(resume.step) and resume.step not in job.scores.losses)
-    samples = VideoGenerator(job.project, job.identity, requests) if requests else None
-    if resume and samples and replace(job, samples=samples).samples_at(resume.step):
-        unmeasured |= not TrainingVideos(job.project, job.run_folder).has(resume.step, samples)
-    with watching(job := replace(job, resume=resume, unmeasured=unmeasured, samples=samples)):
+        if job.init_from:
+            _announce_init_from(job, job.init_from)
+    if job.validates:
+        job.validation.check_items()  # Later it would cost the steps since the last checkpoint.
+    if job.videos:
+        cache_prompts(project, job.identity, job.videos.prompts)
+
+    job = replace(job, resume=resume, resumes_unvalidated=bool(resume and _lacks_validation(job, resume.step)))
+    with tracking(job):
         _launch(job)
     last = Checkpoint.read(checkpoints.folder_of(steps))
     if last is None:
@@ -107,50 +121,57 @@ def _finish(job: TrainingJob, requests: list[VideoRequest]) -> Checkpoint:
     return last
 
 
-def _announce_origin(job: TrainingJob, origin: InitSource) -> None:
-    checkpoint, lora = origin.checkpoint, job.project.params.train.adapter
+def _lacks_validation(job: TrainingJob, step: int) -> bool:
+    if job.validates_at(step) and step not in job.history.losses:
+        return True
+    if job.videos and job.generates_at(step):
+        return not ValidationVideos(job.params, job.model, job.run_folder).has(step, job.videos)
+    return False
+
+
+def _announce_init_from(job: TrainingJob, source: InitSource) -> None:
+    checkpoint = source.checkpoint
+    lora = job.params.train.adapter
     if checkpoint and not checkpoint.is_sound():
-        raise ReelmillError(f"{origin.folder} (train.init_from) is damaged. Give another of its checkpoints.")
-    say(f"Starting from {origin.lora_file or origin.folder}")
-    for role in ("vae", "text_encoder") if checkpoint and not job.project.model.is_pretrained else ():
-        key = f"model.scratch.{role}"
-        if checkpoint and (was := checkpoint.meta["settings"].get(key, BUILTIN)) != job.labels["settings"][key]:
-            say(f"That run's {key} was {was}. Its weights are of use only if this is the same model.")
-    if origin.lora_file:
+        raise ReelmillError(f"{source.folder} (train.init_from) is damaged. Give another of its checkpoints.")
+    say(f"Starting from {source.lora_file or source.folder}")
+    if checkpoint and not job.model.is_pretrained:
+        for key in ("model.scratch.vae", "model.scratch.text_encoder"):
+            if (was := checkpoint.meta["settings"].get(key, BUILTIN)) != job.labels["settings"][key]:
+                say(f"That run's {key} was {was}. Its weights are of use only if this is the same model.")
+    if source.lora_file:
         say("Its strength is kept. It does not record its base model: check that it was made for model.name.")
     elif lora and not (checkpoint and "base" in checkpoint.meta):
         say(f"It does not record its base model or its alpha: check that it was trained at {lora.alpha:g}, as is set.")
-    elif lora and checkpoint and checkpoint.meta["base"] != job.identity.transformer:
+    elif lora and checkpoint and checkpoint.meta["base"] != job.identity["transformer"]:
         say(f"That LoRA was trained on other weights than model.name's: {checkpoint.meta['settings']['model.name']}")
 
 
 def _launch(job: TrainingJob) -> None:
-    params = job.project.params
-    batches, sp_size = params.train.batches_per_step, params.runtime.sp_size
-    with claim_workers(
-        params.runtime, job.project.store, most_processes(params, batches * sp_size), sp_size
-    ) as launcher:
+    runtime = job.params.runtime
+    batches = job.params.train.batches_per_step
+    most = most_processes(job.params, batches * runtime.sp_size)
+    with claim_workers(runtime, job.cache.store, most, runtime.sp_size) as launcher:
         say(f"On {launcher.description}; checkpoints and a log per rank are in {job.run_folder}")
         write_text(job.run_folder / "logs/setup.txt", launcher.description)
-        if job.samples:
-            say(f"Every {pluralize(params.runtime.sample_every or 0, 'step')}, samples go to its folder samples/")
-        if every := params.runtime.export_every:
+        if job.videos:
+            say(f"Every {pluralize(runtime.sample_every or 0, 'step')}, validation videos go to its folder samples/")
+        if every := runtime.export_every:
             say(f"Every {pluralize(every, 'step')}, a ready LoRA goes to {job.run_folder / LORA_FOLDER}")
-        groups = launcher.size // sp_size
-        if groups == batches and launcher.size + sp_size <= launcher.gpus:
+        dp_size = launcher.size // runtime.sp_size
+        if dp_size == batches and launcher.size + runtime.sp_size <= launcher.gpus:
             say("A higher train.batches_per_step would let more GPUs share a step.")
-        if idle := -batches % groups:
+        if idle := -batches % dp_size:
             say(
-                f"{pluralize(idle, 'turn')} of each step's {batches + idle} will be idle, because "
-                "train.batches_per_step "
-                f"is {batches}, and not a multiple of the {groups} that run at once."
+                f"{pluralize(idle, 'slot')} of each step's {batches + idle} will be idle, because "
+                f"train.batches_per_step is {batches}, and not a multiple of the {dp_size} that run at once."
             )
         stops = [each for each in launcher.run(run_steps, [job] * launcher.size) if each]
     if stops:  # A wish to stop goes before a repair.
         raise max(stops, key=lambda each: isinstance(each, KeyboardInterrupt))
 
 
-def _hand_over(checkpoint: Checkpoint, folder: Path) -> None:
+def _write_final_weights(checkpoint: Checkpoint, folder: Path) -> None:
     saved = SavedState.open(checkpoint.folder, checkpoint)
     with atomic(folder / "weights") as weights:
         for kind, tensors in {"raw": saved.raw, "ema": saved.ema}.items():
@@ -160,12 +181,12 @@ def _hand_over(checkpoint: Checkpoint, folder: Path) -> None:
 
 
 def _report_best(job: TrainingJob, last: Checkpoint) -> None:
-    scores = job.scores
-    if (best := scores.best_of(Checkpoints(job.run_folder).steps(at_most=last.step))) and best != last.step:
-        message = (
-            f"The validation loss was lowest at step {best:,} ({scores.losses[best]:.4f}), whose checkpoint is kept"
+    best = job.history.best_of(Checkpoints(job.run_folder).steps(at_most=last.step))
+    if best and best != last.step:
+        say(
+            f"The validation loss was lowest at step {best:,} ({job.history.losses[best]:.4f}), whose checkpoint is "
+            f"kept; `reelmill export {job.run_folder.name} --step {best}` exports it."
         )
-        say(f"{message}; `reelmill export {job.run_folder.name} --step {best}` exports it.")
 
 
 def _report_skips(log: pd.DataFrame) -> None:

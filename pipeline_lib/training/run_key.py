@@ -1,4 +1,4 @@
-"""What makes a run the run that it is, and how it differs from those before it."""
+"""A run's key: the hash of all that shapes its training. Also how a run differs from those before it."""
 
 import hashlib
 import json
@@ -15,12 +15,12 @@ from pipeline_lib.config.load import flattened
 from pipeline_lib.config.schema import Train
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.fileio import read_json, write_json
-from pipeline_lib.models.identity import ModelIdentity
+from pipeline_lib.models.identity import FAMILY_CODE, ModelIdentity
 from pipeline_lib.models.spec import ALL_SIGMAS
 from pipeline_lib.project import Project
 from pipeline_lib.utils.hashing import digest
 
-RECIPE = 1  # Raise it when a change to the code would train another model from the same params.
+TRAINING_VERSION = 1  # Raise it when a change to the code would train another model from the same params.
 FORMAT_VERSION = 1
 _KEYED_COLUMNS = ("sample_id", "latent_key", "resolution", "aspect", "batch_size", "keep_prob")
 # The key holds what these lead to, not the keys themselves, so they can only help to explain a difference.
@@ -42,6 +42,9 @@ _CAUSES = {
     "transformer": ("the transformer's files (model.name)", ("model.",)),
     "noise": ("the checkpoint's noise levels (model.name)", ("model.name", "model.expert")),
     "image_encoder": ("the image encoder's files (model.name)", ("model.name", "model.files.image_encoder")),
+    "family_code": ("the code of the model's family (model.name)", ("model.name",)),
+    "loss_code": ("the code of train.loss", ("train.loss",)),
+    "custom": ("the section custom", ("custom.",)),
     "recipe": ("this version of Reelmill's training", ()),
 }
 
@@ -55,23 +58,30 @@ class RunKey:
     @classmethod
     def of(cls, project: Project, rows: pd.DataFrame, identity: ModelIdentity) -> "RunKey":
         """The key covers all that shapes training, but no path, nothing in `runtime`, and the steps only if it must."""
-        params, samples = project.params, hashlib.sha256()
+        params = project.params
+        spec = project.model.spec
+        samples = hashlib.sha256()
         for *fields, text_keys in zip(*(rows[name].tolist() for name in (*_KEYED_COLUMNS, "text_keys")), strict=True):
             samples.update(repr((*fields, *text_keys)).encode())
         train = params.train.model_dump(mode="json", exclude=_unused(params.train))
-        train["timesteps"]["shift"] = project.timestep_shift
+        train["timesteps"]["shift"] = spec.timestep_shift(params.train.timesteps.shift)
         if project.masks.gives_frames:
             train["masks"] = project.masks.probabilities  # under their main names
         if any(map(is_degraded, project.masks.probabilities)):
             train["degradations"] = params.train.degradations.model_dump(mode="json") | {"seed": params.data.seed}
-        if project.origin:
-            train["init_from"] = project.origin.digest(project.store)
-        parts = {"recipe": RECIPE, "samples": samples.hexdigest(), "transformer": identity.transformer}
-        spec = project.model.spec
+        if project.init_from:
+            train["init_from"] = project.init_from.digest(project.store)
+        parts = {"recipe": TRAINING_VERSION, "samples": samples.hexdigest(), "transformer": identity["transformer"]}
         if spec.noise_schedule_digest or spec.sigmas != ALL_SIGMAS:
             parts["noise"] = digest(spec.noise_schedule_digest, spec.sigmas)
-        if identity.image_encoder:
-            parts["image_encoder"] = digest(identity.image_encoder, identity.image_processor)
+        if any(image_encoder := identity.of(spec.image_components)):
+            parts["image_encoder"] = digest(*image_encoder)
+        if identity[FAMILY_CODE]:
+            parts["family_code"] = digest(identity.family, identity[FAMILY_CODE])
+        if project.loss_code:
+            parts["loss_code"] = project.loss_code.digest
+        if params.custom:
+            parts["custom"] = digest(params.custom)
         key = digest("run", *parts.values(), params.seed, train)
         settings = flattened(params.model_dump(mode="json", exclude={"runtime"}))
         return cls(key, flattened(parts | {"seed": params.seed, "train": train}), settings)
@@ -126,6 +136,7 @@ def _unused(train: Train) -> dict[str, Any]:
         "steps": train.schedule.name == "constant",
         "lora": train.method != "lora",
         "fp8": not train.fp8,
+        "loss": train.loss is None,
         "loss_scale": train.loss_scale == Train().loss_scale or train.precision in ("fp32", "bf16"),
         "optimizer": train.optimizer.name != "prodigy" and {"prodigy"},
         **dict.fromkeys(("init_from", "init_optimizer", "init_ema"), train.init_from is None),

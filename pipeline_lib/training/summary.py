@@ -14,7 +14,7 @@ from pipeline_lib.fileio import atomic, write_json
 from pipeline_lib.media.write import write_overview
 from pipeline_lib.tables import bucket_names, write_csv
 from pipeline_lib.training.job import TrainingJob
-from pipeline_lib.training.validation_videos import TrainingVideos
+from pipeline_lib.training.validation_videos import ValidationVideos
 
 _MOST_BYTES = 2**26  # of each kind of log, from its end: over a million samples
 _LEVELS, _HARDEST, _MOST_STEPS_SHOWN = 10, 12, 8
@@ -24,8 +24,8 @@ _REAL = rb"-?(?:\d+(?:\.\d+)?(?:e[+-]\d+)?|nan|inf)"
 
 
 def write_progress(job: TrainingJob, folder: Path) -> None:
-    steps, logs = job.project.params.train.steps, job.run_folder / "logs"
-    scores = sorted((step, loss) for step, loss in job.scores.losses.items() if step <= steps)
+    steps, logs = job.params.train.steps, job.run_folder / "logs"
+    scores = sorted((step, loss) for step, loss in job.history.losses.items() if step <= steps)
     seen = _last_rows(logs.glob("losses-*.csv"), ["step", "sample_id", *_SHAPE, "sigma", "loss"], steps)
     # Steps that a kill lost are there twice. Early losses tell more of the model than of the clip.
     seen = seen.drop_duplicates(["step", "sample_id", "sigma"], keep="last")
@@ -41,9 +41,9 @@ def write_progress(job: TrainingJob, folder: Path) -> None:
         summary = {
             "hardest": _hardest(seen, job.rows),
             "speed": _speed(logs, steps),
-            "samples": _copy_samples(job, partial),
+            "samples": _copy_videos(job, partial),
         }
-        write_json(partial / "progress.json", summary | {"measured_on": job.held_out.key})
+        write_json(partial / "progress.json", summary | {"measured_on": job.validation.key})
 
 
 def _hardest(seen: pd.DataFrame, rows: pd.DataFrame) -> list[dict[str, Any]]:
@@ -71,14 +71,16 @@ def _speed(logs: Path, steps: int) -> dict[str, Any] | None:
     return {name: float(f"{value:.4g}") for name, value in figures.items()} | {"setup": setup}
 
 
-def _copy_samples(job: TrainingJob, folder: Path) -> list[dict[str, Any]]:
+def _copy_videos(job: TrainingJob, folder: Path) -> list[dict[str, Any]]:
     """Those of a few steps, evenly spread. `samples.gif` has one prompt's."""
-    drawn = TrainingVideos(job.project, job.run_folder).decoded()
-    steps = sorted({each["step"] for each in drawn if each["step"] <= job.project.params.train.steps})
+    generated = ValidationVideos(job.params, job.model, job.run_folder).decoded()
+    steps = sorted({each["step"] for each in generated if each["step"] <= job.params.train.steps})
     chosen = {steps[round(place)] for place in np.linspace(0, len(steps) - 1, min(len(steps), _MOST_STEPS_SHOWN))}
-    entries = [each | {"mp4": Path(shutil.copy(each["mp4"], folder)).name} for each in drawn if each["step"] in chosen]
+    entries = [
+        each | {"mp4": Path(shutil.copy(each["mp4"], folder)).name} for each in generated if each["step"] in chosen
+    ]
     alike = [folder / each["mp4"] for each in entries if each["mp4"][9:] == entries[-1]["mp4"][9:]]
-    write_overview(folder / "samples.gif", alike, job.project.params.buckets.fps)
+    write_overview(folder / "samples.gif", alike, job.params.buckets.fps)
     return entries
 
 

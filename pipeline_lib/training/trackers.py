@@ -1,4 +1,8 @@
-"""TensorBoard and Weights & Biases."""
+"""Experiment trackers: TensorBoard and Weights & Biases.
+
+A thread of the launching process follows a run's files, has its validation videos decoded, and passes all on. It is no
+part of any rank, so it costs the steps nothing, and a tracker that fails stops only itself.
+"""
 
 import io
 import os
@@ -19,13 +23,13 @@ from pipeline_lib.errors import first_line
 from pipeline_lib.media import probe
 from pipeline_lib.media.read import read_all
 from pipeline_lib.training.job import TrainingJob
-from pipeline_lib.training.validation_videos import TrainingVideos
+from pipeline_lib.training.validation_videos import ValidationVideos
 
 _GIF_SIDE = 416
 _WANDB_WAIT_S = 10  # Its own default is 90, for which every device would stand idle.
 
 
-class Logger(Protocol):
+class Tracker(Protocol):
     def numbers(self, step: int, values: dict[str, float]) -> None: ...
 
     def video(self, step: int, name: str, prompt: str, path: Path) -> None: ...
@@ -99,7 +103,7 @@ class WeightsAndBiases:
         self._run.finish()
 
 
-LOGGERS: dict[str, Callable[[TrainingJob], Logger]] = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases}
+TRACKERS: dict[str, Callable[[TrainingJob], Tracker]] = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases}
 
 
 _SECONDS = 3
@@ -122,50 +126,50 @@ class _Tail:
                     yield dict(zip(names, map(float, line.split(b",")), strict=True))
 
 
-class _Watcher:
+class _RunFollower:
     def __init__(self, job: TrainingJob) -> None:
-        self._job, self.interim = job, TrainingVideos(job.project, job.run_folder)
+        self._job, self.videos = job, ValidationVideos(job.params, job.model, job.run_folder)
         self._decoder: BaseProcess | None = None
         job.log_file.unlink(missing_ok=True)
         self._tails = {"train": _Tail(job.log_file), "speed": _Tail(job.run_folder / "logs/speed-0.csv")}
-        self._told: set[object] = {*job.scores.losses, *(each["mp4"] for each in self.interim.decoded())}
+        self._told: set[object] = {*job.history.losses, *(each["mp4"] for each in self.videos.decoded())}
         self._tried: list[Path] = []
-        self._loggers: dict[str, Logger] = {}
-        for name in job.project.params.runtime.loggers:
+        self._trackers: dict[str, Tracker] = {}
+        for name in job.params.runtime.loggers:
             with self._forgiving(name):
-                self._loggers[name] = LOGGERS[name](job)
+                self._trackers[name] = TRACKERS[name](job)
 
     def follow(self, ended: threading.Event) -> None:
         while not ended.wait(_SECONDS):
-            pending = self.interim.pending()
+            pending = self.videos.pending()
             if set(pending) - set(self._tried) and not (self._decoder and self._decoder.is_alive()):
-                self._tried, self._decoder = pending, self.interim.start_decoding()
+                self._tried, self._decoder = pending, self.videos.start_decoding()
             self.log()
         if self._decoder:
             self._decoder.kill()
             self._decoder.join()
 
     def log(self) -> None:
-        for send in self._news() if self._loggers else ():
-            for name, logger in list(self._loggers.items()):
+        for send in self._news() if self._trackers else ():
+            for name, tracker in list(self._trackers.items()):
                 with self._forgiving(name):
-                    send(logger)
+                    send(tracker)
 
     def close(self) -> None:
-        for name, logger in list(self._loggers.items()):
+        for name, tracker in list(self._trackers.items()):
             with self._forgiving(name):
-                logger.close()
+                tracker.close()
 
-    def _news(self) -> Iterator[Callable[[Logger], None]]:
+    def _news(self) -> Iterator[Callable[[Tracker], None]]:
         for group, tail in self._tails.items():
             for row in tail.rows():
                 if (step := int(row.pop("step"))) > self._job.steps_done:
                     yield methodcaller("numbers", step, {f"{group}/{name}": value for name, value in row.items()})
-        for step, loss in self._job.scores.losses.items():
+        for step, loss in self._job.history.losses.items():
             if step not in self._told:
                 self._told.add(step)
                 yield methodcaller("numbers", step, {"held_out/loss": loss})
-        for each in self.interim.decoded():
+        for each in self.videos.decoded():
             if (path := each["mp4"]) not in self._told:
                 self._told.add(path)
                 yield methodcaller(
@@ -177,15 +181,15 @@ class _Watcher:
         try:
             yield
         except Exception as error:  # Its service may be down, or its user not logged in.
-            self._loggers.pop(name, None)
+            self._trackers.pop(name, None)
             warn(f"training goes on without runtime.{name}, which failed: {first_line(error)}")
 
 
 @contextmanager
-def watching(job: TrainingJob) -> Iterator[None]:
-    """Around all use of the devices, since the last samples are decoded on one."""
-    watcher, ended = _Watcher(job), threading.Event()
-    thread = threading.Thread(target=watcher.follow, args=(ended,), daemon=True)
+def tracking(job: TrainingJob) -> Iterator[None]:
+    """Around all use of the devices, since the last videos are decoded on one."""
+    follower, ended = _RunFollower(job), threading.Event()
+    thread = threading.Thread(target=follower.follow, args=(ended,), daemon=True)
     thread.start()
     try:
         try:
@@ -193,7 +197,7 @@ def watching(job: TrainingJob) -> Iterator[None]:
         finally:
             ended.set()
             thread.join()
-        watcher.interim.decode_the_rest()
+        follower.videos.decode_the_rest()
     finally:
-        watcher.log()
-        watcher.close()
+        follower.log()
+        follower.close()

@@ -1,171 +1,215 @@
-"""The training loop, as each process runs it."""
+"""The training loop, as each process runs it. With `loss.py`, this is a whole step, from batch to update."""
 
 import math
-from contextlib import closing, nullcontext
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, nullcontext
 
 import torch
 from torch import Tensor
 
+from pipeline_lib.config.plugins import choose_plugin
 from pipeline_lib.console import printable
 from pipeline_lib.errors import ReelmillError, naming
-from pipeline_lib.extraction.reader import ConditioningReader
 from pipeline_lib.fileio import locked
 from pipeline_lib.lifetime import Stop, deferred_stop
+from pipeline_lib.models.identity import check_identity
+from pipeline_lib.models.precision import dtype_name
+from pipeline_lib.models.registry import open_family
 from pipeline_lib.parallel.devices import OutOfGpuMemory, free_gpu_memory
-from pipeline_lib.parallel.readback import Readback
-from pipeline_lib.parallel.worker import Worker
-from pipeline_lib.sampling.steps import StepStream
-from pipeline_lib.training.checkpointer import Checkpointer
-from pipeline_lib.training.data import LoadedStep, StepLoader, padding_batch
+from pipeline_lib.parallel.parallel_model import StepResult
+from pipeline_lib.parallel.ulysses import Ulysses
+from pipeline_lib.parallel.worker import ParallelDims, Worker
+from pipeline_lib.training.checkpointer import Checkpointer, restore
+from pipeline_lib.training.data import StepData, StepLoader, padding_batch
 from pipeline_lib.training.job import DIVERGENCE_FIX, TrainingJob
-from pipeline_lib.training.metrics import MetricsLogger, ThroughputMeter
-from pipeline_lib.training.optimizer import learning_rate
-from pipeline_lib.training.state import TrainingState, training_state
+from pipeline_lib.training.loss import CustomLoss, LossFunction, add_noise, mse_loss
+from pipeline_lib.training.memory_manager import MemoryManager
+from pipeline_lib.training.metrics import MetricsLogger
+from pipeline_lib.training.model_setup import load_denoiser, parallelize_for_training, process_groups
+from pipeline_lib.training.optimizers.base import TrainerOptimizer, learning_rate
+from pipeline_lib.training.validation_videos import ValidationVideos
 
 _SKIPS_IN_A_ROW = 20  # More than an fp16 loss scale needs to fall from 2^16 to 1.
 
 
 def run_steps(worker: Worker, job: TrainingJob) -> BaseException | None:
-    """If this rank made all stop and save before the end, returns why."""
-    project, train = job.project, job.project.params.train
-    stream = StepStream(job.rows, project.model.spec.flops, project.params.seed)
+    """Each worker's entry point. If this rank made all stop and save before the end, returns why."""
+    plugin, _ = choose_plugin(job.params, worker.world_size)
     with (
         locked(job.workers_lock, "Waiting for the workers of an earlier start.") if worker.rank == 0 else nullcontext(),
-        training_state(job, worker, stream) as state,
+        process_groups(worker, plugin, job.params.runtime.sp_size) as ulysses,
     ):
-        given = ConditioningReader(project, job.identity, project.masks)
-        turns, pace = state.turns, ThroughputMeter(project, worker)
-        feed = StepLoader(
-            project, job.rows, job.empty_text_key, stream, turns.group, turns.groups, given, worker.device
-        )
+        trainer = Trainer(job, worker, ulysses)
         with (
             naming(f"{job.run_folder} or {job.log_file.parent}"),
             deferred_stop(announced=worker.rendezvous is None) as stop,
-            MetricsLogger(job, worker.rank, f"Training {state.description}", pace) as journal,
-            Checkpointer(job, worker, state.plugin.sharded) as saver,
-            closing(feed.steps(state.position, train.steps - job.steps_done)) as steps,
+            trainer.metrics,
+            Checkpointer(job, trainer.parallel) as checkpointer,
         ):
-            if job.unmeasured and not _measure(job.steps_done, state, saver, journal, stop):
-                return KeyboardInterrupt()
-            skips = 0
-            for step, loaded in enumerate(pace.timed(steps), job.steps_done + 1):
-                losses = _accumulate_with_room(step, loaded, state, journal)
-                reason = KeyboardInterrupt() if stop.asked else loaded.obstacle
-                saver.before_weights_change()
-                loss, grad_norm, stopping, own = _update(step, losses, loaded, state, wants_to_stop=reason is not None)
-                skips = 0 if state.optimizer.finish_step(loss, grad_norm) else skips + 1
+            return trainer.train(checkpointer, stop)
 
-                journal.record(step, loss, learning_rate(step, train), grad_norm, state.position.epoch, loaded)
-                journal.record_samples(step, loaded.batches, own)
-                journal.note(f"step {step} on {worker.device}: {len(own)} of {loaded.samples} samples, loss {loss:.6g}")
-                state.position = loaded.after
-                if skips:
-                    _report_skip(step, skips, loss, own, loaded, state, journal)
 
-                saver.check()
-                if stopping or job.saves_at(step):
-                    saver.save(state.snapshot(step, "".join(journal.csv_lines)))
-                if not stopping and not _measure(step, state, saver, journal, stop):
-                    stopping, reason = True, KeyboardInterrupt()
-                if stopping:
-                    saver.wait()
-                    journal.note(f"Saved step {step}", aloud=worker.rank == 0)
-                    return reason
+class Trainer:
+    def __init__(self, job: TrainingJob, worker: Worker, ulysses: Ulysses | None) -> None:
+        """Builds the model and restores its state. The process group must be open."""
+        params = job.params
+        self.job = job
+        self.worker = worker
+        self.dims = ParallelDims(worker.rank, worker.world_size, params.runtime.sp_size)
+        self.loader = StepLoader(job.rows, job.cache, params, self.dims, worker.device)
+        self.family = open_family(job.model)
+        self.loss_function: LossFunction = mse_loss
+        if params.train.loss and job.loss_code:
+            self.loss_function = CustomLoss(params.train.loss, job.loss_code, params.custom)
+
+        plugin, why = choose_plugin(params, worker.world_size)
+        self.memory = MemoryManager(params, job.model.spec, worker, self.loader.stream)
+        self.model = load_denoiser(self.family, params, worker, plugin, self.memory.placement)
+        if worker.rank == 0:  # There may have been a long wait since the run's key was made.
+            check_identity(job.model, job.cache.store, job.identity)
+        self.parallel = parallelize_for_training(self.model, params, plugin, worker.device, ulysses)
+        self.model.optimize(compiled=self.memory.compiled, checkpointed=True)
+        self.position = restore(job, self.parallel)
+        self.metrics = MetricsLogger(job, self.dims, worker.device, self._describe(plugin, why))
+        self._skips = 0  # in a row
+
+    def train(self, checkpointer: Checkpointer, stop: Stop) -> BaseException | None:
+        job = self.job
+        if job.resumes_unvalidated and not self.validate(job.steps_done, checkpointer, stop):
+            return KeyboardInterrupt()
+        with closing(self.loader.steps(self.position, job.params.train.steps - job.steps_done)) as steps:
+            for step, data in enumerate(self.metrics.throughput.timed(steps), job.steps_done + 1):
+                losses = self.accumulate_with_retries(step, data)
+                reason = KeyboardInterrupt() if stop.asked else data.load_error
+                checkpointer.before_weights_change()
+                result = self.update(step, losses, wants_to_stop=reason is not None)
+
+                self.metrics.record(step, data, result, self.position.epoch)
+                self.position = data.after
+                self._count_skips(step, data, result)
+                checkpointer.check()
+                if result.stop or job.saves_at(step):
+                    checkpointer.save(step, self.position, self.metrics.csv_text)
+                was_cut_short = not result.stop and not self.validate(step, checkpointer, stop)
+                if result.stop or was_cut_short:
+                    checkpointer.wait()
+                    self.metrics.note(f"Saved step {step}", aloud=self.worker.rank == 0)
+                    return KeyboardInterrupt() if was_cut_short else reason
                 if job.saves_at(step):
-                    pace.restart()
-            journal.sum_up()
-    return None
+                    self.metrics.throughput.restart()
+        self.metrics.sum_up()
+        return None
 
+    def accumulate_gradients(self, data: StepData) -> Tensor:
+        """Leave the gradient of the mean loss over the whole step, and return this rank's samples' losses."""
+        device = self.worker.device
+        batches = list(data.batches)
+        # Where every backward pass is a collective, a rank with fewer batches runs some that count for nothing.
+        while self.parallel.traits.shards_gradients and len(batches) < data.most_batches:
+            batches.append(padding_batch(self.family.spec, self.dims.sp_size).pinned(device))
 
-def _measure(step: int, state: TrainingState, saver: Checkpointer, journal: MetricsLogger, stop: Stop) -> bool:
-    """What is due of a validation loss and samples, while the checkpoint is written. False if a stop cut that short."""
-    if state.job.evaluates_at(step) or state.job.samples_at(step):
-        saver.before_weights_change()  # Both put the moving average in their place.
-    try:
-        if state.job.evaluates_at(step):
-            loss = state.evaluate(stop)
-            saver.wait()
-            journal.note(f"Step {step:,}: validation loss {loss:.4f}", aloud=state.worker.rank == 0)
-            if state.worker.rank == 0:
-                state.job.scores.add(step, loss)
-        if state.job.samples_at(step):
-            state.sample(step, stop)
-    except KeyboardInterrupt:
-        return False
-    return True
+        losses = []
+        for number, batch in enumerate(batches, 1):
+            is_padding = number > len(data.batches)
+            with self.memory.planned_pass(self.model, batch.shape):
+                sample_losses = self.loss_function(self.model, add_noise(batch, self.family.noise_schedule, device))
+                weight = 0.0 if is_padding else 1 / data.samples
+                self.parallel.backward(sample_losses.double().sum() * weight, sync=number == len(batches))
+            if not is_padding:
+                losses.append(sample_losses.detach())
+        return torch.cat(losses)
 
+    def update(self, step: int, losses: Tensor, wants_to_stop: bool) -> StepResult:
+        """Clip the gradients, and update the weights and their EMA."""
+        optimizer = self.parallel.optimizer
+        assert isinstance(optimizer, TrainerOptimizer)
+        optimizer.lr = learning_rate(step, self.job.params.train)
+        return self.parallel.step(stop=wants_to_stop, read=losses)
 
-def _accumulate_with_room(step: int, loaded: LoadedStep, state: TrainingState, journal: MetricsLogger) -> Tensor:
-    """If the GPU runs out of memory, begin the step again with a tighter plan, which changes no result."""
-    while True:
+    def accumulate_with_retries(self, step: int, data: StepData) -> Tensor:
+        """If the GPU runs out of memory, begin the step again with a tighter plan, which changes no result."""
+        while True:
+            try:
+                return self.accumulate_gradients(data)
+            except OutOfGpuMemory:
+                torch.cuda.synchronize(self.worker.device)  # Copies may be under way into tensors that are to go.
+                if not (change := self.memory.make_room(self.model)):
+                    raise
+            self.parallel.zero_grad()
+            free_gpu_memory()
+            self.metrics.note(f"Step {step:,} ran out of GPU memory {change}, and takes the step again.", aloud=True)
+
+    def validate(self, step: int, checkpointer: Checkpointer, stop: Stop) -> bool:
+        """The validation loss and videos that are due, while the checkpoint is written. False if a stop cut that short.
+
+        They can take many minutes, so on a stop all ranks leave after the same pass.
+        """
+        job = self.job
+        device = self.worker.device
+
+        def check_stop() -> None:
+            if self.worker.all_reduce_sum(torch.tensor(float(stop.asked), device=device)).item():
+                raise KeyboardInterrupt
+
+        if job.validates_at(step) or job.generates_at(step):
+            checkpointer.before_weights_change()  # Both put the EMA in their place.
         try:
-            return _accumulate(loaded, state)
-        except OutOfGpuMemory:
-            torch.cuda.synchronize(state.worker.device)  # Copies may be under way into tensors that are about to go.
-            if not (change := state.memory.make_room(state.plugin.denoiser)):
-                raise
-        state.plugin.clear_gradients()
-        free_gpu_memory()
-        journal.note(f"Step {step:,} ran out of GPU memory {change}, and takes the step again.", aloud=True)
+            if job.validates_at(step):
+                with self._as_exported():
+                    losses = job.validation.losses(
+                        self.model, self.family.noise_schedule, device, self.dims, pad=True, after_pass=check_stop
+                    )
+                loss = self.worker.all_reduce_sum(torch.tensor(losses.mean(), device=device)).item() / self.dims.sp_size
+                checkpointer.wait()
+                self.metrics.note(f"Step {step:,}: validation loss {loss:.4f}", aloud=self.worker.rank == 0)
+                if self.worker.rank == 0:
+                    job.history.add(step, loss)
+            if job.videos and job.generates_at(step):
+                with self._as_exported():
+                    videos = ValidationVideos(job.params, job.model, job.run_folder)
+                    videos.generate(step, job.videos, self.model, device, self.dims, check_stop)
+        except KeyboardInterrupt:
+            return False
+        return True
 
+    @contextmanager
+    def _as_exported(self) -> Iterator[None]:
+        """The model has the weights that `export` would take, and no dropout."""
+        was_training = {module: module.training for module in self.model.modules()}
+        self.model.eval()
+        with self.parallel.ema_weights() if self.job.params.exports_ema else nullcontext():
+            yield
+        for module, mode in was_training.items():
+            module.training = mode
 
-def _accumulate(loaded: LoadedStep, state: TrainingState) -> Tensor:
-    """Leave the gradient of the mean loss over the whole step, and return this rank's samples' losses."""
-    plugin, project, batches = state.plugin, state.job.project, loaded.batches
-    sp_size, short = project.params.runtime.sp_size, loaded.most_batches - len(batches)
-    if plugin.lock_step and short:
-        batches = batches + [padding_batch(project.model.spec, sp_size).pinned(state.worker.device)] * short
-    losses = []
-    for number, batch in enumerate(batches, 1):
-        counts = number <= len(loaded.batches)
-        with state.memory.one_pass(plugin.denoiser, batch.shape), plugin.one_pass(last=number == len(batches)):
-            each = batch.losses(plugin.predict, state.noise_schedule, state.worker.device)
-            # This rank's term of the mean, however many samples it holds. Those that share a sample share its term.
-            state.optimizer.backward(each.sum() * (counts / loaded.samples / sp_size))
-        losses += [each.detach()] * counts
-    return torch.cat(losses)
+    def _describe(self, plugin: str, why: str) -> str:
+        weights = sum(each.whole_size for each in self.parallel.masters.values())
+        train = self.job.params.train
+        text = f"Training {weights:,} weights ({train.method}) in {dtype_name(self.model.dtype)}, {self.memory}"
+        if train.loss:
+            text += f", loss {train.loss}"
+        return f"{text}, plugin {plugin} (auto: {why})" if why else f"{text}, plugin {plugin}"
 
-
-def _update(
-    step: int, losses: Tensor, loaded: LoadedStep, state: TrainingState, wants_to_stop: bool
-) -> tuple[float, float, bool, list[float]]:
-    """Update the weights. Returns the loss, the gradient's norm, whether any rank wants to stop, and `losses`.
-
-    This is a step's one exchange of numbers and its one wait for the device. The update is queued before that wait,
-    so the device has work while the host writes its logs and begins the next step.
-    """
-    share = losses.double().sum() / (loaded.samples * state.job.project.params.runtime.sp_size)
-    mine = torch.stack([share, state.optimizer.squared_norm(), torch.full_like(share, wants_to_stop)])
-    totals = state.worker.all_reduce_sum(mine)
-    readback = Readback(torch.cat([totals, losses.double()]))
-    state.optimizer.update(step, loss=totals[0], grad_norm=totals[1].sqrt())
-    loss, squared_norm, stops, *own = readback.wait()
-    return loss, math.sqrt(squared_norm), stops > 0, own
-
-
-def _report_skip(
-    step: int,
-    skips: int,
-    loss: float,
-    losses: list[float],
-    loaded: LoadedStep,
-    state: TrainingState,
-    journal: MetricsLogger,
-) -> None:
-    paths = [path for batch in loaded.batches for path in batch.paths]
-    speaks = state.worker.rank % state.job.project.params.runtime.sp_size == 0  # for its group
-    if math.isfinite(loss):
-        # Under fp16 that is only how the loss scale finds its level.
-        message = f"Step {step} was skipped: its gradient is not finite. Clips: {_named(paths)}"
-        journal.note(message, aloud=speaks and not state.optimizer.loss_scale)
-    elif faulty := [path for path, each in zip(paths, losses, strict=True) if not math.isfinite(each)]:
-        # When all of several fail, the model is the likelier cause.
-        culprits = _named(faulty) + (" (every clip of its rank)" if len(faulty) == len(paths) > 2 else "")
-        journal.note(f"Step {step} was skipped: the loss is not finite for {culprits}", aloud=speaks)
-    if skips >= _SKIPS_IN_A_ROW:
-        raise ReelmillError(
-            f"{skips} steps in a row, up to step {step}, had a loss or gradient that is not finite. " + DIVERGENCE_FIX
-        )
+    def _count_skips(self, step: int, data: StepData, result: StepResult) -> None:
+        """Name the clips of a step that was skipped, and stop a run that skips every step."""
+        if result.updated:
+            self._skips = 0
+            return
+        self._skips += 1
+        paths = [path for batch in data.batches for path in batch.paths]
+        faulty = [path for path, loss in zip(paths, result.values, strict=True) if not math.isfinite(loss)]
+        if math.isfinite(result.loss):
+            message = f"Step {step} was skipped: its gradient is not finite. Clips: {_named(paths)}"
+            # Under fp16 that is only how the loss scale finds its level.
+            self.metrics.note(message, aloud=self.dims.leads_sp_group and not self.parallel.loss_scale)
+        elif faulty:
+            message = f"Step {step} was skipped: the loss is not finite for {_named(faulty)}"
+            if len(faulty) == len(paths) > 2:  # Then the model is the likelier cause.
+                message += " (every clip of its rank)"
+            self.metrics.note(message, aloud=self.dims.leads_sp_group)
+        if self._skips >= _SKIPS_IN_A_ROW:
+            cause = f"{self._skips} steps in a row, up to step {step}, had a loss or gradient that is not finite"
+            raise ReelmillError(f"{cause}. {DIVERGENCE_FIX}")
 
 
 def _named(paths: list[str]) -> str:

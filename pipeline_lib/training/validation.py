@@ -1,65 +1,50 @@
-"""Validation loss at fixed noise levels with fixed noise, so that steps and experiments can be compared."""
+"""The validation loss, at fixed noise levels with fixed noise, so that steps and experiments can be compared."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
 
 import numpy as np
 import pandas as pd
 import torch
 
+from pipeline_lib.conditioning.cached import trained_masks
 from pipeline_lib.conditioning.masks import IDENTITY, MaskGenerator
-from pipeline_lib.extraction.jobs import extras_of
-from pipeline_lib.extraction.reader import ConditioningReader
-from pipeline_lib.memory.estimate import BatchShape
-from pipeline_lib.models.identity import ModelIdentity
-from pipeline_lib.models.protocols import NoiseSchedule, Predict
+from pipeline_lib.config.schema import Params
+from pipeline_lib.extraction.reader import CacheReader
+from pipeline_lib.models.cost import BatchShape
+from pipeline_lib.models.inputs import Predict
+from pipeline_lib.models.noise_schedule import NoiseSchedule
 from pipeline_lib.parallel.devices import explaining_memory
-from pipeline_lib.project import Project
+from pipeline_lib.parallel.worker import ParallelDims
 from pipeline_lib.randomness import Draws
 from pipeline_lib.tables import largest_buckets
 from pipeline_lib.training.data import BatchReader, SampleRef
+from pipeline_lib.training.loss import add_noise, mse_loss
 from pipeline_lib.utils.hashing import digest
-
-Item = TypeVar("Item")
 
 _SEED = 0x5EED_0000_0000  # Beyond the range of `seed`, so that no run has trained on this noise.
 
 
-@dataclass(frozen=True)
-class DataParallelSplit:
-    """How a list of work is shared among groups of ranks."""
-
-    group: int
-    groups: int
-    lock_step: bool
-
-    def take(self, items: Sequence[Item]) -> Iterator[tuple[Item, bool]]:
-        """This group's items, each with whether it counts. In lock step, a group that runs out repeats one."""
-        for first in range(0, len(items), self.groups):
-            if first + self.group < len(items):
-                yield items[first + self.group], True
-            elif self.lock_step:
-                yield items[first], False
-
-
 class ValidationSet:
-    def __init__(self, project: Project, latents: pd.DataFrame, identity: ModelIdentity) -> None:
-        settings = project.params.evaluate
-        self._project, shares = project, project.masks.probabilities
-        # With no frame given, experiments compare whatever their masks. But it must be a task that was trained.
-        self.mask = IDENTITY if IDENTITY in shares else max(shares, key=shares.__getitem__)
-        self._extras = extras_of(project, identity)
-        self._given = ConditioningReader(project, identity, MaskGenerator({self.mask: 1}))
-        # Ids are hashes, so the first few are a fair draw.
+    """The held-out samples, each at every noise level."""
+
+    def __init__(self, latents: pd.DataFrame, cache: CacheReader, params: Params) -> None:
+        settings = params.evaluate
+        self._cache = cache
+        self._measures_ema = params.exports_ema
+        # Without conditioning frames, experiments compare whatever their masks. But it must be a task that was trained.
+        masks = trained_masks(params).probabilities
+        self.mask = IDENTITY if IDENTITY in masks else max(masks, key=masks.__getitem__)
+        # Ids are hashes, so the first few are a fair choice.
         self.rows = largest_buckets(latents, "holdout")[: settings.loss_samples]
-        lowest, highest = project.model.spec.sigmas
+        lowest, highest = cache.spec.sigmas
         self.sigmas = lowest + (highest - lowest) * (np.arange(settings.loss_timesteps) + 0.5) / settings.loss_timesteps
-        levels, sizes = range(len(self.sigmas)), map(project.params.runtime.per_pass, self.rows["batch_size"])
         self.passes = [
-            (row, levels[first : first + size]) for row, size in enumerate(sizes) for first in levels[::size]
+            (row, levels)
+            for row, batch_size in enumerate(self.rows["batch_size"])
+            for levels in params.runtime.split_into_passes(range(len(self.sigmas)), batch_size)
         ]
+        """Each one's row, and the numbers of its noise levels."""
 
     @property
     def shapes(self) -> set[BatchShape]:
@@ -68,52 +53,57 @@ class ValidationSet:
 
     @property
     def key(self) -> str:
-        """Two losses compare if they were measured under the same."""
-        return digest(*self._item_keys(), len(self.sigmas), self._project.params.exports_ema)
+        """Two losses of one run compare if they were measured under the same key."""
+        return digest(*self._item_keys(), len(self.sigmas), self._measures_ema)
 
     @property
     def set_key(self) -> str:
         """The same for any two models, which may differ in whether their EMA is measured."""
         return digest(*self._item_keys(), self.sigmas.tolist(), self.mask)
 
-    def _item_keys(self) -> tuple[list[str], list[list[str]]]:
-        return self.rows["latent_key"].tolist(), self.rows["text_keys"].map(list).tolist()
-
     def check_items(self) -> None:
         """Raise now if the store has lost one."""
+        store = self._cache.store
         for row in self.rows.itertuples():
-            for key in (row.latent_key, *(extra.key for extra in self._extras.of(row.latent_key, row.frames))):
-                self._project.store.latents.read(key)
-            self._project.store.text.read(row.text_keys[0])
+            conditions = self._cache.keys.conditions.of(row.latent_key, row.frames)
+            for key in (row.latent_key, *(each.key for each in conditions)):
+                store.latents.read(key)
+            store.text.read(row.text_keys[0])
 
     @torch.no_grad()
     def losses(
         self,
-        predict: Predict,
-        noise_schedule: NoiseSchedule,
+        model: Predict,
+        schedule: NoiseSchedule,
         device: torch.device,
-        turns: DataParallelSplit,
+        dims: ParallelDims,
+        pad: bool,
         after_pass: Callable[[], object],
     ) -> np.ndarray:
-        """[rows, levels], with zeros where it was another group's turn."""
-        reader = BatchReader(self.rows, self._project.store, self._project.model.spec, self._given)
+        """[rows, noise levels], with zeros for other ranks' passes. With `pad`, all ranks run equally many."""
+        reader = BatchReader(self.rows, self._cache, MaskGenerator({self.mask: 1}))
         losses = np.zeros((len(self.rows), len(self.sigmas)))
-        for (row, levels), counts in turns.take(self.passes):
-            picks = [
-                SampleRef(
-                    row, Draws(_SEED, level, reader.sample_id(row)), float(self.sigmas[level]), reader.text_key(row)
-                )
+        for (row, levels), counts in dims.share_of(self.passes, pad):
+            sample_id = reader.sample_id(row)
+            samples = [
+                SampleRef(row, Draws(_SEED, level, sample_id), float(self.sigmas[level]), reader.text_key(row))
                 for level in levels
             ]
-            batch = reader.read(picks)
-            with explaining_memory(partial(sampling_advice, "the validation loss", batch.shape)):
-                found = batch.losses(predict, noise_schedule, device)
+            batch = reader.read(samples)
+            with explaining_memory(partial(inference_advice, "the validation loss", batch.shape)):
+                found = mse_loss(model, add_noise(batch, schedule, device))
             if counts:
                 losses[row, levels] = found.cpu().numpy()
             after_pass()
         return losses
 
+    def _item_keys(self) -> tuple[list[str], list[list[str]]]:
+        return self.rows["latent_key"].tolist(), self.rows["text_keys"].map(list).tolist()
 
-def sampling_advice(work: str, shape: BatchShape) -> str:
-    keys = ["runtime.max_batch: 1"] * (shape.samples > 1) + ["a lower runtime.memory_gib or train.fp8, for a LoRA"]
-    return f"in {work}, at {shape}. Try {', '.join(keys)}; or runtime.plugin: fsdp2 on several GPUs."
+
+def inference_advice(work: str, shape: BatchShape) -> str:
+    """What to do if `work`, which takes no gradients, runs out of memory."""
+    keys = "a lower runtime.memory_gib or train.fp8, for a LoRA"
+    if shape.samples > 1:
+        keys = f"runtime.max_batch: 1, {keys}"
+    return f"in {work}, at {shape}. Try {keys}; or runtime.plugin: fsdp2 on several GPUs."

@@ -1,4 +1,4 @@
-"""Samples that are drawn during training.
+"""Validation videos that are generated during training.
 
 The ranks leave latents, since the VAE never shares a device with the transformer. A process of the lowest priority
 decodes them on the CPU, and what it has not reached by the end is decoded on the device.
@@ -19,59 +19,68 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save
 
+from pipeline_lib.config.schema import Params
 from pipeline_lib.console import quiet_libraries, warn
 from pipeline_lib.errors import ReelmillError, first_line
 from pipeline_lib.fileio import atomic, read_json, write_json
-from pipeline_lib.inference.denoise import decode_sample
+from pipeline_lib.inference.denoise import decode_video
 from pipeline_lib.inference.prompts import VideoRequest, requests_for, spread
 from pipeline_lib.inference.videos import VideoGenerator
 from pipeline_lib.lifetime import end_quietly_with
 from pipeline_lib.media.write import write_mp4
-from pipeline_lib.memory.estimate import BatchShape
-from pipeline_lib.models.precision import encoding_dtype
-from pipeline_lib.models.protocols import CPU, VAE, Predict
+from pipeline_lib.models.constraints import generates_in_training
+from pipeline_lib.models.cost import BatchShape
+from pipeline_lib.models.inputs import Predict
+from pipeline_lib.models.locate import LocatedModel
+from pipeline_lib.models.precision import CPU, encoding_dtype
 from pipeline_lib.models.registry import open_family
+from pipeline_lib.models.spec import ModelSpec
+from pipeline_lib.models.vae import VAE
 from pipeline_lib.parallel.devices import claim_devices, explaining_memory
-from pipeline_lib.project import Project
-from pipeline_lib.training.validation import DataParallelSplit, sampling_advice
+from pipeline_lib.parallel.worker import ParallelDims
+from pipeline_lib.training.validation import inference_advice
 from pipeline_lib.utils.hardware import usable_cores
 
 
-def wanted(project: Project, latents: pd.DataFrame) -> list[VideoRequest]:
-    count = project.params.runtime.sample_count
-    return spread(requests_for(project, latents), count) if project.draws_samples else []
+def videos_during_training(params: Params, spec: ModelSpec, latents: pd.DataFrame) -> list[VideoRequest]:
+    """Those to generate every `runtime.sample_every` steps."""
+    if not generates_in_training(params, spec):
+        return []
+    return spread(requests_for(params, spec, latents), params.runtime.sample_count)
 
 
-class TrainingVideos:
-    def __init__(self, project: Project, run_folder: Path) -> None:
-        self._project, self.folder = project, run_folder / "samples"
+class ValidationVideos:
+    def __init__(self, params: Params, model: LocatedModel, run_folder: Path) -> None:
+        self._params = params
+        self._model = model
+        self.folder = run_folder / "samples"
 
-    def draw(
+    def generate(
         self,
         step: int,
-        samples: VideoGenerator,
+        videos: VideoGenerator,
         predict: Predict,
         device: torch.device,
-        turns: DataParallelSplit,
-        writes: bool,
+        dims: ParallelDims,
         after_step: Callable[[], object],
     ) -> None:
-        family = open_family(self._project.model)
-        for request, counts in turns.take(samples.requests):
-            denoising, advice = samples.start([request], family, device), partial(_advice, request)
-            with explaining_memory(advice):
-                denoising.run(predict, samples.conditions([request]), 0, after_step)
-            if counts and writes:
+        """Denoise this rank's share, and leave the latents to be decoded. Every rank must call it."""
+        family = open_family(self._model)
+        for request, counts in dims.share_of(videos.requests, pad=True):
+            denoising = videos.start([request], family, device)
+            with explaining_memory(partial(_advice, request)):
+                denoising.run(predict, videos.conditions([request]), 0, after_step)
+            if counts and dims.leads_sp_group:
                 entry = {"step": step, "prompt": request.prompt, "frames": request.shape[0]}
-                labels = {"entry": json.dumps(entry | {"stills": samples.stills(request)})}
+                labels = {"entry": json.dumps(entry | {"stills": videos.image_frames(request)})}
                 with atomic(self.folder / f"{step:09}-{request.name}.safetensors") as partial_file:
                     partial_file.write_bytes(save({"value": denoising.latents.cpu().contiguous()}, labels))
 
     def pending(self) -> list[Path]:
         return sorted(self.folder.glob("[!.]*.safetensors"))
 
-    def has(self, step: int, samples: VideoGenerator) -> bool:
-        return all(any(self.folder.glob(f"{step:09}-{request.name}.*")) for request in samples.requests)
+    def has(self, step: int, videos: VideoGenerator) -> bool:
+        return all(any(self.folder.glob(f"{step:09}-{request.name}.*")) for request in videos.requests)
 
     def decoded(self) -> list[dict[str, Any]]:
         """Each one's step, prompt and file, by step."""
@@ -83,7 +92,7 @@ class TrainingVideos:
 
     def start_decoding(self) -> BaseProcess:
         process = multiprocessing.get_context("spawn").Process(
-            target=self._decode_aside, args=(os.getpid(),), daemon=True
+            target=self._decode_in_background, args=(os.getpid(),), daemon=True
         )
         process.start()
         return process
@@ -91,21 +100,21 @@ class TrainingVideos:
     def decode_the_rest(self) -> None:
         if self.pending():
             with claim_devices(1, most=1) as [device]:
-                dtype = encoding_dtype(self._project.params.extract.precision, device)
-                vae = open_family(self._project.model).vae(device, dtype)
+                dtype = encoding_dtype(self._params.extract.precision, device)
+                vae = open_family(self._model).vae(device, dtype)
                 for path in self.pending():
                     try:
                         self._decode(path, vae)
                     except Exception as error:  # Whatever it is, it is not worth the run's result.
-                        warn(f"the sample {path} is left out: {first_line(error)}")
+                        warn(f"the video {path} is left out: {first_line(error)}")
                         path.rename(path.with_suffix(".damaged"))
 
-    def _decode_aside(self, parent: int) -> None:
+    def _decode_in_background(self, parent: int) -> None:
         end_quietly_with(parent)
         quiet_libraries()
         torch.set_num_threads(max(1, usable_cores() // 4))
         with suppress(Exception):  # It is tried again at the end, where a failure is explained.
-            vae = open_family(self._project.model).vae(CPU, torch.float32)
+            vae = open_family(self._model).vae(CPU, torch.float32)
             vae.use_tiles()
             for path in self.pending():
                 self._decode(path, vae)
@@ -113,15 +122,13 @@ class TrainingVideos:
     def _decode(self, path: Path, vae: VAE) -> None:
         with safe_open(path, "pt") as file:
             latents, entry = file.get_tensor("value").clone(), json.loads(file.metadata()["entry"])
-        frames = decode_sample(latents, entry.pop("frames"), entry.pop("stills"), vae, self._project.model.spec)
+        frames = decode_video(latents, entry.pop("frames"), entry.pop("stills"), vae, self._model.spec)
         with atomic(path.with_suffix(".mp4")) as partial_file:
-            write_mp4(partial_file, frames, self._project.params.buckets.fps)
+            write_mp4(partial_file, frames, self._params.buckets.fps)
         write_json(path.with_suffix(".json"), entry)
         path.unlink()
 
 
 def _advice(request: VideoRequest) -> str:
-    return (
-        sampling_advice("a sample", BatchShape(1, *request.shape))
-        + " runtime.sample_every: null draws none in training."
-    )
+    advice = inference_advice("a validation video", BatchShape(1, *request.shape))
+    return f"{advice} runtime.sample_every: null generates none in training."

@@ -4,8 +4,11 @@ import os
 import subprocess
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
 import psutil
+
+_AUTOMATIC_DECODERS = 8  # Each holds a decoded clip in memory.
 
 
 def usable_cores() -> int:
@@ -26,3 +29,26 @@ def nvidia_cards() -> list[tuple[float, float]]:
         said = subprocess.run(query, capture_output=True, text=True, timeout=20, check=True).stdout
         return [(float(mib) * 2**20, float(level)) for mib, level in (line.split(",") for line in said.splitlines())]
     return []
+
+
+def worker_processes(setting: int | Literal["auto"]) -> int:
+    """What `runtime.workers` means for scanning and curation."""
+    return min(usable_cores(), 32) if setting == "auto" else setting
+
+
+def decoder_processes(setting: int | Literal["auto"], local_world_size: int) -> int:
+    """What `runtime.workers` means for each of this many processes that encode on one machine."""
+    if setting != "auto":
+        return setting
+    return max(1, min(_AUTOMATIC_DECODERS, worker_processes(setting) // local_world_size))
+
+
+def rank_count(setting: int | Literal["auto"], most: int, multiple: int, gpus: int, machines: int) -> int:
+    """What `runtime.processes` means for `most` pieces of work, where the machines have this many GPUs in all."""
+    wanted = min(most, (gpus or machines) if setting == "auto" else setting)
+    return max(multiple, wanted - wanted % multiple)
+
+
+def usable_ram(local_world_size: int) -> float:
+    """For the tensors of each of this many processes that compute on the CPU."""
+    return ram_bytes() / 2 / local_world_size

@@ -12,9 +12,9 @@ import torch
 from pipeline_lib.bench.cases import PUBLISHED
 from pipeline_lib.cli.presets import PRESETS
 from pipeline_lib.memory.encoding import batch_size, vae_bytes
-from pipeline_lib.memory.estimate import BatchShape
 from pipeline_lib.memory.plan import GIB, TENSORS_SHARE, inference_placement
 from pipeline_lib.models.cogvideox.spec import cogvideox_latents
+from pipeline_lib.models.cost import BatchShape
 from pipeline_lib.models.optimizations import channels_last
 from pipeline_lib.models.optimizations.compile import Compiler, vary
 from pipeline_lib.models.registry import open_family
@@ -106,7 +106,7 @@ def encoding_peak(part, shape):
     """The most bytes that a batch takes beside the weights, and the forecast of that."""
     case = PUBLISHED[part]
     with card_of(80), dry_run():
-        codec = case.codec(vae := case.model(GPU, torch.bfloat16))
+        codec = case.vae_class(vae := case.model(GPU, torch.bfloat16))
         codec.optimize("auto", flops=0)
         spec = (wan_latents if part == "vae" else cogvideox_latents)(vae.config)
         pixels = torch.empty(batch_size(shape, "cuda"), *shape, 3, dtype=torch.uint8, device=GPU)

@@ -7,19 +7,19 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
+from pipeline_lib.training.state import training_state
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from pipeline_lib.forecast.machine import Machine
 from pipeline_lib.forecast.resources import Resources
 from pipeline_lib.forecast.workload import Workload
-from pipeline_lib.memory.estimate import BatchShape
 from pipeline_lib.memory.plan import GIB, largest_batches
+from pipeline_lib.models.cost import BatchShape
 from pipeline_lib.models.registry import open_family
 from pipeline_lib.parallel.worker import Worker
 from pipeline_lib.sampling.steps import Position
 from pipeline_lib.training import trainer as loop
 from pipeline_lib.training.data import LoadedStep, dummy_batch
-from pipeline_lib.training.state import training_state
 from tests.simulated_gpu.dry_run import card_of, dry_run
 from tests.support.published import one_sample_a_row
 
@@ -53,7 +53,7 @@ class DryRun:
 
 def dry_training(project, gib, processes=1):
     """One step in each bucket, by the trainer's own code, as the first of that many ranks."""
-    work = Workload(project, one_sample_a_row(project))
+    work = Workload(project.params, project.model, one_sample_a_row(project))
     forecast = Resources(work, Machine.of_cards(processes, gib * GIB)).buckets
     shapes = largest_batches(work.stream, project.params)
     worker = Worker(0, processes, GPU)

@@ -9,7 +9,7 @@ import torch
 from diffusers import AutoencoderKLWan, UniPCMultistepScheduler, WanPipeline, WanTransformer3DModel
 from transformers import T5Tokenizer, UMT5Config, UMT5EncoderModel
 
-from pipeline_lib.models.wan.spec import spec_of_configs
+from pipeline_lib.models.wan.spec import WanSpec
 
 
 def tiny_vae(seed=0):
@@ -32,7 +32,7 @@ def real_spec(layers=30, heads=12, ffn_dim=8960):
     """Of Wan 2.1 1.3B, or with 40, 40 and 13824 of 14B."""
     with torch.device("meta"):
         transformer = WanTransformer3DModel(num_layers=layers, num_attention_heads=heads, ffn_dim=ffn_dim)
-        return spec_of_configs(transformer.config, AutoencoderKLWan().config, {"shift": 3})
+        return WanSpec.of_configs(transformer.config, AutoencoderKLWan().config, {"shift": 3})
 
 
 def save_tiny_wan(folder, seed=0):

@@ -18,21 +18,20 @@ from pipeline_lib.bench.project import made_up_project
 from pipeline_lib.bench.step import dummy_inputs, optimized_denoiser, seeded
 from pipeline_lib.bench.timing import Setting
 from pipeline_lib.bench.vae import dummy_pixels
-from pipeline_lib.config.schema import Optimizer as OptimizerSettings
-from pipeline_lib.config.schema import Train
+from pipeline_lib.config.schema import Params
 from pipeline_lib.errors import first_line
 from pipeline_lib.extraction.extract import extract
 from pipeline_lib.fileio import remove
-from pipeline_lib.memory.estimate import BatchShape
-from pipeline_lib.models.denoiser import BlockDenoiser
+from pipeline_lib.models.cost import BatchShape
+from pipeline_lib.models.denoiser import Denoiser
+from pipeline_lib.models.inputs import ModelInputs
 from pipeline_lib.models.noise_schedule import FlowMatching
 from pipeline_lib.models.optimizations.attention_backends import best_of, time_backends
 from pipeline_lib.models.optimizations.policy import ON_DEVICE, CheckpointPolicy, WeightPlacement
-from pipeline_lib.models.precision import allow_tf32
-from pipeline_lib.models.protocols import CPU
-from pipeline_lib.parallel.plugins.base import Single
+from pipeline_lib.models.precision import CPU, allow_tf32
 from pipeline_lib.training.data import dummy_batch
-from pipeline_lib.training.optimizer import Optimizer
+from pipeline_lib.training.loss import add_noise, mse_loss
+from pipeline_lib.training.model_setup import parallelize_for_training
 from pipeline_lib.training.run import train
 
 _FP32_TOLERANCE = 1e-4
@@ -84,8 +83,8 @@ def _vae(part: str, device: torch.device) -> str:
     case = case_for(part, Size.TINY)
     vae = case.model(CPU, torch.float32)
     pixels = dummy_pixels((17, 32, 48), CPU)  # in several chunks
-    expected = case.codec(vae).encode(pixels)
-    codec = case.codec(vae.to(device))
+    expected = case.vae_class(vae).encode(pixels)
+    codec = case.vae_class(vae.to(device))
     codec.optimize("auto", flops=0)
     return _close(codec.encode(pixels), expected, _FP32_TOLERANCE)
 
@@ -96,7 +95,7 @@ def _gradients(part: str, device: torch.device) -> str:
     model = case.model(CPU, torch.float32)
     gradients = []
     for each, compiled in ((CPU, False), (device, device.type == "cuda")):
-        denoiser = case.denoiser(copy.deepcopy(model), each, torch.float32, case.lora)
+        denoiser = case.denoiser.for_training(copy.deepcopy(model), each, torch.float32, case.lora)
         denoiser.optimize(compiled=compiled, checkpointed=True)
         seeded(list(denoiser.trainable().values()))
         gradients.append(_gradient_of(denoiser, dummy_inputs(case.spec, case.shapes[0], each)))
@@ -121,9 +120,9 @@ def _swapping(setting: Setting) -> str:
     return _close(gradients[1], gradients[0], _HALF_TOLERANCE)
 
 
-def _gradient_of(denoiser: BlockDenoiser, inputs: tuple[Tensor, ...]) -> Tensor:
-    *given, target = inputs
-    loss = (denoiser.module(*given) - target).square().mean()
+def _gradient_of(denoiser: Denoiser, example: tuple[ModelInputs, Tensor]) -> Tensor:
+    inputs, target = example
+    loss = (denoiser(inputs)["video"] - target).square().mean()
     return torch.cat([each.flatten() for each in torch.autograd.grad(loss, list(denoiser.trainable().values()))])
 
 
@@ -149,17 +148,15 @@ def _host_waits(setting: Setting) -> str:
     batch = dummy_batch(case.spec, BatchShape(2, *case.shapes[0])).pinned(setting.device)
     names = ["adamw", "prodigy", *(["adamw8bit"] if find_spec("bitsandbytes") else [])]
     for name in names:
-        plugin = Single(optimized_denoiser(case, setting, compiled=False))
-        optimizer = Optimizer(
-            plugin, Train(optimizer=OptimizerSettings.model_validate({"name": name})), 1, setting.dtype
-        )
+        denoiser = optimized_denoiser(case, setting, compiled=False)
+        params = Params.model_validate({"train": {"optimizer": {"name": name}}})
+        parallel = parallelize_for_training(denoiser, params, "single", setting.device)
         for mode in ("default", "warn"):  # The first step sets things up, and may wait.
             with warnings.catch_warnings(record=True, action="always") as caught:
                 torch.cuda.set_sync_debug_mode(mode)
                 try:
-                    loss = batch.losses(plugin.predict, FlowMatching(), setting.device).sum()
-                    optimizer.backward(loss)
-                    optimizer.update(1, loss.detach(), optimizer.squared_norm().sqrt())
+                    parallel.backward(mse_loss(denoiser, add_noise(batch, FlowMatching(), setting.device)).sum())
+                    parallel.step()  # It waits for an event alone, which does not count.
                 finally:
                     torch.cuda.set_sync_debug_mode("default")
             if waits := [each for each in caught if "called a synchronizing" in str(each.message)]:

@@ -1,23 +1,17 @@
-"""CogVideoX's rules, read from a checkpoint's configs."""
+"""CogVideoX's shapes, components and costs, read from a checkpoint's configs."""
 
-from dataclasses import asdict
-from pathlib import Path
-from typing import Any
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any, Self
 
-from pipeline_lib.config.schema import Model
 from pipeline_lib.models.cogvideox import CHUNK_FRAMES
-from pipeline_lib.models.loading.components import Component, Components
-from pipeline_lib.models.loading.hub import Repository
-from pipeline_lib.models.spec import ImageInput, LatentSpace, ModelSpec, encoder_size
-from pipeline_lib.models.unsupported import unsupported
+from pipeline_lib.models.cost import BatchShape, BlockMemory, ComputeMode, HiddenStates
+from pipeline_lib.models.loading.components import Components, ModelSource
+from pipeline_lib.models.spec import BlockLinear, ImageInput, LatentSpace, ModelSpec, encoder_size
 from pipeline_lib.utils.hashing import digest
 
-_BLOCK_LAYERS = (
-    *((f"attn1.to_{each}", each) for each in "qkv"),
-    ("attn1.to_out.0", "attn_out"),
-    ("ff.net.0.proj", "ff_proj"),
-    ("ff.net.2", "ff_out"),
-)
+if TYPE_CHECKING:
+    from pipeline_lib.models.family import Family
+
 _SCHEDULERS = ("CogVideoXDDIMScheduler", "CogVideoXDPMScheduler")
 _SCHEDULE_KEYS = (
     *("num_train_timesteps", "beta_start", "beta_end", "beta_schedule", "trained_betas"),
@@ -25,62 +19,104 @@ _SCHEDULE_KEYS = (
 )
 _LONGEST = 161  # frames, of 1.5
 _GUIDANCE = 6.0  # the pipeline's default
-_MAX_POSITIONS = 1024  # Its positions are computed for each shape, so this only keeps out typing errors.
+
+# What a block saves, and the peak of its backward pass: by whether it is compiled, and whether its weights are frozen.
+_IN_TRAINING = {
+    (False, True): (HiddenStates(5.5, 5.6, 1), HiddenStates(9.4, 7.7, 1.65)),
+    (False, False): (HiddenStates(7.4, 8, 2), HiddenStates(11.6, 12, 2)),
+    (True, True): (HiddenStates(10.5, 0, 1), HiddenStates(16.4, 0, 2)),
+    (True, False): (HiddenStates(13, 0, 2), HiddenStates(24, 0, 2)),
+}
+_IN_INFERENCE = HiddenStates(5, 3, 2)
 
 
-def read_cogvideox(repository: Repository, settings: Model, root: Path) -> tuple[ModelSpec, Components]:
-    components = {
-        role: Component(repository, role) for role in ("vae", "text_encoder", "tokenizer", "transformer", "scheduler")
-    }
-    transformer, vae, scheduler = (components[role].config for role in ("transformer", "vae", "scheduler"))
-    latents = cogvideox_latents(vae)
-    if transformer.get("_class_name") != "CogVideoXTransformer3DModel":
-        raise unsupported(repository, f"holds a {transformer.get('_class_name')}")
-    if scheduler.get("_class_name") not in _SCHEDULERS or scheduler.get("prediction_type") != "v_prediction":
-        raise unsupported(repository, f"has another scheduler than a {' or '.join(_SCHEDULERS)} with v_prediction")
-    image, channels = None, len(latents.latents_mean)
-    if transformer["in_channels"] == 2 * channels:
-        # With this flag the pipeline divides the image's latent by the factor that it multiplies a video's by.
-        scale = vae["scaling_factor"] ** -2 if vae.get("invert_scale_latents") else 1.0
-        image = ImageInput(drawn=True, scale=scale)
-    elif transformer["in_channels"] != channels:
-        raise unsupported(repository, "takes other conditions than a text and a first image")
+@dataclass(frozen=True, kw_only=True)
+class CogVideoXSpec(ModelSpec):
+    """Text and video tokens pass through the blocks as one sequence."""
 
-    width = transformer["num_attention_heads"] * transformer["attention_head_dim"]
-    learned, patch_frames = transformer.get("use_learned_positional_embeddings"), transformer.get("patch_size_t") or 1
-    native = (
-        transformer["sample_height"] * latents.spatial_compression,
-        transformer["sample_width"] * latents.spatial_compression,
-    )
-    usual = range(17, _LONGEST + 1, 16) if patch_frames > 1 else ()
-    spec = ModelSpec(
-        family="cogvideox",
-        **asdict(latents),
-        text_length=transformer["max_text_seq_length"],
-        text_dim=transformer["text_embed_dim"],
-        text_is_fixed=bool(learned or not transformer.get("use_rotary_positional_embeddings")),
-        text_is_padded=True,
-        text_is_joined=True,
-        patch=transformer["patch_size"],
-        patch_frames=patch_frames,
-        layers=transformer["num_layers"],
-        width=width,
-        ffn_dim=4 * width,
-        other_weights=width
-        * (12 * transformer["num_layers"] * transformer["time_embed_dim"] + transformer["text_embed_dim"]),
-        max_positions=_MAX_POSITIONS,
-        fixed_size=native if learned else None,
-        # At any other length, diffusers puts computed positions in the place of the learned ones.
-        usual_frames=(transformer["sample_frames"],) if learned else tuple(usual),
-        image=image,
-        frame_timesteps=False,
-        blocks="transformer_blocks",
-        block_layers=_BLOCK_LAYERS,
-        noise_schedule_digest=digest([scheduler.get(key) for key in _SCHEDULE_KEYS]),
-        shift=1.0,
-        guidance=_GUIDANCE,
-    )
-    return spec, components
+    description = "CogVideoX 2B, 5B, 5B-I2V, 1.5-5B and 1.5-5B-I2V, such as zai-org/CogVideoX-2b"
+    pipelines = ("CogVideoXPipeline", "CogVideoXImageToVideoPipeline")
+    blocks_name = "transformer_blocks"
+    text_is_padded = True
+
+    @staticmethod
+    def family_class() -> "type[Family]":
+        from pipeline_lib.models.cogvideox.model import CogVideoXFamily
+
+        return CogVideoXFamily
+
+    @classmethod
+    def read(cls, source: ModelSource) -> tuple[Self, Components]:
+        components = source.components("vae", "text_encoder", "transformer")
+        components |= source.components("tokenizer", "scheduler", has_weights=False)
+        transformer, vae, scheduler = (components[role].config for role in ("transformer", "vae", "scheduler"))
+        latents = cogvideox_latents(vae)
+        if transformer.get("_class_name") != "CogVideoXTransformer3DModel":
+            raise source.unsupported(f"holds a {transformer.get('_class_name')}")
+        if scheduler.get("_class_name") not in _SCHEDULERS or scheduler.get("prediction_type") != "v_prediction":
+            raise source.unsupported(f"has another scheduler than a {' or '.join(_SCHEDULERS)} with v_prediction")
+
+        image = None
+        channels = len(latents.latents_mean)
+        if transformer["in_channels"] == 2 * channels:
+            # With this flag the pipeline divides the image's latent by the factor that it multiplies a video's by.
+            scale = vae["scaling_factor"] ** -2 if vae.get("invert_scale_latents") else 1.0
+            image = ImageInput(sampled=True, scale=scale)
+        elif transformer["in_channels"] != channels:
+            raise source.unsupported("takes other conditions than a text and a first image")
+
+        width = transformer["num_attention_heads"] * transformer["attention_head_dim"]
+        has_learned_positions = transformer.get("use_learned_positional_embeddings")
+        patch_frames = transformer.get("patch_size_t") or 1
+        fixed_size = None
+        usual_frames = tuple(range(17, _LONGEST + 1, 16)) if patch_frames > 1 else ()
+        if has_learned_positions:
+            compression = latents.spatial_compression
+            fixed_size = transformer["sample_height"] * compression, transformer["sample_width"] * compression
+            # At any other length, diffusers puts computed positions in the place of the learned ones.
+            usual_frames = (transformer["sample_frames"],)
+        modulation = 12 * transformer["num_layers"] * transformer["time_embed_dim"]
+        spec = cls(
+            family=source.family,
+            **asdict(latents),
+            text_length=transformer["max_text_seq_length"],
+            text_dim=transformer["text_embed_dim"],
+            text_is_fixed=bool(has_learned_positions or not transformer.get("use_rotary_positional_embeddings")),
+            text_recipe="padded",
+            patch=transformer["patch_size"],
+            patch_frames=patch_frames,
+            layers=transformer["num_layers"],
+            width=width,
+            ffn_dim=4 * width,
+            other_weights=width * (modulation + transformer["text_embed_dim"]),
+            fixed_size=fixed_size,
+            usual_frames=usual_frames,
+            image=image,
+            noise_schedule_digest=digest([scheduler.get(key) for key in _SCHEDULE_KEYS]),
+            shift=1.0,
+            guidance=_GUIDANCE,
+        )
+        return spec, components
+
+    def block_linears(self) -> tuple[BlockLinear, ...]:
+        width = self.width
+        return (
+            *(BlockLinear(f"attn1.to_{each}", each, width, width) for each in "qkv"),
+            BlockLinear("attn1.to_out.0", "attn_out", width, width),
+            BlockLinear("ff.net.0.proj", "ff_proj", width, self.ffn_dim, is_ffn=True),
+            BlockLinear("ff.net.2", "ff_out", self.ffn_dim, width, is_ffn=True),
+        )
+
+    def block_tokens(self, frames: int, height: int, width: int) -> int:
+        return self.tokens(frames, height, width) + self.text_length
+
+    def block_memory(self, shape: BatchShape, mode: ComputeMode) -> BlockMemory:
+        hidden = self.hidden_bytes(shape, mode)
+        # Its fp32 tensors come from autocast, which on a CPU leaves norms alone.
+        fp32_ratio = 4 / mode.itemsize if mode.on_gpu else 1
+        counts = *_IN_TRAINING[mode.compiled, mode.frozen], _IN_INFERENCE
+        saved, backward, inference = (hidden * each.total(fp32_ratio, self.ffn_dim / self.width) for each in counts)
+        return BlockMemory(hidden, hidden, saved, backward, inference)
 
 
 def cogvideox_latents(vae: dict[str, Any]) -> LatentSpace:

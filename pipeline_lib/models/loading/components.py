@@ -1,14 +1,18 @@
-"""One part of a model, such as its VAE, and the files that it is read from."""
+"""A model's components, such as its VAE, and the files that each is read from."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pipeline_lib.errors import KeyProblem
 from pipeline_lib.models.loading.hub import CONFIG, INDEX, Repository
 
-# Nothing else is ever loaded. A part with a folder to itself takes all such files; else it goes by their names.
+if TYPE_CHECKING:
+    from pipeline_lib.config.schema import Model
+
+# Nothing else is ever loaded. A component with a folder to itself takes all such files; else it goes by their names.
 _DESCRIPTIONS = ("*.json", "*.model", "*.txt")
 _TOKENIZER = (
     "tokenizer*.json",
@@ -20,7 +24,6 @@ _TOKENIZER = (
 )
 _VOCABULARIES = ("tokenizer.json", "spiece.model", "vocab.json")
 _STEMS = {".safetensors": ("model", "diffusion_pytorch_model"), ".bin": ("pytorch_model", "diffusion_pytorch_model")}
-_WITHOUT_WEIGHTS = ("tokenizer", "scheduler", "image_processor")
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class Component:
     role: str  # its subfolder in a pipeline
     alone: bool = False  # whether the repository holds it at the top, and is no pipeline
     file: Path | None = None  # a single file of weights, read in place of the repository's
+    has_weights: bool = True  # A tokenizer, a scheduler or an image processor has none.
 
     @classmethod
     def within(cls, repository: Repository, role: str) -> "Component":
@@ -51,7 +55,9 @@ class Component:
 
     @property
     def config(self) -> dict[str, Any]:
-        return self.repository.read(self._prefix + ("scheduler_config.json" if self.role == "scheduler" else CONFIG))
+        return self.repository.read(
+            self._prefix + ("scheduler_config.json" if self.role.endswith("scheduler") else CONFIG)
+        )
 
     @property
     def has_safetensors(self) -> bool:
@@ -61,7 +67,7 @@ class Component:
         """Of its files within the repository, with weights of this kind."""
         if self.file:
             names = [CONFIG]
-        elif self.role in _WITHOUT_WEIGHTS:
+        elif not self.has_weights:
             names = [CONFIG, *_TOKENIZER] if self.alone else [*_DESCRIPTIONS]
         elif self.alone:
             endings = (suffix, f"-*-of-*{suffix}", f"{suffix}.index.json")
@@ -73,7 +79,7 @@ class Component:
     @property
     def needs_bin(self) -> bool:
         """Some older models come in no other form."""
-        return not (self.file or self.role in _WITHOUT_WEIGHTS or self.has_safetensors)
+        return self.has_weights and not self.file and not self.has_safetensors
 
     def files(self) -> list[Path]:
         """Those in its folder that are read."""
@@ -81,7 +87,7 @@ class Component:
         if not any(path.suffix == (".bin" if self.needs_bin else ".json") for path in paths):
             lacking = ".safetensors" if self.needs_bin else ".json"
             raise KeyProblem(self.key, f"{self.folder} has no {lacking} file. {self.repository.refetch_advice}")
-        if self.role == "tokenizer" and not any(path.name in _VOCABULARIES for path in paths):
+        if self.role.startswith("tokenizer") and not any(path.name in _VOCABULARIES for path in paths):
             # transformers would make up an empty one, and every caption would read alike.
             cause = f"{self.folder} has no vocabulary ({', '.join(_VOCABULARIES)})"
             raise KeyProblem(self.key, f"{cause}. {self.repository.refetch_advice}, or save its tokenizer there")
@@ -102,3 +108,27 @@ class Component:
 
 Components = dict[str, Component]
 """By role. `transformer` is the one that is trained, and `other_expert` the one that shares its work."""
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """What a family reads its spec from."""
+
+    family: str
+    settings: "Model"  # the section `model` of the params
+    root: Path  # of the project
+    checkpoint: Repository | None  # None where model.name is the family's own name
+    list_supported: Callable[[], str]
+
+    @property
+    def repository(self) -> Repository:
+        assert self.checkpoint
+        return self.checkpoint
+
+    def components(self, *roles: str, has_weights: bool = True) -> Components:
+        """Those in these subfolders of the checkpoint. Only what a family lists is downloaded and hashed."""
+        return {role: Component(self.repository, role, has_weights=has_weights) for role in roles}
+
+    def unsupported(self, cause: str) -> KeyProblem:
+        """The error to raise for a checkpoint that cannot be trained. `cause` follows its name."""
+        return KeyProblem(self.repository.key, f"{self.repository.name} {cause}. Supported: {self.list_supported()}")

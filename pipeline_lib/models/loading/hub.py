@@ -1,7 +1,7 @@
 """A folder of model files, on this machine or on the hub."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,8 +20,8 @@ class Repository:
     hub_id: str | None = None
 
     @classmethod
-    def find(cls, name: str, root: Path, key: str, keyword: str) -> "Repository":
-        """`keyword` is the value of that key that needs no files."""
+    def find(cls, name: str, root: Path, key: str, keywords: Callable[[], list[str]]) -> "Repository":
+        """`keywords` lists the values of that key that need no files."""
         folder = user_path(name, root)
         if folder.is_dir():
             return cls(folder, key)
@@ -31,8 +31,8 @@ class Repository:
             )
         if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or folder.parent.is_dir():
             models = [path.parent.name for each in (INDEX, CONFIG) for path in folder.parent.glob(f"*/{each}")]
-            near = closest_match(folder.name, [keyword, *models])
-            valid = near if near == keyword else Path(name).with_name(near)
+            near = closest_match(folder.name, [*keywords(), *models])
+            valid = near if near in keywords() else Path(name).with_name(near)
             raise KeyProblem(key, f"there is no folder {folder}, and it is not a hub id. Nearest valid: {valid}")
         return cls(_cached_snapshot(name) or _fetch(name, key, _CONFIGS, None), key, name)
 

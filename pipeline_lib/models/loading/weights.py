@@ -1,28 +1,24 @@
 """Load a component's weights, all or none. An empty model is filled a tensor at a time, each straight to its device."""
 
 import pickle
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import diffusers
 import torch
-import transformers
-from accelerate import init_empty_weights
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from pipeline_lib.errors import ReelmillError, first_line
 from pipeline_lib.fileio import read_json
+from pipeline_lib.models.blocks import block_linears, find_blocks
 from pipeline_lib.models.loading.components import Component
 from pipeline_lib.models.loading.header import Header
 from pipeline_lib.models.optimizations.fp8 import Fp8Linear, from_fp8, to_fp8
-from pipeline_lib.models.optimizations.offload import BlockSwapper
+from pipeline_lib.models.optimizations.offload import evenly_spread, swapper_of
 from pipeline_lib.models.optimizations.policy import ON_DEVICE, WeightPlacement
-
-_BLOCKS = ("blocks", "transformer_blocks")
 
 
 @dataclass(frozen=True)
@@ -36,6 +32,8 @@ class WeightSource:
 
 def empty_model(kind: Any, config: dict[str, Any]) -> Any:
     """Of a class of diffusers or transformers."""
+    from accelerate import init_empty_weights  # Here, since a process that only starts workers loads no model.
+
     with init_empty_weights():
         return kind.from_config(config) if hasattr(kind, "from_config") else kind(kind.config_class.from_dict(config))
 
@@ -59,8 +57,8 @@ def assemble(
     source: WeightSource, dtype: torch.dtype, device: torch.device, placement: WeightPlacement = ON_DEVICE
 ) -> Any:
     """Frozen, and in the dtypes that `from_pretrained` gives. On the meta device, nothing is read."""
-    model, blocks = source.model, _blocks_of(source.model)
-    heavy = _heavy_layers(model) if placement != ON_DEVICE else {}
+    model, blocks = source.model, find_blocks(source.model)
+    heavy = block_linears(model) if placement != ON_DEVICE else {}
     if placement.fp8 and not placement.on_disk:
         for name in heavy:
             model.set_submodule(name, Fp8Linear(model.get_submodule(name), dtype))
@@ -68,7 +66,7 @@ def assemble(
     if device.type == "meta":
         return model.to(device)
 
-    swapped = _evenly_spread(range(len(blocks)), placement.swapped)
+    swapped = evenly_spread(range(len(blocks)), placement.swapped)
     exact = set((model._keep_in_fp32_modules or ()) if hasattr(model, "from_config") else ())
     placed: dict[Hashable, Tensor] = {}
     for name, empty in model.state_dict(keep_vars=True).items():
@@ -89,42 +87,8 @@ def assemble(
         is_weight = isinstance(empty, nn.Parameter)
         setattr(layer, own_name, nn.Parameter(placed[key], requires_grad=False) if is_weight else placed[key])
         if is_heavy and heavy[holder] in swapped:
-            _swapper_of(model).stow(heavy[holder], placed[key])
+            swapper_of(model).offload(heavy[holder], placed[key])
     return nn.Module.to(model, device)  # for the buffers that are in no file
-
-
-def swap_blocks(model: Any, number: int) -> None:
-    """Have this many of an assembled model's blocks wait on the host, with those that do already."""
-    swapper = _swapper_of(model)
-    on_device = [block for block in range(len(_blocks_of(model))) if block not in swapper.swapped]
-    chosen = _evenly_spread(on_device, number - len(swapper.swapped))
-    for name, block in _heavy_layers(model).items():
-        if block in chosen:
-            swapper.stow(block, model.get_submodule(name).weight)
-
-
-def _swapper_of(model: Any) -> BlockSwapper:
-    if "block_swapper" not in vars(model):
-        model.block_swapper = BlockSwapper(list(_blocks_of(model).values()))
-    return model.block_swapper
-
-
-def _evenly_spread(blocks: Sequence[int], number: int) -> set[int]:
-    return {blocks[place * len(blocks) // number] for place in range(number)}
-
-
-def _heavy_layers(model: Any) -> dict[str, int]:
-    """The base model's linear layers that hold nearly all of its blocks' weights, each with its block's number."""
-    return {
-        f"{prefix}.{name}": number
-        for number, (prefix, block) in enumerate(_blocks_of(model).items())
-        for name, layer in block.named_modules()
-        if isinstance(layer, nn.Linear) and "norm" not in name and "lora_" not in name
-    }
-
-
-def _blocks_of(model: Any) -> dict[str, nn.Module]:
-    return {f"{name}.{number}": block for name in _BLOCKS for number, block in enumerate(getattr(model, name, ()))}
 
 
 def _scaled(weight: Tensor, scale: Tensor | None) -> Tensor:
@@ -147,12 +111,11 @@ def _read_at_each_use(layer: Any, read: Callable[[], Any], dtype: torch.dtype, f
 
 _WEIGHTS = "diffusion_pytorch_model.safetensors"
 _INDEX = f"{_WEIGHTS}.index.json"
-_TOKENIZERS = ("tokenizer", "image_processor")
 
 
 def load_component(kind: Any, component: Component, **options: Any) -> Any:
     fix = component.refetch_advice
-    if component.role not in _TOKENIZERS:
+    if component.has_weights:
         return load_folder(kind, component.folder, fix, use_safetensors=not component.needs_bin, **options)
     try:
         return kind.from_pretrained(component.folder, local_files_only=True, trust_remote_code=False)
@@ -164,6 +127,9 @@ def load_component(kind: Any, component: Component, **options: Any) -> Any:
 
 def load_folder(kind: Any, folder: Path, fix: str, use_safetensors: bool = True, **options: Any) -> Any:
     """The libraries only warn of a missing tensor, and leave it random; here that is an error."""
+    import diffusers
+    import transformers
+
     diffusers.utils.logging.disable_progress_bar()
     transformers.utils.logging.disable_progress_bar()
     try:

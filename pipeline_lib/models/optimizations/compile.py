@@ -100,7 +100,7 @@ def vary(tensor: torch.Tensor, *dims: int) -> None:
             torch._dynamo.maybe_mark_dynamic(tensor, dim)
 
 
-# Attention's output is small and dear, so it is kept; the rest of a block is computed again.
+# Attention's output is small and expensive, so it is kept; the rest of a block is recomputed.
 _KEEP_ATTENTION = functools.partial(
     create_selective_checkpoint_contexts,
     [
@@ -113,7 +113,7 @@ _KEEP_ATTENTION = functools.partial(
 
 
 def run_block(
-    stock_block: Callable[..., Any],
+    block_forward: Callable[..., Any],
     block: nn.Module,
     inputs: tuple[Any, ...],
     backend: str | None,
@@ -124,26 +124,10 @@ def run_block(
 
     def forward(*inputs: Any) -> Any:
         with preferring(backend):
-            return stock_block(block, *inputs)
+            return block_forward(block, *inputs)
 
     if not recomputes:
         return forward(*inputs)
     if keeps_attention:
         return checkpoint(forward, *inputs, use_reentrant=False, context_fn=_KEEP_ATTENTION)
     return checkpoint(forward, *inputs, use_reentrant=False)
-
-
-class CompiledBlocks:
-    """Compiles for a batch of one and for any other, for each of the three things that a block may keep.
-
-    All of those again, if frames have timesteps of their own, and for each attention back end that is chosen.
-    """
-
-    def __init__(self, stock_block: Callable[..., Any], inductor_options: dict[str, Any]) -> None:
-        self.compiler = Compiler("the transformer", inductor_options)
-        self._run = functools.partial(self.compiler(run_block), stock_block)
-
-    def __call__(
-        self, block: nn.Module, inputs: tuple[Any, ...], backend: str | None, recomputes: bool, keeps_attention: bool
-    ) -> Any:
-        return self._run(block, inputs, backend, recomputes, keeps_attention)

@@ -1,7 +1,8 @@
-"""Move a tensor's memory to the host and back, while everything that refers to the tensor stays as it is.
+"""CPU offload of activations, and block swap of frozen weights.
 
-Its storage is emptied and filled again, as FSDP does with a block's weights. So autograd and compiled graphs need not
-know. Copies run beside the computation, and the host never waits for one.
+An offloaded tensor's storage is emptied and filled again, as FSDP does with a block's weights. So all that refers to
+it stays as it is, and autograd and compiled graphs need not know. Copies run beside the computation, and the host
+never waits for one.
 """
 
 import functools
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from pipeline_lib.models.blocks import block_linears, find_blocks
 from pipeline_lib.models.optimizations.policy import BLOCKS_AT_ONCE
 
 _CHUNK_BYTES = 2**24  # torch rounds pinned memory up to a power of two, which would waste up to half.
@@ -69,8 +71,8 @@ def before_backward(outputs: Tensor | tuple[Tensor, ...], act: Callable[[], None
             output.register_hook(lambda gradient: act())
 
 
-class InputOffloader:
-    """For the blocks of one pass, from the first on."""
+class ActivationOffloader:
+    """Offloads the inputs of the blocks of one pass, from the first on, until the backward pass needs them."""
 
     def __init__(self) -> None:
         self._away: dict[int, OffloadedTensor] = {}
@@ -91,10 +93,10 @@ class InputOffloader:
 
 
 class BlockSwapper:
-    """Brings each block's stowed weights to the device ahead of its turn, in the forward and the backward pass."""
+    """Brings each block's offloaded weights to the device ahead of its turn, in the forward and the backward pass."""
 
     def __init__(self, blocks: Sequence[nn.Module]) -> None:
-        self._stowed: dict[int, list[OffloadedTensor]] = {}
+        self._offloaded: dict[int, list[OffloadedTensor]] = {}
         self._present: set[int] = set()
         for number, block in enumerate(blocks):
             block.register_forward_pre_hook(functools.partial(self._before_forward, number))
@@ -102,13 +104,13 @@ class BlockSwapper:
 
     @property
     def swapped(self) -> set[int]:
-        return set(self._stowed)
+        return set(self._offloaded)
 
-    def stow(self, number: int, weight: Tensor) -> None:
+    def offload(self, number: int, weight: Tensor) -> None:
         """Send one of that block's weights to the host. Only between passes."""
         away = OffloadedTensor(weight)
         away.release()
-        self._stowed.setdefault(number, []).append(away)
+        self._offloaded.setdefault(number, []).append(away)
 
     def _before_forward(self, number: int, block: nn.Module, inputs: object) -> None:
         self._approach(number, 1)
@@ -117,15 +119,35 @@ class BlockSwapper:
         before_backward(outputs, functools.partial(self._approach, number, -1))
 
     def _approach(self, number: int, direction: int) -> None:
-        upcoming = [each for each in sorted(self._stowed)[::direction] if (each - number) * direction >= 0]
+        upcoming = [each for each in sorted(self._offloaded)[::direction] if (each - number) * direction >= 0]
         del upcoming[BLOCKS_AT_ONCE:]
         for wanted in upcoming:
             if wanted not in self._present and len(self._present) == BLOCKS_AT_ONCE:
                 self._present.remove(done := min(self._present.difference(upcoming)))
-                for weight in self._stowed[done]:
+                for weight in self._offloaded[done]:
                     weight.release()
             self._present.add(wanted)
-            for weight in self._stowed[wanted]:
+            for weight in self._offloaded[wanted]:
                 weight.fetch()
-        for weight in self._stowed.get(number, ()):
+        for weight in self._offloaded.get(number, ()):
             weight.wait()
+
+
+def swap_blocks(model: Any, number: int) -> None:
+    """Offload blocks of an assembled model to the CPU, until this many are."""
+    swapper = swapper_of(model)
+    on_device = [block for block in range(len(find_blocks(model))) if block not in swapper.swapped]
+    chosen = evenly_spread(on_device, number - len(swapper.swapped))
+    for name, block in block_linears(model).items():
+        if block in chosen:
+            swapper.offload(block, model.get_submodule(name).weight)
+
+
+def swapper_of(model: Any) -> BlockSwapper:
+    if "block_swapper" not in vars(model):
+        model.block_swapper = BlockSwapper(list(find_blocks(model).values()))
+    return model.block_swapper
+
+
+def evenly_spread(blocks: Sequence[int], number: int) -> set[int]:
+    return {blocks[place * len(blocks) // number] for place in range(number)}

@@ -1,24 +1,27 @@
-"""The scratch family's rules, and the constants of its built-in codec and text encoder."""
+"""The spec of a model that is trained from scratch, as `model.scratch` describes it."""
 
 import re
-from dataclasses import asdict
-from pathlib import Path
-from typing import Any
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any, Self
 
-from pipeline_lib.config.schema import BUILTIN, Model
+from pipeline_lib.config.schema import BUILTIN, SCRATCH, Model
 from pipeline_lib.errors import KeyProblem
 from pipeline_lib.models.cogvideox.spec import cogvideox_latents
-from pipeline_lib.models.loading.components import Component, Components
+from pipeline_lib.models.loading.components import Component, Components, ModelSource
 from pipeline_lib.models.loading.hub import Repository
+from pipeline_lib.models.scratch import SPATIAL_COMPRESSION, TEMPORAL_COMPRESSION
 from pipeline_lib.models.spec import LatentSpace, ModelSpec, encoder_size
-from pipeline_lib.models.wan.spec import BLOCK_LAYERS, wan_latents
+from pipeline_lib.models.wan.spec import WanArchitecture, clean_prompt, wan_latents
+from pipeline_lib.utils.hashing import digest
 
-# These name the built-in parts in store keys: a part that gives other numbers needs another name.
+if TYPE_CHECKING:
+    from pipeline_lib.models.family import Family
+
+# These name the built-in components in cache keys: one that gives other numbers needs another name.
 VAE_NAME = "builtin-dct-1"
 TEXT_ENCODER_NAME = "builtin-words-1"
-
-TEMPORAL_COMPRESSION, SPATIAL_COMPRESSION = 4, 8
-TEXT_LENGTH, TEXT_DIM = 16, 64
+TEXT_LENGTH = 16
+TEXT_DIM = 64
 
 # Constants, since numbers fitted to the data would let one new clip change every latent. One scale serves
 # all channels: with one each, the faint ones count as much as the picture, and motion is not learned.
@@ -29,7 +32,6 @@ _BUILTIN_LATENTS = LatentSpace(
     latents_mean=(-0.7, 0.0, 0.0, 0.0) * 3,
     latents_std=(0.18,) * 12,
 )
-
 # In the demo a caption says something new about motion only under heavy noise. At 5, some seeds learn it far later.
 _BUILTIN_SHIFT = 10.0
 _SHIFT = 3.0  # Wan's, at 480p
@@ -37,31 +39,61 @@ _T5_LENGTH = 128
 _IMAGE_VAE_SCALE = 0.18215  # diffusers' default; the first Stable Diffusion VAEs give none
 
 
-def read_scratch(settings: Model, root: Path) -> tuple[ModelSpec, Components]:
-    size, components = settings.scratch, {}
-    for role, name in (("vae", size.vae), ("text_encoder", size.text_encoder)):
-        if name != BUILTIN:
-            components[role] = Component.within(Repository.find(name, root, f"model.scratch.{role}", BUILTIN), role)
-    text_length, text_dim = TEXT_LENGTH, TEXT_DIM
-    if encoder := components.get("text_encoder"):
-        components["tokenizer"] = Component(encoder.repository, "tokenizer", encoder.alone)
-        text_length, text_dim = _text_sizes(encoder, settings)
-    spec = ModelSpec(
-        family="scratch",
-        **asdict(_latents(components["vae"]) if "vae" in components else _BUILTIN_LATENTS),
-        text_length=text_length,
-        text_dim=text_dim,
-        patch=2,
-        layers=size.layers,
-        width=size.heads * size.head_dim,
-        ffn_dim=size.ffn_dim,
-        other_weights=size.heads * size.head_dim * (8 * size.heads * size.head_dim + text_dim),
-        max_positions=1024,
-        block_layers=BLOCK_LAYERS,
-        shift=_SHIFT if "vae" in components else _BUILTIN_SHIFT,
-        guidance=2.0,
-    )
-    return spec, components
+@dataclass(frozen=True, kw_only=True)
+class ScratchSpec(ModelSpec):
+    """Any transformer of the sizes in `model.scratch`, over the VAE and the text encoder that it names."""
+
+    @classmethod
+    def read(cls, source: ModelSource) -> tuple[Self, Components]:
+        settings = source.settings.scratch
+        components = {}
+        for role, name in (("vae", settings.vae), ("text_encoder", settings.text_encoder)):
+            if name != BUILTIN:
+                repository = Repository.find(name, source.root, f"model.scratch.{role}", lambda: [BUILTIN])
+                components[role] = Component.within(repository, role)
+        text_length, text_dim = TEXT_LENGTH, TEXT_DIM
+        if encoder := components.get("text_encoder"):
+            components["tokenizer"] = Component(encoder.repository, "tokenizer", encoder.alone, has_weights=False)
+            text_length, text_dim = _text_sizes(encoder, source.settings)
+        width = settings.heads * settings.head_dim
+        spec = cls(
+            family=source.family,
+            **asdict(_latents(components["vae"]) if "vae" in components else _BUILTIN_LATENTS),
+            text_length=text_length,
+            text_dim=text_dim,
+            patch=2,
+            layers=settings.layers,
+            width=width,
+            ffn_dim=settings.ffn_dim,
+            other_weights=width * (8 * width + text_dim),
+            shift=_SHIFT if "vae" in components else _BUILTIN_SHIFT,
+            guidance=2.0,
+        )
+        return spec, components
+
+    def built_in_digests(self, settings: Model) -> dict[str, str]:
+        sizes = settings.scratch.model_dump(exclude={"vae", "text_encoder"})
+        return {"vae": VAE_NAME, "text_encoder": TEXT_ENCODER_NAME, "transformer": digest(sizes)}
+
+    @property
+    def has_lora(self) -> bool:
+        return False  # There are no trained weights to adapt.
+
+    def clean_prompt(self, caption: str) -> str:
+        return clean_prompt(caption)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WanScratchSpec(ScratchSpec, WanArchitecture):
+    """`model.name: scratch`, which has Wan's architecture."""
+
+    description = SCRATCH
+
+    @staticmethod
+    def family_class() -> "type[Family]":
+        from pipeline_lib.models.scratch.model import WanScratchFamily
+
+        return WanScratchFamily
 
 
 def _latents(vae: Component) -> LatentSpace:

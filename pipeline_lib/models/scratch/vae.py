@@ -1,7 +1,6 @@
 """The built-in VAE, which has no weights, and image VAEs, which give each frame a latent of its own."""
 
 import math
-from typing import Literal
 
 import torch
 from einops import einsum, rearrange
@@ -9,8 +8,8 @@ from torch import Tensor
 
 from pipeline_lib.models.latents import to_pixels, to_signed
 from pipeline_lib.models.optimizations.channels_last import ChannelsLastEncoder, History, Sum
-from pipeline_lib.models.scratch.spec import SPATIAL_COMPRESSION, TEMPORAL_COMPRESSION
-from pipeline_lib.models.vae import DiffusersVAE
+from pipeline_lib.models.scratch import SPATIAL_COMPRESSION, TEMPORAL_COMPRESSION
+from pipeline_lib.models.vae import VAE, DiffusersVAE
 
 _LOG_VARIANCE = -30.0  # The posterior is a point.
 _SMOOTHING_TURNS, _SMOOTHING_STEP, _FLAT_SLOPE, _PULL_BACK = 30, 0.02, 0.1, 0.1
@@ -23,15 +22,15 @@ def _basis() -> Tensor:
     return torch.stack([torch.ones(sizes), *torch.meshgrid(*waves, indexing="ij")])
 
 
-class DctVAE:
+class DctVAE(VAE):
+    """A fixed, causal VAE: the lowest cosine coefficients of small blocks.
+
+    The first frame stands alone and the rest go in fours. Each 4×8×8 block keeps, per colour, its mean and its
+    first coefficient in time, y and x.
+    """
+
     def __init__(self, device: torch.device) -> None:
         self._basis = _basis().to(device)
-
-    def optimize(self, setting: bool | Literal["auto"], flops: float) -> str:
-        return "built-in"
-
-    def use_tiles(self) -> None:
-        """It needs too little memory for that."""
 
     def encode(self, pixels_bthwc: Tensor) -> Tensor:
         video = rearrange(to_signed(pixels_bthwc.to(self._basis.device), torch.float32), "b t h w c -> b c t h w")

@@ -5,13 +5,15 @@ import re
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from pipeline_lib.config.schema import Files
 from pipeline_lib.errors import KeyProblem, ReelmillError
 from pipeline_lib.fileio import user_path
 from pipeline_lib.models.loading.components import Component, Components
 from pipeline_lib.models.loading.header import Header
+
+if TYPE_CHECKING:
+    from pipeline_lib.config.schema import Files
 
 SCALES = ("scale_weight", "weight_scale")  # beside a `weight`, in ComfyUI's older and newer format
 # In Wan's names and in diffusers'.
@@ -40,7 +42,7 @@ _PREFIXES = {
 }
 
 
-def with_files(components: Components, files: Files, root: Path) -> Components:
+def with_files(components: Components, files: "Files", root: Path) -> Components:
     given = files.model_dump(exclude_none=True)
     components = {
         name: replace(component, file=user_path(given[component.role], root)) if component.role in given else component

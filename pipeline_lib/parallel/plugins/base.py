@@ -1,94 +1,80 @@
-"""What the training loop asks of a plugin, and what a plugin is given."""
+"""What a plugin does: it reduces gradients, and shows its share of the fp32 weights as flat shards.
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+Clipping, the update, the EMA and checkpoints work on those shards alone, so they are the same code under every plugin.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any
 
 import torch
-from torch import Tensor
+import torch.distributed
+from torch import Tensor, nn
 
 from pipeline_lib.checkpoint.shard import FlatShard, FlatShards
-from pipeline_lib.config.schema import Runtime
-from pipeline_lib.models.protocols import Denoiser, Inputs
-from pipeline_lib.parallel.worker import Worker
 
 
 @dataclass(frozen=True)
-class Setup:
-    worker: Worker
-    runtime: Runtime
-    dtype: torch.dtype  # of the model's products
-    build: Callable[[torch.device], Denoiser]
-    example: Inputs  # small, and on the worker's device
-    frozen: bool = False  # whether most weights are
+class PluginOptions:
+    device: torch.device
+    dtype: torch.dtype  # that the model computes in
+    blocks: Sequence[nn.Module]
+    sync_frozen: bool  # whether frozen weights and buffers are taken from rank 0, as the trainable weights are
+    zero: Mapping[str, Any]
 
 
-class Plugin(Protocol):
-    denoiser: Denoiser
-    masters: FlatShards
-    """This rank's part of the trainable weights, in fp32. The optimizer and checkpoints see nothing else."""
-    sharded: bool
-    """Whether each master is on one rank alone, rather than on all."""
-    lock_step: bool
-    """Whether every rank must run equally many passes."""
+class Plugin:
+    """As it stands, the plugin `single`: one process, whose weights are their own masters."""
 
-    def predict(self, *inputs: Tensor) -> Tensor: ...
-
-    def one_pass(self, last: bool) -> AbstractContextManager[object]:
-        """Around a forward and backward pass. After a step's last, gradients are the mean over ranks."""
-
-    def backward(self, loss: Tensor) -> None: ...
-
-    def gradients(self) -> list[Tensor]:
-        """Of the masters, in their order and in any dtype."""
-
-    def step(self, update: Callable[[list[Tensor]], None]) -> None:
-        """Call `update` with the gradients in fp32, then publish the masters."""
-
-    def clear_gradients(self) -> None: ...
-
-    def publish(self) -> None:
-        """Make the model compute with what the masters now hold. Every rank must call it."""
-
-
-class Single:
-    sharded = lock_step = False
-
-    def __init__(self, denoiser: Denoiser) -> None:
-        self.denoiser, self._parameters = denoiser, denoiser.trainable()
-        self.masters = {name: self._piece(each) for name, each in self._parameters.items()}
+    def __init__(self, model: nn.Module, options: PluginOptions) -> None:
+        self._place(model, options)
+        self.parameters = trainable_parameters(model)
+        self.masters: FlatShards = {name: self._shard_of(each) for name, each in self.parameters.items()}
+        """This rank's share of the trainable weights, in fp32 and in the order of `parameters`."""
         self._gradients: list[Tensor] = []
 
-    def predict(self, *inputs: Tensor) -> Tensor:
-        return self.denoiser.module(*inputs)
-
-    def one_pass(self, last: bool) -> AbstractContextManager[object]:
-        return nullcontext()
-
-    def backward(self, loss: Tensor) -> None:
+    def backward(self, loss: Tensor, sync: bool) -> None:
+        """After a pass with `sync`, the gradients are the mean over ranks of what each has accumulated."""
         loss.backward()
 
     def gradients(self) -> list[Tensor]:
+        """Of the masters, in their order and in any dtype. A weight that no pass reached has zeros."""
         if not self._gradients:  # Once a step, since a GPU idles while the host goes over a thousand tensors.
-            whole = (torch.zeros_like(each) if each.grad is None else each.grad for each in self._parameters.values())
-            self._gradients = [self._piece(each).values for each in whole]
+            whole = (torch.zeros_like(each) if each.grad is None else each.grad for each in self.parameters.values())
+            self._gradients = [self._shard_of(each).values for each in whole]
         return self._gradients
 
     def step(self, update: Callable[[list[Tensor]], None]) -> None:
+        """Call `update` with the gradients in fp32, and have the model compute with the new masters."""
         update(self.gradients())
 
-    def clear_gradients(self) -> None:
+    def zero_grad(self) -> None:
         self._gradients = []
-        for each in self._parameters.values():
+        for each in self.parameters.values():
             each.grad = None
 
-    def publish(self) -> None:
-        """The masters are views of the weights themselves."""
+    def sync_params(self) -> None:
+        """Make the model compute with what the masters now hold. Every rank must call it."""
 
-    def _piece(self, tensor: Tensor) -> FlatShard:
+    def _place(self, model: nn.Module, options: PluginOptions) -> None:
+        model.to(options.device)
+
+    def _shard_of(self, tensor: Tensor) -> FlatShard:
         return FlatShard.whole(tensor)
 
 
-def single(setup: Setup) -> AbstractContextManager[Single]:
-    return nullcontext(Single(setup.build(setup.worker.device)))
+def trainable_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: each for name, each in model.named_parameters() if each.requires_grad}
+
+
+@torch.no_grad()
+def broadcast_weights(model: nn.Module, options: PluginOptions) -> None:
+    """Give every rank the first one's, wherever the model is."""
+    tensors: Iterable[Tensor] = trainable_parameters(model).values()
+    if options.sync_frozen:
+        tensors = [*model.parameters(), *model.buffers()]
+    for tensor in tensors:
+        received = tensor.detach().to(options.device).contiguous()
+        torch.distributed.broadcast(received, 0)
+        if torch.distributed.get_rank():
+            tensor.copy_(received)

@@ -15,8 +15,6 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 
-from pipeline_lib.config.schema import ZeroConfig
-
 _before = os.environ.copy()
 with (
     warnings.catch_warnings(action="ignore"),  # of packages that only its other parts use
@@ -47,7 +45,13 @@ class _CpuWithoutStreams(CpuAccelerator):
 
 
 class Sharder(LowLevelZeroOptimizer):
-    def __init__(self, parameters: list[nn.Parameter], settings: ZeroConfig, stage: int) -> None:
+    def __init__(
+        self,
+        parameters: list[nn.Parameter],
+        stage: int,
+        reduce_bucket_size: int = 20_000_000,
+        overlap_communication: bool = True,
+    ) -> None:
         on_cpu = parameters[0].device.type == "cpu"
         if on_cpu:
             set_accelerator(_CpuWithoutStreams())
@@ -56,8 +60,8 @@ class Sharder(LowLevelZeroOptimizer):
         # One group, since it sends a bucket early wherever two groups meet, as every weight and its bias would.
         super().__init__(
             SimpleNamespace(param_groups=[{"params": parameters}], step=None),
-            reduce_bucket_size=settings.reduce_bucket_size,
-            overlap_communication=settings.overlap_communication and not on_cpu,
+            reduce_bucket_size=reduce_bucket_size,
+            overlap_communication=overlap_communication and not on_cpu,
             partition_grad=stage == 2,
         )
         self.mixed_precision_mixin = None

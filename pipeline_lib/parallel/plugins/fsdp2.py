@@ -1,8 +1,8 @@
-"""Every weight, frozen or not, sharded by its rows; a block is whole only while it computes."""
+"""FSDP2: every weight, frozen or not, is sharded by its rows, and a block is whole only while it computes."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 from unittest.mock import patch
 
@@ -14,43 +14,49 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from pipeline_lib.checkpoint.shard import FlatShard
-from pipeline_lib.models.protocols import Denoiser
-from pipeline_lib.parallel.plugins.base import Setup, Single
+from pipeline_lib.parallel.plugins.base import Plugin, PluginOptions
 
 
-class Fsdp2(Single):
-    sharded = lock_step = True
+class Fsdp2(Plugin):
+    def _place(self, model: nn.Module, options: PluginOptions) -> None:
+        """The first rank sends the model block by block, from any device. The others' may be on the meta device."""
+        mesh = init_device_mesh(options.device.type, (torch.distributed.get_world_size(),))
+        policy = MixedPrecisionPolicy()
+        # Where all weights are trained, a block's are gathered in the compute dtype, as under ZeRO.
+        if all(each.requires_grad for each in model.parameters()):
+            policy = MixedPrecisionPolicy(options.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        for block in _without_tied_weights(options.blocks, model):
+            _receive(block, options.device)
+            # torch 2.11 makes each shard with a gradient at first, which the bytes of an fp8 weight cannot have.
+            with patch.object(nn.Parameter.__new__, "__defaults__", (None, False)):
+                fully_shard(block, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
+        _receive(model, options.device)
+        root: Any = fully_shard(model, mesh=mesh, reshard_after_forward=True)
+        # The first forward pass would do this. It may move the shards, and the masters are views of them.
+        root._get_fsdp_state()._lazy_init()
 
-    def __init__(self, setup: Setup) -> None:
-        self._worker = setup.worker
-        denoiser = _load_sharded(setup)
-        with torch.no_grad():  # FSDP may move its shards in its first pass, and the masters are views of them.
-            denoiser.module(*setup.example)
-        super().__init__(denoiser)
-
-    def _piece(self, tensor: Tensor) -> FlatShard:
+    def _shard_of(self, tensor: Tensor) -> FlatShard:
         assert isinstance(tensor, DTensor)
         rows, *row_shape = tensor.shape
-        first_row = min(rows, self._worker.rank * math.ceil(rows / self._worker.world_size))
+        rows_per_rank = math.ceil(rows / torch.distributed.get_world_size())
+        first_row = min(rows, torch.distributed.get_rank() * rows_per_rank)
         return FlatShard(tensor.to_local().detach().view(-1), first_row * math.prod(row_shape), tuple(tensor.shape))
 
 
-def _load_sharded(setup: Setup) -> Denoiser:
-    """The first rank reads the model into its host memory and sends it block by block; the rest read nothing."""
-    worker = setup.worker
-    denoiser = setup.build(torch.device("cpu" if worker.rank == 0 else "meta"))
-    mesh = init_device_mesh(worker.device.type, (worker.world_size,))
-    policy = MixedPrecisionPolicy()
-    if not setup.frozen:  # A block's fp32 weights are then gathered in the dtype of its products, as under ZeRO.
-        policy = MixedPrecisionPolicy(param_dtype=setup.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    for block in denoiser.blocks:
-        _receive(block, worker.device)
-        # torch 2.11 makes each shard with a gradient at first, which the bytes of an fp8 weight cannot have.
-        with patch.object(nn.Parameter.__new__, "__defaults__", (None, False)):
-            fully_shard(block, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
-    _receive(denoiser.module, worker.device)
-    fully_shard(denoiser.module, mesh=mesh, reshard_after_forward=True)
-    return denoiser
+def _without_tied_weights(blocks: Sequence[nn.Module], model: nn.Module) -> list[nn.Module]:
+    """A block that shares a weight with another layer is sharded with the rest of the model, not by itself."""
+
+    def uses(module: nn.Module) -> Counter[int]:
+        return Counter(id(each) for layer in module.modules() for each in layer.parameters(recurse=False))
+
+    in_model = uses(model)
+    layer_uses = Counter(id(layer) for _, layer in model.named_modules(remove_duplicate=False))
+    return [
+        block
+        for block in blocks
+        if all(in_model[weight] == number for weight, number in uses(block).items())
+        and not any(layer_uses[id(layer)] > 1 and uses(layer) for layer in block.modules())
+    ]
 
 
 @torch.no_grad()
@@ -64,16 +70,14 @@ def _receive(unit: nn.Module, device: torch.device) -> None:
     ]
     dtypes: list[Any] = [tensor.dtype for _, _, tensor in places]
     torch.distributed.broadcast_object_list(dtypes, 0)
+    received: dict[int, Tensor] = {}  # so that tied weights stay tied
     for (module, name, tensor), dtype in zip(places, dtypes, strict=True):
-        values = torch.empty(tensor.shape, dtype=dtype, device=device)
-        if not tensor.is_meta:
-            values.copy_(tensor)
-        torch.distributed.broadcast(values, 0)
-        is_weight = isinstance(tensor, nn.Parameter)
-        setattr(module, name, nn.Parameter(values, tensor.requires_grad) if is_weight else values)
-
-
-@contextmanager
-def fsdp2(setup: Setup) -> Iterator[Fsdp2]:
-    with setup.worker.process_group():
-        yield Fsdp2(setup)
+        if id(tensor) not in received:
+            values = torch.empty(tensor.shape, dtype=dtype, device=device)
+            if not tensor.is_meta:
+                values.copy_(tensor)
+            torch.distributed.broadcast(values, 0)
+            if isinstance(tensor, nn.Parameter):  # A scalar has no rows to shard, so it becomes one value in a row.
+                values = nn.Parameter(torch.atleast_1d(values), tensor.requires_grad)
+            received[id(tensor)] = values
+        setattr(module, name, received[id(tensor)])

@@ -9,10 +9,10 @@ from torch import Tensor
 from pipeline_lib.checkpoint.reader import SavedTensors
 from pipeline_lib.checkpoint.shard import FlatShard, FlatShards
 from pipeline_lib.config.schema import OptimizerConfig
-from pipeline_lib.parallel.optimizer import MOMENTS, ShardedOptimizer
+from pipeline_lib.training.optimizers.base import MOMENTS, TrainerOptimizer
 
 
-class Adam(ShardedOptimizer):
+class Adam(TrainerOptimizer):
     def __init__(self, masters: FlatShards, settings: OptimizerConfig) -> None:
         super().__init__(masters, settings)
         by_decay: dict[float, list[Tensor]] = {}
@@ -22,9 +22,9 @@ class Adam(ShardedOptimizer):
         kind = torch.optim.AdamW if settings.name == "adamw" else torch.optim.Adam
         self.optimizer: Any = kind(groups, settings.lr, settings.betas, settings.eps, fused=True)
 
-    def step(self, lr: float, skip: Tensor) -> None:
+    def step(self, skip: Tensor) -> None:
         for group in self.optimizer.param_groups:
-            group["lr"] = lr
+            group["lr"] = self.lr
         self.optimizer.found_inf = skip.float()  # The fused kernel heeds it, as it does for torch's GradScaler.
         self.optimizer.step()
 
@@ -33,7 +33,7 @@ class Adam(ShardedOptimizer):
             for kind in MOMENTS:
                 yield f"{name}/{kind}", shard.with_values(self.optimizer.state[shard.values][kind])
 
-    def restore(self, saved: SavedTensors, scalars: dict[str, float]) -> None:
+    def restore(self, saved: SavedTensors, scalars: dict[str, Any]) -> None:
         for shard in self.held.values():
             moments = {kind: torch.empty_like(shard.values) for kind in MOMENTS}
             self.optimizer.state[shard.values] = moments | {"step": shard.values.new_tensor(self.updates)}

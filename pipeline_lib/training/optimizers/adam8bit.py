@@ -1,6 +1,6 @@
 """Adam and AdamW with their moments in 8 bits, from bitsandbytes.
 
-Moments are quantised in blocks that start where a piece does, so they are saved in fp32, which fits any layout. The
+Moments are quantised in blocks that start where a shard does, so they are saved in fp32, which fits any layout. The
 blocks' scales are saved beside them, and give back the very same bits where the layout is the same.
 """
 
@@ -16,7 +16,7 @@ from torch.nn import functional
 from pipeline_lib.checkpoint.reader import SavedTensors
 from pipeline_lib.checkpoint.shard import FlatShard, FlatShards
 from pipeline_lib.config.schema import OptimizerConfig
-from pipeline_lib.parallel.optimizer import MOMENTS, ShardedOptimizer
+from pipeline_lib.training.optimizers.base import MOMENTS, TrainerOptimizer
 
 _BLOCK = 256
 _SMALLEST = 4096  # bitsandbytes' own limit, below which moments stay in fp32
@@ -28,7 +28,7 @@ class _Library(Adam8bit):
         return dict(super().get_config(gindex, pindex, group), optim_bits=group["bits"], min_8bit_size=0)
 
 
-class EightBitAdam(ShardedOptimizer):
+class EightBitAdam(TrainerOptimizer):
     optimizer: Any
 
     def __init__(self, masters: FlatShards, settings: OptimizerConfig) -> None:
@@ -38,21 +38,21 @@ class EightBitAdam(ShardedOptimizer):
         groups = [
             {
                 "params": [shard.values],
-                "weight_decay": self.decay_of(name) * self._decouples,
+                "weight_decay": self.decay_of(name) if self._decouples else 0.0,
                 "bits": 8 if shard.whole_size >= _SMALLEST else 32,
             }
             for name, shard in self.held.items()
         ]
         self.optimizer = _Library(groups, settings.lr, settings.betas, settings.eps)
 
-    def step(self, lr: float, skip: Tensor) -> None:
+    def step(self, skip: Tensor) -> None:
         """Tensor by tensor, since the library's own `step` waits for the device after each."""
         for number, (name, group) in enumerate(zip(self.held, self.optimizer.param_groups, strict=True)):
             [weight] = group["params"]
             state = self.optimizer.state[weight]
             if not state:
                 self.optimizer.init_state(group, weight, number, 0)
-            group["lr"] = lr
+            group["lr"] = self.lr
             state["step"] = self.updates - 1
             weight.grad.masked_fill_(skip, 0)
             if not self._decouples and self.decay_of(name):  # The library's decay is always AdamW's.
@@ -73,7 +73,7 @@ class EightBitAdam(ShardedOptimizer):
                 values = state[f"qmap{number}"][values.int()] * _spread(scales, len(values))
             yield key, shard.with_values(values)
 
-    def restore(self, saved: SavedTensors, scalars: dict[str, float]) -> None:
+    def restore(self, saved: SavedTensors, scalars: dict[str, Any]) -> None:
         for number, group in enumerate(self.optimizer.param_groups):
             self.optimizer.init_state(group, group["params"][0], number, 0)
         wanted: FlatShards = {}  # In host memory, since the device may have no room for them.

@@ -5,6 +5,7 @@ It gives what the authors' `prodigyopt` gives, which makes the host wait for the
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.distributed
@@ -13,12 +14,12 @@ from torch import Tensor
 from pipeline_lib.checkpoint.reader import SavedTensors
 from pipeline_lib.checkpoint.shard import FlatShard, FlatShards
 from pipeline_lib.config.schema import OptimizerConfig
-from pipeline_lib.parallel.optimizer import ShardedOptimizer
+from pipeline_lib.training.optimizers.base import TrainerOptimizer
 
 _SCALARS = ("d", "d_max", "d_numerator", "k")
 
 
-class Prodigy(ShardedOptimizer):
+class Prodigy(TrainerOptimizer):
     """`d` estimates the distance from the first weights, `p0`, to a solution. `s` sums the gradients that tell it."""
 
     def __init__(self, masters: FlatShards, settings: OptimizerConfig, among_ranks: bool) -> None:
@@ -29,14 +30,14 @@ class Prodigy(ShardedOptimizer):
         self._scalars: Tensor
         self._set({"d": self._options.d0, "d_max": self._options.d0, "d_numerator": 0, "k": 0})
 
-    def step(self, lr: float, skip: Tensor) -> None:
+    def step(self, skip: Tensor) -> None:
         options = self._options
         beta1, beta2 = self.settings.betas
         beta3 = math.sqrt(beta2) if options.beta3 is None else options.beta3
         if not self._state:
             self._start()
         d, d_max, numerator, k = self._scalars
-        step_size = d * lr
+        step_size = d * self.lr
         if options.use_bias_correction:
             step_size = step_size * (1 - beta2 ** (k + 1)).sqrt() / (1 - beta1 ** (k + 1))
 
@@ -98,7 +99,7 @@ class Prodigy(ShardedOptimizer):
                 is_sliced = len(values) != len(shard.values)
                 yield f"{name}/{kind}", FlatShard.whole(values) if is_sliced else shard.with_values(values)
 
-    def restore(self, saved: SavedTensors, scalars: dict[str, float]) -> None:
+    def restore(self, saved: SavedTensors, scalars: dict[str, Any]) -> None:
         self._start()
         # An earlier run whose first beta was 0 kept no first moment.
         saved.fill({key: shard for key, shard in self.state() if key in saved.shapes})
@@ -112,6 +113,6 @@ class Prodigy(ShardedOptimizer):
                 state["exp_avg"] = torch.zeros_like(shard.values)
             self._state[name] = state
 
-    def _set(self, scalars: dict[str, float]) -> None:
+    def _set(self, scalars: dict[str, Any]) -> None:
         device = next(iter(self._masters.values())).values.device
         self._scalars = torch.tensor([scalars[name] for name in _SCALARS], dtype=torch.float64, device=device)

@@ -1,0 +1,41 @@
+"""The bytes that a pass through the transformer takes beside the weights, from what its family says of one block."""
+
+import math
+from dataclasses import dataclass
+
+from pipeline_lib.models.cost import BatchShape, BlockMemory, ComputeMode
+from pipeline_lib.models.optimizations.policy import CheckpointPolicy
+from pipeline_lib.models.spec import ModelSpec
+
+_LATENT_COPIES = 8  # in fp32
+_MARGIN = 1.04  # for small tensors, so that the count is an upper bound
+
+
+@dataclass(frozen=True)
+class Activations:
+    spec: ModelSpec
+    mode: ComputeMode
+    adapts_ffn: bool = False  # whether a LoRA targets the feed-forward layers
+
+    def block(self, shape: BatchShape) -> BlockMemory:
+        block = self.spec.block_memory(shape, self.mode)
+        if not self.adapts_ffn:
+            return block
+        ffn_inputs = block.input * (1 + self.spec.ffn_dim / self.spec.width)  # which such a LoRA keeps too
+        return block._replace(saved=block.saved + ffn_inputs, backward=block.backward + ffn_inputs)
+
+    def in_training(self, shape: BatchShape, policy: CheckpointPolicy) -> float:
+        block = self.block(shape)
+        inputs_on_device = self.spec.layers - policy.keep_all - max(0, policy.offloaded - 2)
+        total = inputs_on_device * block.input + max(0, policy.keep_all - 1) * block.saved + block.backward
+        if self.mode.compiled:
+            total += policy.keep_attention * block.attention
+        return _MARGIN * (total + self._model_inputs(shape))
+
+    def in_inference(self, shape: BatchShape) -> float:
+        return self.block(shape).inference + self._model_inputs(shape)
+
+    def _model_inputs(self, shape: BatchShape) -> float:
+        latents = _LATENT_COPIES * math.prod(self.spec.latent_shape(*shape[1:]))
+        text = sum(map(math.prod, self.spec.text_shapes().values()))
+        return 4 * shape.samples * (latents + text)
