@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from ruamel.yaml import YAML
 
 from pipeline_lib.config import Params, ParamsError, load_params
+from pipeline_lib.config.foreign_keys import EQUIVALENTS
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.project import Project
 from tests.support.projects import REPOSITORY, load_project, set_params
@@ -38,6 +39,48 @@ def test_the_shipped_file_lists_every_key_with_its_default_and_a_comment():
     valued = [line for line in SHIPPED.read_text().splitlines() if re.match(r"\s*\w+: *[^\s#]", line)]
     assert valued
     assert [line for line in valued if " # " not in line] == []
+
+
+def test_other_trainers_names_point_to_real_keys_and_hide_none_of_ours():
+    defaults = Params().model_dump()
+    defaults["buckets"]["table"] = defaults["buckets"]["table"][0]
+    paths = [key.split(".") for key in leaves(defaults)]
+    ours = {".".join(path[:depth]) for path in paths for depth in range(1, len(path) + 1)}
+    assert {each.key for each in EQUIVALENTS} <= ours
+    theirs = [name for each in EQUIVALENTS for name in each.names.split()]
+    assert len(theirs) == len(set(theirs))
+    assert [name for name in theirs if any(f".{key}".endswith(f".{name}") for key in ours)] == []
+
+
+@pytest.mark.parametrize("parent", ["", "train.", "runtime.", "train.optimizer.", "train.masks."])
+def test_gradient_accumulation_is_pointed_to_at_any_depth(tmp_path, parent):
+    key = f"{parent}gradient_accumulation_steps"
+    assert problems(tmp_path, {key: 4}) == {
+        key: "unknown key. Reelmill calls it train.batches_per_step, which counts micro-batches over all GPUs: "
+        "accumulation steps × data-parallel GPUs"
+    }
+
+
+def test_another_trainers_config_gets_a_pointer_for_each_key(tmp_path):
+    found = problems(
+        tmp_path,
+        {
+            "--learning-rate": 1e-4,
+            "evaluate.CFG": 5,
+            "train.optimizer.type": "adamw",
+            "train.network_dim": 16,
+            "mask_ratios": {"image_head": 0.1},
+            "buckets.table": [{"resolution": 64, "frames": 9, "train_batch_size": 2}],
+        },
+    )
+    assert {key: re.search(r"calls it ([\w.]+)", message)[1] for key, message in found.items()} == {
+        "--learning-rate": "train.optimizer.lr",
+        "evaluate.CFG": "evaluate.guidance",
+        "train.optimizer.type": "train.optimizer.name",
+        "train.network_dim": "train.lora.rank",
+        "mask_ratios": "train.masks",
+        "buckets.table[0].train_batch_size": "buckets.table.batch_size",
+    }
 
 
 def test_all_errors_are_shown_at_once_each_with_the_nearest_valid_value(tmp_path):

@@ -10,18 +10,20 @@ from typing import Any, get_args
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from pipeline_lib.config.foreign_keys import find_equivalent
 from pipeline_lib.config.schema import Masks, Params, Section
 from pipeline_lib.errors import Location, Problem, closest_match
 
 
 def explain(error: ValidationError) -> list[Problem]:
+    """One problem for each key that failed validation."""
     by_key: dict[Location, list[ErrorDetails]] = {}
     for details in error.errors():
         by_key.setdefault(_location(details), []).append(details)
     # A bad entry in a list also fails the other kinds that the key accepts, which is not worth saying.
-    holders = {location[:-1] for location in by_key}
+    parents = {location[:-1] for location in by_key}
     return [
-        Problem(location, _message(location, found)) for location, found in by_key.items() if location not in holders
+        Problem(location, _message(location, found)) for location, found in by_key.items() if location not in parents
     ]
 
 
@@ -32,7 +34,7 @@ def _subsection(section: type[Section], key: str) -> type[Section] | None:
 
 
 def _location(details: ErrorDetails) -> Location:
-    """Without the labels that pydantic adds for the members of a union."""
+    """The path of an error's key, without the labels that pydantic adds for the members of a union."""
     section: type[Section] | None = Params
     location: list[str | int] = []
     for part in details["loc"]:
@@ -57,6 +59,10 @@ def _unknown_key(location: Location) -> str:
     for part in parents:
         section = _subsection(section, part) or section
     word, keys = str(location[-1]), list(section.model_fields)
+    if equivalent := find_equivalent([*parents, word]):
+        if equivalent.note:
+            return f"unknown key. Reelmill calls it {equivalent.key}, {equivalent.note}"
+        return f"unknown key. Reelmill calls it {equivalent.key}"
     if section is Masks:
         return f"unknown mask. Nearest valid: {closest_match(word, keys)} (the masks are: {', '.join(keys)})"
     # A key at the wrong depth, such as train.lr, is as common as a misspelt one.
@@ -79,11 +85,13 @@ def _message(location: Location, found: list[ErrorDetails]) -> str:
         shown = f"{Decimal(value).normalize(Context(prec=6)):g}"
     if kind == "model_type":
         return f"{shown} should be a group of `key: value` lines, indented under it"
-    wishes = " or ".join(re.sub(r"^(Value error, |\w+ )?should (be )?", "", each["msg"]) for each in found)
-    wishes = wishes.removesuffix(" after validation, not 0").partition(", unable to")[0]
-    verb = "should" if wishes.startswith(("have", "name")) else "should be"
+    expected = " or ".join(re.sub(r"^(Value error, |\w+ )?should (be )?", "", each["msg"]) for each in found)
+    expected = expected.removesuffix(" after validation, not 0").partition(", unable to")[0]
+    verb = "should" if expected.startswith(("have", "name")) else "should be"
     suggestions = [text for each in found if (text := _suggestion(each, value)) is not None]
-    return f"{shown} {verb} {wishes}" + (f". Nearest valid: {suggestions[-1]}" if suggestions else "")
+    if suggestions:
+        return f"{shown} {verb} {expected}. Nearest valid: {suggestions[-1]}"
+    return f"{shown} {verb} {expected}"
 
 
 def _suggestion(details: ErrorDetails, value: Any) -> str | None:
