@@ -29,6 +29,11 @@ def user_path(text: str, root: Path) -> Path:
     return root / os.path.expanduser(text)  # noqa: PTH111
 
 
+def folder_of(source: Path) -> Path:
+    """What the paths of a source's files are relative to: the source itself, or the folder of a manifest or tar."""
+    return source.parent if source.is_file() else source
+
+
 def partial_path(target: Path) -> Path:
     """A name beside `target` that no other writer, on any machine, will choose."""
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -43,11 +48,12 @@ def publish(partial: Path, target: Path) -> None:
                 os.fsync(file.fileno())
     if partial.is_dir() and target.is_dir():
         shutil.rmtree(target)
-    for _ in range(_TRIES_ON_WINDOWS * (os.name == "nt")):  # There it fails while another has the target open.
-        with suppress(PermissionError):
-            partial.replace(target)
-            return
-        time.sleep(0.1)
+    if os.name == "nt":  # There it fails while another process has the target open.
+        for _ in range(_TRIES_ON_WINDOWS):
+            with suppress(PermissionError):
+                partial.replace(target)
+                return
+            time.sleep(0.1)
     partial.replace(target)
 
 
@@ -132,7 +138,7 @@ def lacks_flock(folder: Path) -> bool:
 
 
 def make_lock_folder(folder: Path, fix: str = STORE_WITH_FLOCK) -> None:
-    """Raises if it has no `flock`. filelock might use marker files instead, which outlive a killed process."""
+    """Make a folder for locks, or raise if it has no `flock`: filelock's marker files outlive a killed process."""
     folder.mkdir(parents=True, exist_ok=True)
     if lacks_flock(folder):
         raise ReelmillError(f"{folder} is on a file system without flock, so runs cannot be kept apart. {fix}.")

@@ -22,7 +22,7 @@ _STOPPING = b"\nStopping as soon as the work so far is saved. Ctrl-\\ ends it at
 
 @dataclass
 class Stop:
-    """Not a `threading.Event`: one signal handler may interrupt another, which must then take no lock."""
+    """Whether a stop was asked for. Not a `threading.Event`: a signal handler may interrupt another, so none locks."""
 
     asked: bool = False
 
@@ -49,7 +49,7 @@ def stop_with_parent() -> None:
 
 @functools.cache
 def starter_pid() -> int | None:
-    """Of the program that started this one: 0 if it cannot be seen, and None if it is known to have gone.
+    """The pid of the program that started this one: 0 if it cannot be seen, and None if it is known to have gone.
 
     An orphan is given another parent, so call this before any slow import.
     """
@@ -66,12 +66,12 @@ def starter_pid() -> int | None:
 
 
 def stop_with(pid: int) -> None:
-    """Send this process SIGTERM when that one has gone."""
+    """Send this process SIGTERM when process `pid` has ended."""
     threading.Thread(target=_watch, args=(pid,), daemon=True).start()
 
 
 def end_quietly_with(pid: int) -> None:
-    """For a helper that has nothing to save, and is to take only the time that nothing else wants."""
+    """Run at the lowest priority, and exit without saving on a signal or when process `pid` ends."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_DFL)
     if hasattr(os, "nice"):
@@ -107,7 +107,9 @@ def deferred_stop(announced: bool = False) -> Iterator[Stop]:
     stop = Stop()
 
     def note(*_: object) -> None:
-        first, stop.asked, _process.asked = not stop.asked, True, True
+        first = not stop.asked
+        stop.asked = True
+        _process.asked = True
         if announced and first:
             with suppress(OSError):
                 os.write(2, _STOPPING)  # `print` takes a lock.

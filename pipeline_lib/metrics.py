@@ -9,7 +9,7 @@ from pipeline_lib.fileio import write_json
 
 
 def write_stage_metrics(folder: Path, stage: str, **figures: float | None) -> None:
-    """DVC calls each `stage.name`, so an experiment that stops before `report` has figures of its own."""
+    """Write one stage's metrics, which DVC calls `stage.name`. An experiment that stops before `report` has these."""
     write_json(folder / f"{stage}.json", {stage: {name: rounded(value) for name, value in figures.items()}})
 
 
@@ -18,7 +18,7 @@ def rounded(value: float | None) -> float | None:
 
 
 def training_loss(log: pd.DataFrame) -> float | None:
-    """The mean of the last tenth of the steps."""
+    """The mean training loss of the last tenth of the steps."""
     losses = log["loss"].tail(max(1, len(log) // 10))
     losses = losses[np.isfinite(losses)]
     return float(losses.mean()) if len(losses) else None

@@ -18,9 +18,11 @@ FORMAT_VERSION = 2
 _ROWS_AT_ONCE = 2**17
 _VERSION_KEY = b"reelmill.format_version"
 
-_TEXT, _INT, _FLOAT = pa.string(), pa.int64(), pa.float64()
+_TEXT = pa.string()
+_INT = pa.int64()
+_FLOAT = pa.float64()
 _ORIGIN = {"source": _TEXT, "path": _TEXT, "sha256": _TEXT}
-_VERDICT = {"status": _TEXT, "reason": _TEXT}
+_STATUS = {"status": _TEXT, "reason": _TEXT}
 _CAPTIONS = {"captions": pa.list_(_TEXT)}
 _PICTURE = {"is_image": pa.bool_(), "width": _INT, "height": _INT, "frames": _INT}
 _READING = {"period": _FLOAT, "corrections": _TEXT}  # see `MediaInfo`
@@ -53,7 +55,7 @@ _SAMPLE = {
 FILES = pa.schema(
     {
         **_ORIGIN,
-        **_VERDICT,
+        **_STATUS,
         **_PICTURE,
         "duration": _FLOAT,
         **_CAPTIONS,
@@ -82,11 +84,11 @@ CLIPS = pa.schema(
     }
 )
 SAMPLES = pa.schema(_SAMPLE)
-LATENTS = pa.schema({**_SAMPLE, "latent_key": _TEXT, "text_keys": pa.list_(_TEXT), **_VERDICT})
+LATENTS = pa.schema({**_SAMPLE, "latent_key": _TEXT, "text_keys": pa.list_(_TEXT), **_STATUS})
 
 
 # What each column that earlier tables lack is for a whole, uncropped file.
-_ADDED: dict[str, Any] = {
+_DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(("clip_id", "first_frame", *CROP_COLUMNS), 0),
     **dict.fromkeys(("start", "end", *SCORES), math.nan),
     "repeats": 1,
@@ -98,11 +100,13 @@ _ADDED: dict[str, Any] = {
 
 
 def completed(rows: pd.DataFrame, schema: pa.Schema) -> pd.DataFrame:
-    return rows.assign(**{name: _ADDED[name] for name in schema.names if name in _ADDED and name not in rows})
+    """The rows, with a default in each column of the schema that older tables lack."""
+    return rows.assign(**{name: _DEFAULTS[name] for name in schema.names if name in _DEFAULTS and name not in rows})
 
 
 def write_table(path: Path, rows: pd.DataFrame, schema: pa.Schema) -> None:
-    rows, schema = completed(rows, schema), schema.with_metadata({_VERSION_KEY: str(FORMAT_VERSION)})
+    rows = completed(rows, schema)
+    schema = schema.with_metadata({_VERSION_KEY: str(FORMAT_VERSION)})
     with atomic(path) as partial, pq.ParquetWriter(partial, schema) as writer:
         for first in range(0, len(rows), _ROWS_AT_ONCE):
             some = pa.Table.from_pandas(rows[first : first + _ROWS_AT_ONCE], schema, preserve_index=False)
@@ -122,7 +126,7 @@ def read_table(path: Path, schema: pa.Schema, leave_out: Collection[str] = ()) -
 
 
 def to_frame(table: pa.Table) -> pd.DataFrame:
-    """Lists stay in Arrow's form: as Python objects, a million captions would take several times the memory."""
+    """A DataFrame whose lists stay in Arrow's form: a million captions as Python objects take far more memory."""
     return table.to_pandas(
         types_mapper=lambda kind: pd.ArrowDtype(kind) if pa.types.is_list(kind) else None, split_blocks=True
     )
@@ -151,10 +155,12 @@ def largest_buckets(latents: pd.DataFrame, split: str) -> pd.DataFrame:
 
 def data_summary(latents: pd.DataFrame) -> dict[str, Any]:
     """Counts for a model card. It holds no name or caption."""
-    trained, held_out = (largest_buckets(latents, split) for split in ("train", "holdout"))
+    trained = largest_buckets(latents, "train")
+    validation = largest_buckets(latents, "holdout")
     rows = usable_rows(
         latents[["status", "split", "sample_id", "choice", "keep_prob", "frames", "height", "width"]], "train"
     )
+    # The expected samples of each shape: the chance of falling as far as a bucket, times that of staying in it.
     stays = rows["keep_prob"].where(rows.duplicated("sample_id", keep="last"), 1)
     arrives = (1 - stays).groupby(rows["sample_id"]).cumprod().groupby(rows["sample_id"]).shift(fill_value=1)
     shapes = (stays * arrives).groupby([rows["frames"], rows["height"], rows["width"]]).sum()[::-1]
@@ -162,7 +168,7 @@ def data_summary(latents: pd.DataFrame) -> dict[str, Any]:
         "files": len(trained.drop_duplicates(["source", "path"])),
         "samples": len(trained),
         "stills": int((trained["frames"] == 1).sum()),
-        "held_out_samples": len(held_out),
+        "held_out_samples": len(validation),
         "shapes": [
             [*map(int, shape), round(size, 1)]
             for shape, size in shapes.sort_values(ascending=False, kind="stable").items()
@@ -175,5 +181,5 @@ def bucket_names(rows: pd.DataFrame) -> list[str]:
 
 
 def write_csv(path: Path, numbers: pd.DataFrame) -> None:
-    """For `dvc plots`, which reads no Parquet."""
+    """Write a CSV for `dvc plots`, which reads no Parquet."""
     write_text(path, numbers.to_csv(index=False, float_format="%.6g", lineterminator="\n"))

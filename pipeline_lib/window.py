@@ -14,7 +14,7 @@ CROP_COLUMNS = ("crop_top", "crop_bottom", "crop_left", "crop_right")
 WINDOW_COLUMNS = ("unit", "start", "step", "frames", "height", "width", *CROP_COLUMNS, "until", "corrections")
 NO_CROP = (0, 0, 0, 0)
 ON_SHOW = 0.0
-"""As a window's `until`: it takes the frames on show, as in release 1. A plan gives it where those are the nearest."""
+"""As a window's `until`: take the frames that a player shows at its times. A plan sets it where those are nearest."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Window:
 
     @classmethod
     def of(cls, row: Any) -> "Window":
-        """From a row of the samples table."""
+        """The window of a row of the samples table."""
         crop = row.crop_top, row.crop_bottom, row.crop_left, row.crop_right
         return cls(row.unit, row.start, row.step, row.frames, row.height, row.width, crop, row.until, row.corrections)
 
@@ -46,12 +46,15 @@ FRAME_FOLDER = "frame folder"  # as a file's `corrections`: it has no rate, so a
 
 
 def on_show(times: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """The last frame that has begun at each wanted time."""
+    """The index of the frame that a player shows at each wanted time: the last one that has begun."""
     return np.maximum(np.searchsorted(times, wanted + TIME_SLACK_S, "right") - 1, 0)
 
 
 def frames_taken(times: np.ndarray, start: float, step: float, frames: int, until: float = math.inf) -> np.ndarray:
-    """Every Nth frame if that is close to the wanted rate, or else the nearest to each time. None begins at `until`."""
+    """The indexes of a window's frames, none of which begins at `until` or later.
+
+    They are every Nth frame if that is close to the wanted rate, or else the nearest to each time.
+    """
     wanted = start + step * np.arange(frames)
     shown = on_show(times, wanted)
     if frames == 1:
@@ -62,25 +65,27 @@ def frames_taken(times: np.ndarray, start: float, step: float, frames: int, unti
     even = nearest[0] + stride * np.arange(frames)
     if stride < 1 or even[-1] > last:
         return nearest
-    gaps, period = np.diff(times[even]), step / stride
+    gaps = np.diff(times[even])
+    period = step / stride
     drift = abs(gaps.sum() - step * len(gaps))
     is_close = drift <= SPEED_TOLERANCE * step * len(gaps) + period / 4
     return even if is_close and (abs(gaps - step) < period / 2).all() else nearest
 
 
 def _nearest(times: np.ndarray, wanted: np.ndarray, shown: np.ndarray, step: float) -> np.ndarray:
-    """A tie goes to the earlier frame. One that is held long, as in a screen recording, stays until near its end."""
+    """The frame nearest to each time, or the earlier in a tie. A long one, as in a screen recording, lasts longer."""
     following = np.minimum(shown + 1, len(times) - 1)
-    behind, ahead = wanted - times[shown], times[following] - wanted
+    behind = wanted - times[shown]
+    ahead = times[following] - wanted
     gaps = np.diff(times[max(0, shown[0] - 1) : following[-1] + 2])
     usual = np.median(gaps) if len(gaps) else 0
     return np.where((ahead < behind - 2 * TIME_SLACK_S) & (ahead <= max(step, usual) / 2), following, shown)
 
 
 def even_period(times: np.ndarray, candidates: Iterable[float]) -> float:
-    """The one of these that all frames keep to, or 0."""
-    places = np.arange(len(times))
-    return next((each for each in candidates if abs(times - each * places).max() <= _ROUNDING_S), 0.0)
+    """The first candidate period, in seconds, that all frames keep to, or 0."""
+    indexes = np.arange(len(times))
+    return next((each for each in candidates if abs(times - each * indexes).max() <= _ROUNDING_S), 0.0)
 
 
 def takes_those_on_show(period: np.ndarray, start: np.ndarray, step: float, frames: int) -> np.ndarray:
@@ -88,7 +93,8 @@ def takes_those_on_show(period: np.ndarray, start: np.ndarray, step: float, fram
 
     Release 1 always took those, so such a window keeps its key.
     """
-    certain, is_even = np.zeros(len(period), bool), period > 0
+    certain = np.zeros(len(period), bool)
+    is_even = period > 0
     phases = np.round((start[is_even] + TIME_SLACK_S) % period[is_even] - TIME_SLACK_S, 4)
     kinds, kind_of = np.unique(period[is_even] + 1j * phases, return_inverse=True)
     certain[is_even] = np.array([_agrees(kind.real, kind.imag, step, frames) for kind in kinds], bool)[kind_of]

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from pipeline_lib.dataset import demo
 from pipeline_lib.dataset.curate import curate
-from pipeline_lib.dataset.probe import examine_all
+from pipeline_lib.dataset.probe import probe_all
 from pipeline_lib.dataset.scan import scan
-from pipeline_lib.dataset.split import held_out
+from pipeline_lib.dataset.split import validation_split
 from pipeline_lib.dataset.text_encoding import Decoder, clean_caption
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.store import Store
@@ -95,7 +95,7 @@ def test_a_crashed_worker_costs_one_file(tmp_path):
         return [each for each in children if pipe in map(Path.resolve, Path(f"/proc/{each.pid}/fd").glob("*"))]
 
     threading.Thread(target=crash_the_reader, daemon=True).start()
-    reasons = {index: facts["reason"] for index, facts, _ in examine_all([pipe, add_clip(tmp_path, "b.mp4", 0)], 1)}
+    reasons = {index: facts["reason"] for index, facts, _ in probe_all([pipe, add_clip(tmp_path, "b.mp4", 0)], 1)}
     assert "crashed" in reasons[0]
     assert reasons[1] == ""
 
@@ -119,17 +119,17 @@ ids = st.lists(st.integers(0, 2**64 - 1), min_size=2, max_size=40, unique=True).
 
 @given(ids, ids, st.floats(0.01, 0.9), st.integers(0, 9))
 def test_the_split_has_two_sides_and_only_a_borrowed_source_ever_moves(first, added, share, seed):
-    before, borrowed = held_out(first, share, seed)
-    after = held_out(np.concatenate([first, added]), share, seed)[0][: len(first)]
+    before, borrowed = validation_split(first, share, seed)
+    after = validation_split(np.concatenate([first, added]), share, seed)[0][: len(first)]
     assert 0 < before.sum() < len(first)
     assert borrowed.sum() <= (min(before.sum(), (~before).sum()) == 1)
     assert (before == after)[~borrowed].all()
-    assert (held_out(np.concatenate([first, first])[::-1], share, seed)[0] == np.tile(before[::-1], 2)).all()
+    assert (validation_split(np.concatenate([first, first])[::-1], share, seed)[0] == np.tile(before[::-1], 2)).all()
 
 
 def test_the_split_follows_its_share_and_seed():
     def held(number, share, seed=0):
-        return held_out(np.arange(number, dtype=np.uint64), share, seed)[0]
+        return validation_split(np.arange(number, dtype=np.uint64), share, seed)[0]
 
     assert held(10_000, 0.2).mean() == pytest.approx(0.2, abs=0.015)
     assert (held(100, 0.2) != held(100, 0.2, seed=1)).any()

@@ -125,13 +125,13 @@ def test_no_flipped_bit_in_the_hashes_of_weights_is_believed(tmp_path):
         assert FileCache(path).get("weights", "1:2") in (None, "abc")
 
 
-def test_a_damaged_claim_stops_pruning_and_is_not_read_as_other_keys(tmp_path):
-    uses = Store(tmp_path).uses
-    uses.claim(tmp_path, [digest("a")])
-    [path] = uses.folder.glob("*.npy")
+def test_a_damaged_key_set_stops_pruning_and_is_not_read_as_other_keys(tmp_path):
+    references = Store(tmp_path).uses
+    references.claim(tmp_path, [digest("a")])
+    [path] = references.folder.glob("*.npy")
     path.write_bytes(flipped(path.read_bytes(), 8 * path.stat().st_size - 8))
     with pytest.raises(ReelmillError, match=f"{path.name} is damaged"):
-        list(uses.keys(uses.claims()))
+        list(references.keys(references.key_sets()))
 
 
 @pytest.mark.parametrize("is_silent", [False, True], ids=["by a write", "by the disk itself"])
@@ -150,7 +150,7 @@ def test_a_pack_whose_index_is_damaged_in_place_is_encoded_again(is_silent, tmp_
     assert workspace.newly_encoded() == (latents, 0) != (0, 0)
 
 
-def test_a_line_of_a_log_that_was_cut_anywhere_is_passed_over(tmp_path):
+def test_a_line_of_a_log_that_was_cut_anywhere_is_skipped(tmp_path):
     names = ["step", "sample_id", "sigma", "loss"]
     line = f"2,{2**64 - 1},0.5000,-1.5e-05"
     cut = [line[:length] for length in range(len(line))] + ["\0" * 9 + line]

@@ -30,11 +30,11 @@ def fill(folder, items, **limits):
 
 @given(st.dictionaries(st.integers().map(digest), st.binary(max_size=50), max_size=12), st.integers(1, 200))
 def test_items_come_back_whatever_packs_they_fall_into(tmp_path_factory, items, max_bytes):
-    folder = tmp_path_factory.mktemp("shelf")
+    folder = tmp_path_factory.mktemp("pack_store")
     fill(folder, items, max_bytes=max_bytes)
-    shelf = PackStore(folder)
-    assert {key: shelf.read(key) for key in shelf.keys()} == items  # noqa: SIM118
-    assert shelf.lookup([*items, A])[0].tolist() == [True] * len(items) + [False]
+    pack_store = PackStore(folder)
+    assert {key: pack_store.read(key) for key in pack_store.keys()} == items  # noqa: SIM118
+    assert pack_store.lookup([*items, A])[0].tolist() == [True] * len(items) + [False]
 
 
 def test_an_item_is_visible_only_once_its_pack_is_closed_by_size_or_age(tmp_path):
@@ -68,7 +68,7 @@ def test_a_damaged_item_is_never_returned_and_then_counts_as_missing(tmp_path):
 @pytest.mark.parametrize(
     "damage", [lambda raw: raw[:-5], lambda raw: b"", lambda raw: raw.replace(A.encode(), B.encode())]
 )
-def test_a_damaged_pack_is_passed_over_aloud(tmp_path, capsys, damage):
+def test_a_damaged_pack_is_skipped_aloud(tmp_path, capsys, damage):
     fill(tmp_path, {A: b"first"})
     [pack] = tmp_path.glob("*.pack")
     pack.write_bytes(damage(pack.read_bytes()))

@@ -132,15 +132,15 @@ def test_a_link_in_a_remote_store_is_not_followed(own, tmp_path):
     assert list(own.root.glob("data/store/runs/*/run.json")) == []
 
 
-def test_a_claim_cannot_name_a_place_outside_the_store(tmp_path):
-    uses, outside = Store(tmp_path / "store").uses, str(tmp_path / "outside")
-    uses.claim(tmp_path, [digest("a")])
+def test_a_reference_cannot_name_a_place_outside_the_store(tmp_path):
+    references, outside = Store(tmp_path / "store").references, str(tmp_path / "outside")
+    references.claim(tmp_path, [digest("a")])
     (tmp_path / "outside.npy").touch()
-    assert not uses.claim_again(tmp_path, outside)
-    [record] = uses.folder.glob("*.json")
+    assert not references.claim_again(tmp_path, outside)
+    [record] = references.folder.glob("*.json")
     write_json(record, read_json(record) | {"claim": outside})
     with pytest.raises(ReelmillError, match="is damaged"):
-        uses.add(tmp_path, [digest("b")])
+        references.add(tmp_path, [digest("b")])
 
 
 @pytest.mark.parametrize(**METHODS)

@@ -153,7 +153,7 @@ def test_verifying_finds_a_flipped_bit_in_an_item_and_in_a_checkpoint(own, capsy
     own.train({})
     main(["store"])
     main(["store", "verify"])
-    assert f"Sound: {len(keys(own.root))} items and 1 checkpoint." in capsys.readouterr().out
+    assert f"Intact: {len(keys(own.root))} items and 1 checkpoint." in capsys.readouterr().out
     damage(next(own.root.glob("data/store/text/*.pack")))
     damage(next(own.checkpoints()[0].glob("*.distcp")))
     with pytest.raises(SystemExit, match=r"(?s)1 damaged item.*does not match its hashes"):
@@ -213,7 +213,7 @@ def test_on_a_full_disk_pruning_deletes_before_it_writes(own, capsys):
     assert len(packs - set(own.root.glob("data/store/latents/*"))) == 1
 
 
-def test_a_checkpoint_that_its_run_prunes_while_it_is_pushed_is_passed_over(own, tmp_path, monkeypatch, capsys):
+def test_a_checkpoint_that_its_run_prunes_while_it_is_pushed_is_skipped(own, tmp_path, monkeypatch, capsys):
     def put_and_prune(files, path, *rest, **options):
         put_file(files, path, *rest, **options)
         if Path(path).parent == older:

@@ -24,16 +24,17 @@ def load_yaml(content: bytes) -> Any:
 class _BoundedComposer(Composer):
     def __init__(self, loader: Any = None) -> None:
         super().__init__(loader)
-        self._open = self._parsed = 0
+        self._depth = 0
+        self._parsed = 0
         self._extents: dict[int, tuple[int, int]] = {}  # of each finished node: its nodes and levels, aliases expanded
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         mark = self.parser.peek_event().start_mark
-        self._open += 1
+        self._depth += 1
         self._parsed += 1
-        _check(self._parsed, self._open, mark)
+        _check(self._parsed, self._depth, mark)
         node = super().compose_node(parent, index)
-        self._open -= 1
+        self._depth -= 1
         if isinstance(node, ScalarNode) and "\0" in node.value:  # as in "D:\01"
             problem = "a text holds the character NUL; put one with backslashes in 'single quotes'"
             raise ComposerError(problem=problem, problem_mark=mark)

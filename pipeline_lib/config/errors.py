@@ -58,7 +58,8 @@ def _unknown_key(location: Location) -> str:
     parents = [part for part in location[:-1] if isinstance(part, str)]
     for part in parents:
         section = _subsection(section, part) or section
-    word, keys = str(location[-1]), list(section.model_fields)
+    word = str(location[-1])
+    keys = list(section.model_fields)
     if equivalent := find_equivalent([*parents, word]):
         if equivalent.note:
             return f"unknown key. Reelmill calls it {equivalent.key}, {equivalent.note}"
@@ -75,7 +76,8 @@ def _unknown_key(location: Location) -> str:
 
 
 def _message(location: Location, found: list[ErrorDetails]) -> str:
-    kind, value = found[0]["type"], found[0]["input"]
+    kind = found[0]["type"]
+    value = found[0]["input"]
     if kind in ("extra_forbidden", "invalid_key"):
         return _unknown_key(location)
     if kind == "missing":

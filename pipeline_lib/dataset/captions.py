@@ -16,9 +16,11 @@ from pipeline_lib.console import pluralize
 from pipeline_lib.dataset.discover import Found, discover
 from pipeline_lib.dataset.manifests.columns import NotAManifest, Row, caption_of
 from pipeline_lib.dataset.manifests.formats import parse_json, read_manifest
-from pipeline_lib.dataset.manifests.paths import MISSING, Resolver
+from pipeline_lib.dataset.manifests.paths import Resolver
+from pipeline_lib.dataset.reasons import MASK_FILE, ReasonCode
 from pipeline_lib.dataset.text_encoding import Decoder, Undecodable, clean_caption
 from pipeline_lib.errors import ReelmillError, first_line
+from pipeline_lib.fileio import folder_of
 from pipeline_lib.utils import input_limits
 from pipeline_lib.utils.archives import PICTURE_SUFFIXES, disk_size, open_source
 from pipeline_lib.utils.parquet_cells import embedded_size
@@ -53,23 +55,19 @@ class Notes:
     manifests: list[tuple[str, str]] = field(default_factory=list)
 
 
-def folder_of(source: Path) -> Path:
-    """What a source's paths are relative to."""
-    return source.parent if source.is_file() else source
-
-
 def list_entries(
     source: Path, columns: Columns, skip: Collection[Path], encoding: str | None = None
 ) -> tuple[pa.Table, Notes]:
     """A row for each file or part of one, sorted: `path`, `start`, `end`, `in_frames`, `captions` and `problem`."""
-    folder, found = folder_of(source), Found()
+    folder = folder_of(source)
+    found = Found()
     is_manifest = source.is_file() and source.suffix.lower() != ".tar"
     if source.is_dir():
         found = discover(source, skip)
     elif not is_manifest:
         found.add_archive(folder, source.name)
     resolver = Resolver(folder, lambda: (discover(folder, skip) if is_manifest else found).media)
-    lister = _Lister(folder, columns, found, resolver, Decoder(encoding))
+    lister = _EntryLister(folder, columns, found, resolver, Decoder(encoding))
     for name in [source.name] if is_manifest else found.manifests:
         try:
             lister.add_manifest(name, named=is_manifest)
@@ -85,14 +83,18 @@ def list_entries(
     return lister.finish(), lister.notes
 
 
-class _Lister:
+class _EntryLister:
     def __init__(self, folder: Path, columns: Columns, found: Found, resolver: Resolver, decoder: Decoder) -> None:
         self._decoder = decoder
-        self._folder, self._columns, self._found, self._resolver = folder, columns, found, resolver
+        self._folder = folder
+        self._columns = columns
+        self._found = found
+        self._resolver = resolver
         self._prefix = posixpath.join(folder, "")
         self._rows: list[tuple[object, ...]] = []
         self._batches: list[pa.RecordBatch] = []
-        self._unlisted, self._with_sidecar = set(found.media), set[str]()
+        self._unlisted = set(found.media)
+        self._with_sidecar = set[str]()
         self._folders = {name.rpartition("/")[0] for name in found.media} if found.manifests else set()
         self._frame_folders: set[str] = set()  # those that a row or a caption names
         self._captioned_by: dict[str, str] = {}  # where there are several manifests
@@ -100,17 +102,22 @@ class _Lister:
         self.notes = Notes(captions_without_a_file=[(name, "no file has its name") for name in found.orphans])
 
     def add_manifest(self, name: str, named: bool) -> None:
-        """One that the user `named` goes before sidecars; one that was found gives way to them."""
-        base, rows, captioned, example = posixpath.dirname(name), 0, 0, ""
+        """Add a manifest's rows. One that the user `named` goes before sidecars; one that was found gives way."""
+        base = posixpath.dirname(name)
+        rows = 0
+        captioned = 0
+        example = ""
         doubts: dict[str, None] = {}
         for rows, row in enumerate(read_manifest(self._folder / name, self._columns, self._decoder), 1):
             if row.captions and row.media.endswith(row.captions[0]) and "." in row.captions[0]:
                 row = row._replace(captions=[])  # A column of names, as in a listing of files.
-            captioned += bool(row.captions)
+            if row.captions:
+                captioned += 1
             doubts[row.remark] = None
             if row.media or row.cells:
                 if row.cells and (cell := self._cell_of(row, name)):
-                    self._add(file := f"{name}/{cell}", row, "")
+                    file = f"{name}/{cell}"
+                    self._add(file, row, "")
                 else:
                     file = self._add_row(row, base, named)
                 several = row.captions and len(self._found.manifests) > 1
@@ -136,7 +143,7 @@ class _Lister:
             self._unlisted -= {name for name in within if name.lower().endswith(PICTURE_SUFFIXES)}
         masks = _masks(self._unlisted - self._found.sidecars.keys(), self._found.media)
         for name in masks:
-            self._add(name, Row(name, []), "it is named as the mask of a file beside it; a caption makes it a picture")
+            self._add(name, Row(name, []), MASK_FILE)
         self._unlisted -= masks
         self.notes.doubts += _repeated_folders(self._found.media)
         for name in sorted(self._unlisted, key=lambda name: name not in self._found.sidecars):
@@ -170,8 +177,11 @@ class _Lister:
         ]
 
     def _cell_of(self, row: Row, manifest: str) -> str | None:
-        """The one that holds its file, unless that file is on disk too. Cells are read only where there is a choice."""
-        name, problem = self._resolver.resolve(row.media, posixpath.dirname(manifest)) if row.media else ("", MISSING)
+        """The Parquet cell that holds a row's file, unless that is on disk too. Cells are read only to choose one."""
+        name = ""
+        problem = ReasonCode.MISSING_FILE.value
+        if row.media:
+            name, problem = self._resolver.resolve(row.media, posixpath.dirname(manifest))
         if problem and len(row.cells) == 1:
             return row.cells[0]
         sizes = {cell: size for cell in row.cells if (size := embedded_size(self._prefix + manifest, cell))}
@@ -201,14 +211,18 @@ class _Lister:
 
     def _add(self, name: str, row: Row, problem: str) -> None:
         if not name.isascii() and (text := as_text(name)) != name:
-            name, problem = text, "its name is not valid UTF-8; rename it"
+            name = text
+            problem = "its name is not valid UTF-8; rename it"
         if self._live and self._live.get(stem := name.rpartition(".")[0]) == []:
             self._live[stem] = row.captions
         for caption in row.captions or [""]:
             if caption.endswith(".txt") and " " not in caption:
                 self.notes.doubts.append((name, f"its caption is the very text {caption[-40:]!r}, not that file's"))
             if len(caption) > input_limits.CAPTION_BYTES:
-                caption, problem = "", f"its caption is over {input_limits.CAPTION_BYTES:,} characters; shorten it"
+                caption = ""
+                problem = ReasonCode.BAD_CAPTION.reason(
+                    f" is over {input_limits.CAPTION_BYTES:,} characters; shorten it"
+                )
             self._rows.append((name, row.start, row.end, row.in_frames, as_text(caption) or None, as_text(problem)))
         if len(self._rows) >= _ROWS_AT_ONCE:
             self._flush()
@@ -223,7 +237,8 @@ class _Lister:
         table = table.sort_by([(name, "ascending") for name in _KEY])  # which keeps the order of a file's captions
         frame = table.select(_KEY).to_pandas().fillna({"start": -1, "end": -1})
         opens = (frame != frame.shift()).any(axis=1).to_numpy()
-        part, shared = opens.cumsum() - 1, ~opens | ~np.roll(opens, -1)
+        part = opens.cumsum() - 1
+        shared = ~opens | ~np.roll(opens, -1)
         repeated = np.zeros(len(table), bool)
         repeated[shared] = pd.DataFrame(
             {"part": part[shared], "text": table["caption"].filter(shared).to_pandas()}
@@ -235,29 +250,32 @@ class _Lister:
         captions = pa.ListArray.from_arrays(offsets, table["caption"].filter(used).combine_chunks())
         merged = table.select(_KEY).filter(opens).append_column("captions", captions)
         # A problem is the whole file's.
-        faulty = table.select(["path", "problem"]).filter(pc.not_equal(table["problem"], ""))
-        problems = faulty["problem"].take(pc.index_in(merged["path"], faulty["path"].combine_chunks()))
+        with_problem = table.select(["path", "problem"]).filter(pc.not_equal(table["problem"], ""))
+        problems = with_problem["problem"].take(pc.index_in(merged["path"], with_problem["path"].combine_chunks()))
         return merged.append_column("problem", problems.fill_null(""))
 
     def _read_sidecar(self, name: str | None) -> tuple[list[str], str]:
-        """Its captions, or the reason why it gives none."""
+        """The captions in a sidecar file, or the reason why it gives none."""
         if name is None:
             return [], ""
-        is_json, shown = name[-5:].lower() == ".json", name.rpartition("/")[2]
-        most = input_limits.ROW_CHARACTERS if is_json else input_limits.CAPTION_BYTES
+        is_json = name[-5:].lower() == ".json"
+        shown = name.rpartition("/")[2]
+        subject = ReasonCode.BAD_CAPTION.reason(f" {shown}")
+        limit = input_limits.ROW_CHARACTERS if is_json else input_limits.CAPTION_BYTES
         try:
             with open_source(name if name[0] == "/" else self._prefix + name, buffering=0) as file:
-                # Asking for the most at once would allocate that much for each file.
+                # Asking for the limit at once would allocate that much for each file.
                 raw = file.read(4096)
-                raw += file.read(most) if len(raw) == 4096 else b""
+                if len(raw) == 4096:
+                    raw += file.read(limit)
         except OSError as error:
-            return [], f"its caption {shown} cannot be read ({error.strerror})"
-        if len(raw) > most and not is_json:
-            return [], f"its caption {shown} is over 1 MiB; shorten it"
+            return [], f"{subject} cannot be read ({error.strerror})"
+        if len(raw) > limit and not is_json:
+            return [], f"{subject} is over 1 MiB; shorten it"
         try:
             text = clean_caption(self._decoder.decode(raw, name))
         except Undecodable as error:
-            return [], f"its caption {shown} {error}"
+            return [], f"{subject} {error}"
         if is_json:
             try:
                 record = parse_json(text)
@@ -267,15 +285,15 @@ class _Lister:
             except (ValueError, RecursionError) as error:
                 self.notes.doubts.append((name, f"it gives no caption: {first_line(error)}"))
                 return [], ""
-        return (
-            ([], f"its caption {shown} is not plain text; save it as UTF-8")
-            if "\0" in text or text.startswith("{\\rtf")
-            else ([text] * bool(text), "")
-        )
+        if "\0" in text or text.startswith("{\\rtf"):
+            return [], f"{subject} is not plain text; save it as UTF-8"
+        if not text:
+            return [], ""
+        return [text], ""
 
 
 def _masks(uncaptioned: set[str], media: list[str]) -> set[str]:
-    """As other trainers keep them."""
+    """The uncaptioned files that are named as other trainers name a file's mask."""
     stem_of = {name: found[1] for name in uncaptioned if (found := _MASK.fullmatch(name))}
     stems = {name.rpartition(".")[0] for name in media} if stem_of else set()
     return {name for name, stem in stem_of.items() if stem in stems}
@@ -291,11 +309,12 @@ def _repeated_folders(media: list[str]) -> list[tuple[str, str]]:
 
 
 def _live_photos(names: list[str]) -> set[str]:
-    """Without their endings."""
+    """The names, without their extensions, that belong to both a MOV and an image."""
     videos = {name[:-4] for name in names if name[-4:].lower() == ".mov"}
-    stills = (name for name in names if videos and name.lower().endswith((".heic", ".heif", ".jpg", ".jpeg")))
-    return videos.intersection(name.rpartition(".")[0] for name in stills)
+    images = (name for name in names if videos and name.lower().endswith((".heic", ".heif", ".jpg", ".jpeg")))
+    return videos.intersection(name.rpartition(".")[0] for name in images)
 
 
 def as_text(text: str) -> str:
+    """Valid Unicode: the bytes of a file name that are not UTF-8 are escaped."""
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()

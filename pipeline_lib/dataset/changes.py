@@ -17,7 +17,7 @@ _KINDS = ("gone", "changed", "recaptioned", "new", "renamed")  # What an old res
 
 
 def announce_changes(folder: Path, files: pd.DataFrame) -> None:
-    """Once `files` has been written to the table of the project in `folder`, and before DVC records that."""
+    """Say how the footage differs from dvc.lock's. Call it once the files table is written, before DVC records it."""
     lock = folder / LOCK
     # Parsing the lock would slow a run that has nothing to do.
     is_recorded = lock.is_file() and file_md5(folder / TABLE).encode() in lock.read_bytes()
@@ -26,7 +26,7 @@ def announce_changes(folder: Path, files: pd.DataFrame) -> None:
 
 
 def changes_since_lock(folder: Path, files: pd.DataFrame) -> str | None:
-    """For a table whose bytes are not the lock's. None if the footage is the same, or the lock records none."""
+    """A message on how `files` differs from the lock's table. None if the footage is the same, or there is none."""
     if not (md5 := locked_outputs(read_lock(folder)).get(TABLE)):
         return None
     with locked_copy(folder, TABLE, md5) as table:
@@ -47,7 +47,9 @@ def changes_since_lock(folder: Path, files: pd.DataFrame) -> str | None:
 def compare_files(before: pd.DataFrame, now: pd.DataFrame) -> pd.DataFrame:
     """The `path` of each file that differs, its `kind` of change, and `how` in words."""
     both = _by_file(before).merge(_by_file(now), "outer", on=_NAME, suffixes=("_before", "_now"), indicator="side")
-    gone, new, kept = (both[both["side"] == side] for side in ("left_only", "right_only", "both"))
+    gone = both[both["side"] == "left_only"]
+    new = both[both["side"] == "right_only"]
+    kept = both[both["side"] == "both"]
     moved = _numbered(gone, "sha256_before").merge(_numbered(new, "sha256_now"), on=["sha256", "copy"])
     is_changed = kept["sha256_before"] != kept["sha256_now"]
     is_recaptioned = ~is_changed & (kept["text_before"] != kept["text_now"])
@@ -75,5 +77,5 @@ def _by_file(files: pd.DataFrame) -> pd.DataFrame:
 
 
 def _numbered(files: pd.DataFrame, column: str) -> pd.DataFrame:
-    """So that copies of one content are paired one to one."""
+    """The files with a number for each copy of one content, so that copies can be paired one to one."""
     return pd.DataFrame({"row": files.index, "sha256": files[column], "copy": files.groupby(column).cumcount()})

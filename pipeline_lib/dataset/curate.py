@@ -1,4 +1,4 @@
-"""From files to clips, each kept or dropped with its reason, and in the training or the held-out split."""
+"""From files to clips, each kept or dropped with its reason, and in the training or the validation split."""
 
 from collections import Counter
 
@@ -10,7 +10,8 @@ from pipeline_lib.console import listing, pluralize, progress, say
 from pipeline_lib.dataset.duplicates import QUARTERS, THUMBNAIL, are_alike, find_groups
 from pipeline_lib.dataset.filters import Clip, clips_of
 from pipeline_lib.dataset.measurer import Measurer
-from pipeline_lib.dataset.split import held_out, source_ids
+from pipeline_lib.dataset.reasons import causes_of
+from pipeline_lib.dataset.split import source_ids, validation_split
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.tables import CLIPS, FILES, completed, joined_captions
 from pipeline_lib.window import CROP_COLUMNS
@@ -26,62 +27,68 @@ def curate(files: pd.DataFrame, holdout: float, seed: int) -> pd.DataFrame:
 
 
 def curate_files(files: pd.DataFrame, settings: Curate, seed: int, measurer: Measurer | None) -> pd.DataFrame:
-    """`measurer` is needed unless curation is off."""
+    """The clips table, from the files table. Without a `measurer`, or with curation off, each file is one clip."""
     usable = completed(files[files["status"] == "ok"], FILES).reset_index(drop=True)
     usable = usable.assign(start=usable["start"].fillna(0), end=usable["end"].fillna(usable["duration"]))
     if settings.enabled and measurer:
         measurer = measurer.under(settings)
         measured = measurer.prepare(usable)
-        clips, prints = _cut(usable, settings, measurer)
-        clips, copy_of = _with_duplicates(clips, prints, settings)
+        clips, fingerprints = _cut_into_clips(usable, settings, measurer)
+        clips, copy_of = _with_duplicates(clips, fingerprints, settings)
         say(f"Measured {pluralize(measured, 'file')}; the rest were known")
         if settings.split_scenes and settings.drop_transitions == "auto" and (old := measurer.unsearched(usable)):
             say(
                 f"Not searched for fades, dissolves and wipes: {pluralize(old, 'video')} that an earlier release "
-                "measured. "
-                "curate.drop_transitions: true decodes them once more."
+                "measured. curate.drop_transitions: true decodes them once more."
             )
     else:
-        clips = completed(_whole(usable), CLIPS)
+        clips = completed(_whole_files(usable), CLIPS)
         copy_of = np.arange(len(clips))
     clips = clips.assign(kept=clips["reason"] == "")
     _announce(clips, usable, settings)
     return _with_split(clips, source_ids(clips, copy_of, seed), settings.holdout, seed)
 
 
-def _whole(files: pd.DataFrame) -> pd.DataFrame:
-    """Nothing is decoded, so a part's frames are counted at the file's mean rate."""
+def _whole_files(files: pd.DataFrame) -> pd.DataFrame:
+    """One clip for each row. Nothing is decoded, so a part's frames are counted at the file's mean rate."""
     rate = (files["frames"] / files["duration"]).where(files["duration"] > 0, 0)
-    first, stop = ((files[name] * rate).round().astype(np.int64) for name in ("start", "end"))
+    first = (files["start"] * rate).round().astype(np.int64)
+    stop = (files["end"] * rate).round().astype(np.int64)
     return files.assign(first_frame=first, frames=(stop - first).clip(lower=1), reason="")
 
 
-def _cut(files: pd.DataFrame, settings: Curate, measurer: Measurer) -> tuple[pd.DataFrame, np.ndarray]:
+def _cut_into_clips(files: pd.DataFrame, settings: Curate, measurer: Measurer) -> tuple[pd.DataFrame, np.ndarray]:
     """The clips, and the fingerprints of those that are kept."""
-    parts, prints, sha256 = [], bytearray(), ""
+    parts = []
+    fingerprints = bytearray()
+    sha256 = ""
     with progress("curate", len(files), shown=len(files) > 5000) as bar:
         for first in range(0, len(files), _FILES_AT_ONCE):
             rows = []
-            for file in files[["sha256", "start", "end", "frames", "height", "width", "corrections"]][
-                first : first + _FILES_AT_ONCE
-            ].itertuples():
+            chunk = files[["sha256", "start", "end", "frames", "height", "width", "corrections"]]
+            for file in chunk[first : first + _FILES_AT_ONCE].itertuples():
                 if sha256 != file.sha256:
-                    sha256, measures = file.sha256, measurer.read(files, file.sha256, file.corrections)
+                    sha256 = file.sha256
+                    measures = measurer.read(files, file.sha256, file.corrections)
                 for clip, fingerprint in clips_of(file, measures, settings):
                     rows.append((file.Index, *clip))
-                    prints += b"" if fingerprint is None else fingerprint.tobytes()
+                    if fingerprint is not None:
+                        fingerprints += fingerprint.tobytes()
                 bar.update()
             parts.append(pd.DataFrame(rows, columns=["file", *Clip._fields]))
     cut = pd.concat(parts, ignore_index=True)
     clips = files.take(cut.pop("file")).reset_index(drop=True).assign(**cut, duplicate_of="")
     clips["height"] -= clips["crop_top"] + clips["crop_bottom"]
     clips["width"] -= clips["crop_left"] + clips["crop_right"]
-    return clips, np.frombuffer(prints, np.uint8).reshape(-1, QUARTERS, THUMBNAIL)
+    return clips, np.frombuffer(fingerprints, np.uint8).reshape(-1, QUARTERS, THUMBNAIL)
 
 
-def _with_duplicates(clips: pd.DataFrame, prints: np.ndarray, settings: Curate) -> tuple[pd.DataFrame, np.ndarray]:
-    """Also returns, for each clip, the row of one that is like it, or its own."""
-    copy_of, kept = np.arange(len(clips)), clips[clips["reason"] == ""]
+def _with_duplicates(
+    clips: pd.DataFrame, fingerprints: np.ndarray, settings: Curate
+) -> tuple[pd.DataFrame, np.ndarray]:
+    """The clips with their duplicates marked; and for each clip, the row of one that is like it, or its own."""
+    copy_of = np.arange(len(clips))
+    kept = clips[clips["reason"] == ""]
     if not settings.find_duplicates or len(kept) < 2:
         return clips, copy_of
     # The largest, smoothest and sharpest first; and then by content, so that no name decides which copy stays.
@@ -93,24 +100,32 @@ def _with_duplicates(clips: pd.DataFrame, prints: np.ndarray, settings: Curate) 
         number=np.arange(len(kept)),
     )
     kept = kept.sort_values(["small", "jerky", "soft", "sha256", "start", "text", "source", "path"])
-    rows, prints, seconds = kept.index.to_numpy(), prints[kept["number"]], (kept["end"] - kept["start"]).to_numpy()
-    groups = find_groups(prints, seconds, settings.duplicate_distance)
+    rows = kept.index.to_numpy()
+    fingerprints = fingerprints[kept["number"]]
+    seconds = (kept["end"] - kept["start"]).to_numpy()
+    groups = find_groups(fingerprints, seconds, settings.duplicate_distance)
     copy_of[rows] = rows[groups]
 
-    # A chain of likenesses may end far from where it began, so a clip gives way only to one that it is like itself.
-    texts = pd.factorize(kept["text"])[0] * (settings.drop_duplicates == "same_caption")
-    originals: dict[tuple[int, int], list[int]] = {}
-    shown, dropped = rows[groups], np.zeros(len(rows), bool)
-    for place in np.flatnonzero(groups != np.arange(len(rows))).tolist() if settings.drop_duplicates != "none" else ():
-        group = groups[place]
-        others = originals.setdefault((group, texts[place]), [group] * int(texts[group] == texts[place]))
+    # A chain of near-duplicates may end far from where it began, so a clip gives way only to one that it is like.
+    texts = np.zeros(len(rows), np.int64)
+    if settings.drop_duplicates == "same_caption":
+        texts = pd.factorize(kept["text"])[0]
+    candidates = []
+    if settings.drop_duplicates != "none":
+        candidates = np.flatnonzero(groups != np.arange(len(rows))).tolist()
+    originals: dict[tuple[int, int], list[int]] = {}  # the clips that stay, by their group and caption
+    shown = rows[groups]
+    dropped = np.zeros(len(rows), bool)
+    for index in candidates:
+        group = groups[index]
+        others = originals.setdefault((group, texts[index]), [group] if texts[group] == texts[index] else [])
         tried = np.array(others[-_ORIGINALS_TRIED:], np.int64)
-        if len(
-            alike := tried[are_alike(prints, seconds, tried, np.full_like(tried, place), settings.duplicate_distance)]
-        ):
-            shown[place], dropped[place] = rows[alike[0]], True
+        alike = tried[are_alike(fingerprints, seconds, tried, np.full_like(tried, index), settings.duplicate_distance)]
+        if len(alike):
+            shown[index] = rows[alike[0]]
+            dropped[index] = True
         else:
-            others.append(place)
+            others.append(index)
     copies = shown != rows
     clips.loc[rows[copies], "duplicate_of"] = clips["path"].array[shown[copies]]
     clips.loc[rows[dropped], "reason"] = _DUPLICATE
@@ -119,13 +134,14 @@ def _with_duplicates(clips: pd.DataFrame, prints: np.ndarray, settings: Curate) 
 
 def _with_split(clips: pd.DataFrame, ids: np.ndarray, share: float, seed: int) -> pd.DataFrame:
     kept = clips["kept"].to_numpy()
-    held, borrowed = held_out(ids[kept], share, seed)
-    say(f"{np.sum(~held):,} to train on, {np.sum(held):,} held out")
-    if borrowed.any() and held.any():
-        side, names = "held-out" if held[borrowed][0] else "training", clips["path"][kept][borrowed].tolist()
+    is_validation, borrowed = validation_split(ids[kept], share, seed)
+    say(f"{np.sum(~is_validation):,} to train on, {np.sum(is_validation):,} for validation")
+    if borrowed.any() and is_validation.any():
+        side = "validation" if is_validation[borrowed][0] else "training"
+        names = clips["path"][kept][borrowed].tolist()
         reason = "it goes back once a file is added that belongs there"
         say(f"With so few files, none fell to the {side} split, so it borrows:{listing(names[:1], [reason], '')}")
-    return clips.assign(split=np.where(np.isin(ids, ids[kept][held]), "holdout", "train"))
+    return clips.assign(split=np.where(np.isin(ids, ids[kept][is_validation]), "holdout", "train"))
 
 
 def _announce(clips: pd.DataFrame, files: pd.DataFrame, settings: Curate) -> None:
@@ -133,10 +149,9 @@ def _announce(clips: pd.DataFrame, files: pd.DataFrame, settings: Curate) -> Non
     distinct = len(files[["source", "path"]].drop_duplicates())
     line = f"{pluralize(distinct, 'file')} → {pluralize(len(clips) - len(dropped), 'clip')}"
     if len(dropped):
-        causes = Counter(reason.partition(": ")[0] for reason in dropped["reason"])
-        line += f"; {len(dropped):,} dropped: " + ", ".join(
-            f"{number:,} {cause}" for cause, number in causes.most_common()
-        )
+        causes = Counter(causes_of(dropped["reason"]))
+        counts = ", ".join(f"{number:,} {cause}" for cause, number in causes.most_common())
+        line += f"; {len(dropped):,} dropped: {counts}"
         line += listing(*described(dropped), "data/clips.parquet")
     if len(dropped) == len(clips):
         raise ReelmillError(f"no clip is left. {line}\nChange the keys that are named, or set curate.enabled: false.")
@@ -150,6 +165,9 @@ def _announce(clips: pd.DataFrame, files: pd.DataFrame, settings: Curate) -> Non
 
 def described(dropped: pd.DataFrame) -> tuple[list[str], list[str]]:
     """Each dropped clip's name, with its times, and its reason."""
-    rows = list(dropped.itertuples())
-    names = [row.path + f" ({row.start:.2f} to {row.end:.2f} s)" * (row.end > 0) for row in rows]
-    return names, [row.reason + f" of {row.duplicate_of}" * bool(row.duplicate_of) for row in rows]
+    names = []
+    reasons = []
+    for row in dropped.itertuples():
+        names.append(f"{row.path} ({row.start:.2f} to {row.end:.2f} s)" if row.end > 0 else row.path)
+        reasons.append(f"{row.reason} of {row.duplicate_of}" if row.duplicate_of else row.reason)
+    return names, reasons

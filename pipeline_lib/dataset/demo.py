@@ -17,11 +17,15 @@ PROMPTS = {
     for (row, colour), (column, direction) in product(enumerate(COLOURS), enumerate(DIRECTIONS))
 }
 
-_GROUND = 20
-_RADIUS_PX, _SPEED_PX, _FRAMES, _FPS = 12, 4, 9, 8
+_BACKGROUND = 20
+_RADIUS_PX = 12
+_SPEED_PX = 4
+_FRAMES = 9
+_FPS = 8
 _LANES = 8  # Clips of one caption go side by side, so that none is another's duplicate.
 _SIZES = [(64, 64)] * _LANES + [(64, 112)]  # one clip of each per caption
-_LEAST_TRAVEL_PX, _MOST_OFFSET_PX = 8, 6
+_MIN_TRAVEL_PX = 8
+_MAX_OFFSET_PX = 6
 _LIT = 110
 
 
@@ -65,7 +69,7 @@ def draw(
     offsets = np.indices(size) + 0.5 - centres[:, :, None, None]
     distance = np.linalg.norm(offsets, ord=2 if shape == "circle" else np.inf, axis=1)
     cover = np.clip(_RADIUS_PX + 0.5 - distance, 0, 1)[..., None]
-    return np.rint(_GROUND + cover * (np.array(COLOURS[colour]) - _GROUND)).astype(np.uint8)
+    return np.rint(_BACKGROUND + cover * (np.array(COLOURS[colour]) - _BACKGROUND)).astype(np.uint8)
 
 
 def judge(frames: np.ndarray) -> tuple[str | None, str | None]:
@@ -77,15 +81,16 @@ def judge(frames: np.ndarray) -> tuple[str | None, str | None]:
     colour = min(COLOURS, key=lambda name: float(np.linalg.norm(seen - COLOURS[name])))
     travel = np.argwhere(lit[-1]).mean(0) - np.argwhere(lit[0]).mean(0)
     direction = max(DIRECTIONS, key=lambda name: float(travel @ DIRECTIONS[name]))
-    return colour, direction if travel @ DIRECTIONS[direction] >= _LEAST_TRAVEL_PX else None
+    return colour, direction if travel @ DIRECTIONS[direction] >= _MIN_TRAVEL_PX else None
 
 
 def judge_continuation(frames: np.ndarray, real: np.ndarray) -> tuple[bool, bool]:
     """Whether the shape is within half its radius of the real one in every frame after the first, and of its colour."""
-    lit, really_lit = (each[1:].max(-1) > _LIT for each in (frames, real))
+    lit = frames[1:].max(-1) > _LIT
+    really_lit = real[1:].max(-1) > _LIT
     if not lit.any((1, 2)).all():
         return False, False
     offsets = [
         np.argwhere(ours).mean(0) - np.argwhere(theirs).mean(0) for ours, theirs in zip(lit, really_lit, strict=True)
     ]
-    return bool(np.linalg.norm(offsets, axis=1).max() <= _MOST_OFFSET_PX), judge(frames[1:])[0] == judge(real)[0]
+    return bool(np.linalg.norm(offsets, axis=1).max() <= _MAX_OFFSET_PX), judge(frames[1:])[0] == judge(real)[0]

@@ -13,7 +13,8 @@ from pathlib import Path
 from pipeline_lib.utils.archives import PICTURE_SUFFIXES, read_archive, sequence_problem
 
 MANIFEST_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx", ".xls", ".ods", ".numbers")
-VIDEO_LIST, PROMPT_LISTS = "videos.txt", ("prompts.txt", "prompt.txt")
+VIDEO_LIST = "videos.txt"
+PROMPT_LISTS = ("prompts.txt", "prompt.txt")
 _SIDECARS = (".txt", ".caption", ".json")  # the first that is there counts
 # Anything else is probed, and gets a row even if it turns out not to be media.
 _NOT_MEDIA = {
@@ -25,16 +26,19 @@ _SYSTEM_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System 
 
 @dataclass
 class Found:
+    """What a walk has found, by kind."""
+
     media: list[str] = field(default_factory=list)
     sidecars: dict[str, str] = field(default_factory=dict)  # by the name of their media
-    problems: dict[str, str] = field(default_factory=dict)  # of what cannot be read, likewise
+    problems: dict[str, str] = field(default_factory=dict)  # by the name of what cannot be read
     manifests: list[str] = field(default_factory=list)  # by their names alone
     orphans: list[str] = field(default_factory=list)  # captions of no file
     packed_manifests: list[str] = field(default_factory=list)
 
     def add_folder(self, prefix: str, names: Iterable[str], on_disk: bool = True) -> None:
-        """`names` are of its files."""
-        media, others = [], {}
+        """Sort the files of one folder, given by their `names`, into media, sidecars and the rest."""
+        media = []
+        others = {}
         for name in sorted(names):
             if _suffix(name) in _NOT_MEDIA:
                 others[name] = folded(name)
@@ -49,20 +53,24 @@ class Found:
         has_list = VIDEO_LIST in (others[name] for name in loose)
         for name in sorted(loose):
             if on_disk and (others[name].endswith(MANIFEST_SUFFIXES) or others[name] == VIDEO_LIST):
-                self.manifests += [prefix + name] * (not name.startswith("~$"))  # Excel's locks
+                if not name.startswith("~$"):  # Excel's lock files
+                    self.manifests.append(prefix + name)
             elif others[name].endswith(MANIFEST_SUFFIXES) and not others[name].endswith(".json"):
                 self.packed_manifests.append(prefix + name)
             elif others[name].endswith(_SIDECARS[:2]) and not (has_list and others[name] in PROMPT_LISTS):
                 self.orphans.append(prefix + name)
 
     def sequences(self) -> Iterator[tuple[str, str, list[str]]]:
-        """Each folder of numbered pictures that has a caption where they have none: it, that caption, and they."""
+        """Each folder of numbered, uncaptioned images that has a caption itself: its name, that file's, and theirs."""
         captions = {name.rpartition(".")[0]: name for name in reversed(self.orphans)}
-        held: dict[str, list[str]] = {}
-        for name in self.media if captions else ():
-            if (folder := name.rpartition("/")[0]) in captions and ".tar/" not in name.lower():
-                held.setdefault(folder, []).append(name)
-        for folder, names in held.items():
+        if not captions:
+            return
+        by_folder: dict[str, list[str]] = {}
+        for name in self.media:
+            folder = name.rpartition("/")[0]
+            if folder in captions and ".tar/" not in name.lower():
+                by_folder.setdefault(folder, []).append(name)
+        for folder, names in by_folder.items():
             are_frames = len(names) > 1 and _suffix(names[0]) in PICTURE_SUFFIXES and not sequence_problem(names)
             if are_frames and not any(name in self.sidecars for name in names):
                 yield folder, captions[folder], names
@@ -85,14 +93,18 @@ class Found:
 
 
 def discover(folder: Path, skip: Collection[Path] = ()) -> Found:
-    """Links are followed, but no folder is entered twice, and those in `skip` never."""
-    found, seen = Found(), {path.resolve() for path in (folder, *skip)}
-    waiting, linked = [""], list[str]()  # Links come last, so that a folder goes by its own name.
+    """Walk a folder. Links are followed, but no folder is entered twice, and those in `skip` never."""
+    found = Found()
+    seen = {path.resolve() for path in (folder, *skip)}
+    waiting = [""]
+    linked: list[str] = []  # Links come last, so that a folder goes by its own name.
     while waiting or linked:
         prefix = waiting.pop() if waiting else linked.pop(0)
-        if prefix and (real := (folder / prefix).resolve()) in seen:
-            continue
-        seen |= {real} if prefix else set()
+        if prefix:
+            real = (folder / prefix).resolve()
+            if real in seen:
+                continue
+            seen.add(real)
         try:
             with os.scandir(folder / prefix) as listing:
                 entries = [each for each in listing if not each.name.startswith(".")]
@@ -103,9 +115,9 @@ def discover(folder: Path, skip: Collection[Path] = ()) -> Found:
         for entry in sorted(entries, key=lambda each: each.name):
             is_folder, is_file = _kind(entry)
             if is_folder:
-                (linked if entry.is_symlink() else waiting).extend(
-                    [f"{prefix}{entry.name}/"] * (entry.name not in _SYSTEM_FOLDERS)
-                )
+                if entry.name not in _SYSTEM_FOLDERS:
+                    queue = linked if entry.is_symlink() else waiting
+                    queue.append(f"{prefix}{entry.name}/")
             elif is_file and _suffix(entry.name) == ".tar":
                 found.add_archive(folder, prefix + entry.name)
             elif is_file:
@@ -117,7 +129,7 @@ def discover(folder: Path, skip: Collection[Path] = ()) -> Found:
 
 
 def folded(name: str) -> str:
-    """As a Mac or Windows compares names."""
+    """A name in the form in which macOS and Windows compare names."""
     return name.lower() if name.isascii() else unicodedata.normalize("NFC", name).casefold()
 
 
@@ -143,9 +155,10 @@ def _pairs(media: list[str], others: dict[str, str]) -> dict[str, list[str]]:
     def stems(name: str) -> tuple[str, ...]:
         return name, name.rpartition(".")[0] or name
 
-    paired = {
-        name: found for name in media if (found := [each for stem in stems(name) for each in by_stem.get(stem, ())])
-    }
+    paired = {}
+    for name in media:
+        if found := [each for stem in stems(name) for each in by_stem.get(stem, ())]:
+            paired[name] = found
     if len(paired) < len(media):
         taken = {stem for name in paired for stem in stems(name)}
         spare = {folded(stem): names for stem, names in by_stem.items() if stem not in taken}

@@ -14,7 +14,7 @@ from pipeline_lib.window import NO_CROP, TIME_SLACK_S
 
 _STRAIGHT = 0.5  # the share of a line that must be lit, in some frame, for the black beside it to be a bar
 _PIXEL_SLACK = 0.25
-_LEAST_LEFT = 0.2  # of each side; a cinema film in a phone's frame has 0.23
+_MIN_REMAINING = 0.2  # of each side; a cinema film in a phone's frame has 0.23
 
 
 class Clip(NamedTuple):
@@ -34,8 +34,9 @@ class Clip(NamedTuple):
 
 
 def clips_of(file: Any, measures: Measures, settings: Curate) -> Iterator[tuple[Clip, np.ndarray | None]]:
-    """`file` is a row of the files table, with its `start` and `end`. A clip that is kept has a fingerprint."""
-    frames, damaged = measures.frames, f"undecodable (runtime.retry_failed): {measures.problem}"
+    """The clips of a row of the files table, which has a `start` and an `end`. A kept one has a fingerprint."""
+    frames = measures.frames
+    damaged = f"undecodable (runtime.retry_failed): {measures.problem}"
     if not len(frames):
         yield Clip(file.start, file.end, 0, file.frames, damaged), None
         return
@@ -43,7 +44,9 @@ def clips_of(file: Any, measures: Measures, settings: Curate) -> Iterator[tuple[
     stop = max(first + 1, int(np.searchsorted(frames["time"], file.end - TIME_SLACK_S)))
     part = frames[first:stop]
     begins = part["decodes"][1:] != part["decodes"][:-1]
-    transition = part["transition"] * bool(settings.split_scenes and settings.drop_transitions)
+    transition = part["transition"]
+    if not (settings.split_scenes and settings.drop_transitions):
+        transition = np.full_like(transition, Transition.NONE)
     begins |= transition[1:] != transition[:-1]
     if settings.split_scenes:
         begins |= (part["cut"][1:] >= settings.cut_threshold) & (transition[1:] == Transition.NONE)
@@ -66,7 +69,7 @@ def clips_of(file: Any, measures: Measures, settings: Curate) -> Iterator[tuple[
         top, bottom, left, right = np.maximum(_bars(own, file, settings), usual_crop).tolist()
         clip = Clip(start_s, end_s, begin, len(own), "", top, bottom, left, right, *_scores(own, begin))
         is_sliver = has_scenes and end_s - start_s < settings.min_seconds - TIME_SLACK_S
-        reason = "too short between cuts (curate.min_seconds)" if is_sliver else _verdict(clip, settings)
+        reason = "too short between cuts (curate.min_seconds)" if is_sliver else _drop_reason(clip, settings)
         yield clip._replace(reason=reason), None if reason else fingerprint(own, start_s, end_s)
 
 
@@ -74,14 +77,19 @@ def _scores(frames: np.ndarray, first: int) -> tuple[float, float, float, float]
     """Motion, sharpness, highlights and shadows."""
     moved = frames["motion"][1:]
     within = moved[frames["compared_with"][1:] >= first]
-    motion = float((within if len(within) else moved).mean()) if len(moved) else math.nan
+    if len(within):
+        motion = float(within.mean())
+    elif len(moved):
+        motion = float(moved.mean())
+    else:
+        motion = math.nan
     sharpness, highlights, shadows = (
         float(np.sort(frames[name])[len(frames) // 2]) for name in ("sharpness", "highlights", "shadows")
     )
     return round(motion, 6), round(sharpness, 4), round(highlights / 255, 4), round(shadows / 255, 4)
 
 
-def _verdict(clip: Clip, settings: Curate) -> str:
+def _drop_reason(clip: Clip, settings: Curate) -> str:
     if settings.drop_dark and clip.highlights < settings.min_highlights:
         return "too dark (curate.min_highlights)"
     if settings.drop_bright and clip.shadows > settings.max_shadows:
@@ -94,17 +102,24 @@ def _verdict(clip: Clip, settings: Curate) -> str:
 
 
 def _bars(frames: np.ndarray, file: Any, settings: Curate) -> tuple[int, ...]:
-    """In displayed pixels. A bar is black in every frame, and ends in a straight edge or has a twin that does."""
+    """The black bars at the top, bottom, left and right, in displayed pixels.
+
+    A bar is black in every frame, and ends in a straight edge or has a twin that does.
+    """
     frames = frames[frames["decodes"] & (frames["dark"][:, 0] < 255)]
-    if not (settings.crop_bars and len(frames)) or not (dark := frames["dark"].min(0).astype(int)).any():
+    if not settings.crop_bars or not len(frames):
+        return NO_CROP
+    dark = frames["dark"].min(0).astype(int)
+    if not dark.any():
         return NO_CROP
     scale = max(1, max(file.height, file.width) / LONGEST_SIDE)
     sides = np.array([file.height, file.height, file.width, file.width]) / scale
     left = 1 - (dark + dark[[1, 0, 3, 2]]) / sides  # the share of each side that is within the bars
     lit = np.where(frames["dark"] <= dark + 1, frames["edge"], 0).max(0) / 255 / left[[2, 3, 0, 1]]
-    straight, twinned = lit >= _STRAIGHT, abs(dark - dark[[1, 0, 3, 2]]) <= 2
+    straight = lit >= _STRAIGHT
+    twinned = abs(dark - dark[[1, 0, 3, 2]]) <= 2
     # On all four sides, only a centred frame is bars; anything else is a thing on a black ground.
-    if (left < _LEAST_LEFT).any() or (dark.all() and not (straight.all() and twinned.all())):
+    if (left < _MIN_REMAINING).any() or (dark.all() and not (straight.all() and twinned.all())):
         return NO_CROP
     is_bar = (straight | (twinned & straight[[1, 0, 3, 2]])) & (dark >= settings.min_bar * sides) & (dark > 0)
     # The first lit line may be part bar: shrinking mixes the two, and compression lets colour bleed.

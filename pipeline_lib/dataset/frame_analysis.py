@@ -29,7 +29,8 @@ _TAIL = 0.001  # the share of the picture that is its highlights, or its shadows
 
 
 def measure_scanned(job: tuple[Scanned, int, str]) -> Measures:
-    file, before = job[0], source_signature(job[0].path)
+    file = job[0]
+    before = source_signature(job[0].path)
     try:
         measures = measure(file.path)
     except MediaError as error:
@@ -39,13 +40,16 @@ def measure_scanned(job: tuple[Scanned, int, str]) -> Measures:
 
 
 def measure(path: Path) -> Measures:
-    """Raises `MediaError` only if the file cannot be opened. Frames that do not decode are marked."""
+    """Measure every frame, and mark those that do not decode. Raises `MediaError` only if the file does not open."""
     cv2.setNumThreads(1)
     with opened(path) as media:
-        size, times = shrunk(media.info, LONGEST_SIDE), media.times
+        size = shrunk(media.info, LONGEST_SIDE)
+        times = media.times
         frames = np.zeros(len(times), FRAME)
-        frames["time"], problem = times, ""
-        first, skip_s = 0, _SKIP_S
+        frames["time"] = times
+        problem = ""
+        first = 0
+        skip_s = _SKIP_S
         while first < len(frames):
             reached = first
             try:
@@ -53,7 +57,8 @@ def measure(path: Path) -> Measures:
                     pass
             except MediaError as error:
                 # Damage lasts until the next key frame, wherever that is.
-                problem, skip_s = problem or error.reason, _SKIP_S if reached > first else 2 * skip_s
+                problem = problem or error.reason
+                skip_s = _SKIP_S if reached > first else 2 * skip_s
                 reached = max(reached + 1, int(np.searchsorted(times, times[min(reached, len(times) - 1)] + skip_s)))
             first = reached
     return Measures(frames, problem)
@@ -61,18 +66,22 @@ def measure(path: Path) -> Measures:
 
 def _measure_run(pictures: Iterator[np.ndarray], frames: np.ndarray, first: int) -> Iterator[int]:
     """Fills `frames` from `first`, and yields how far it has come."""
-    cuts, reference, reference_number = _Cuts(frames), None, first
+    cuts = _Cuts(frames)
+    reference = None
+    reference_number = first
     transitions = TransitionMarker(frames, first)
     try:
         for number, picture in enumerate(pictures, first):
-            picture, frame = np.ascontiguousarray(picture), frames[number]
+            picture = np.ascontiguousarray(picture)
+            frame = frames[number]
             luma = cv2.cvtColor(picture, cv2.COLOR_RGB2GRAY)
             factor = max(1, max(luma.shape) // _COARSE_SIDE)
             coarse = cv2.resize(
                 luma, [max(1, side // factor) for side in luma.shape[::-1]], interpolation=cv2.INTER_AREA
             )
             lit = np.maximum(np.maximum(picture[..., 0], picture[..., 1]), picture[..., 2]) > _BLACK
-            rows, columns = (np.count_nonzero(lit, axis) > _STRAY_SHARE * lit.shape[axis] for axis in (1, 0))
+            rows = np.count_nonzero(lit, 1) > _STRAY_SHARE * lit.shape[1]
+            columns = np.count_nonzero(lit, 0) > _STRAY_SHARE * lit.shape[0]
             inside = _measure_bars(picture, np.flatnonzero(rows), np.flatnonzero(columns), frame)
             _measure_picture(picture[inside], luma[inside], frame)
             is_new = cuts.add(number, picture, coarse, _share_within_bars(rows, columns))
@@ -81,9 +90,11 @@ def _measure_run(pictures: Iterator[np.ndarray], frames: np.ndarray, first: int)
             if reference is not None:
                 changed = np.count_nonzero(cv2.absdiff(coarse, reference) > _CHANGED) / coarse.size
                 frame["motion"] = min(1, changed * luma.size / luma[inside].size)
-            frame["compared_with"], frame["decodes"] = reference_number, True
+            frame["compared_with"] = reference_number
+            frame["decodes"] = True
             if reference is None or is_new or frame["time"] - frames["time"][reference_number] >= _REFERENCE_S:
-                reference, reference_number = coarse, number
+                reference = coarse
+                reference_number = number
             yield number + 1
     finally:
         cuts.finish()
@@ -91,29 +102,37 @@ def _measure_run(pictures: Iterator[np.ndarray], frames: np.ndarray, first: int)
 
 
 def _share_within_bars(lit_rows: np.ndarray, lit_columns: np.ndarray) -> float:
-    """Also where a bar holds a logo or subtitles. A thing on a black ground has none."""
+    """The share of a frame within its bars, even if those hold a logo or subtitles. A thing on black has no bars."""
     across, along = sorted([float(lit_rows.mean()), float(lit_columns.mean())])
     return max(across, 1 / 6) if along > 0.9 else 1
 
 
 def _measure_bars(picture: np.ndarray, rows: np.ndarray, columns: np.ndarray, frame: Any) -> tuple[slice, slice]:
-    """`rows` and `columns` are those that are lit. Returns the part within any bars."""
+    """Record a frame's bars, from the `rows` and `columns` that are lit. Returns the part within any bars."""
     height, width = picture.shape[:2]
     if not (len(rows) and len(columns)):
         frame["dark"] = 255
         return slice(None), slice(None)
-    (top, bottom), (left, right) = rows[[0, -1]], columns[[0, -1]]
+    top, bottom = rows[[0, -1]]
+    left, right = columns[[0, -1]]
     frame["dark"] = np.minimum([top, height - 1 - bottom, left, width - 1 - right], 254)
     lines = [picture[top : bottom + 1], picture[top : bottom + 1][::-1]]
     lines += [picture[:, left : right + 1].swapaxes(0, 1), picture[:, left : right + 1].swapaxes(0, 1)[::-1]]
     for side, inwards in enumerate(lines):
         if frame["dark"][side] or frame["dark"][side ^ 1]:
-            first, second = inwards[0], inwards[min(1, len(inwards) - 1)]  # The first may be part bar.
+            first = inwards[0]
+            second = inwards[min(1, len(inwards) - 1)]  # The first line may be part bar.
             frame["edge"][side] = 255 * np.count_nonzero(second.max(1) > _BLACK) // len(second)
             frame["blend"][side] = 255 * max(0, 1 - first.sum() / max(1, second.sum()))
     # A line short on each side that has a bar, whose sharp edge would count as the picture's.
-    top, left = top + (top > 0), left + (left > 0)
-    bottom, right = bottom + (bottom == height - 1), right + (right == width - 1)
+    if top > 0:
+        top += 1
+    if left > 0:
+        left += 1
+    if bottom == height - 1:
+        bottom = height
+    if right == width - 1:
+        right = width
     inside = slice(top, bottom), slice(left, right)
     # A letterbox or a pillarbox; not a thing on a black ground.
     is_boxed = (not top and bottom == height) or (not left and right == width)
@@ -129,7 +148,8 @@ def _measure_picture(picture: np.ndarray, luma: np.ndarray, frame: Any) -> None:
         pairs = [(luma[apart:], luma[:-apart]), (luma[:, apart:], luma[:, :-apart])]
         return sum(cv2.norm(ahead, behind, cv2.NORM_L2SQR) / ahead.size for ahead, behind in pairs if ahead.size)
 
-    near, far = steps(1) - _ROUNDING, steps(4)
+    near = steps(1) - _ROUNDING
+    far = steps(4)
     frame["sharpness"] = np.clip((16 * near / far - 1) / 3, 0, 5) if far else float(min(luma.shape) <= 4)
 
     small = cv2.cvtColor(cv2.resize(picture, (8, 8), interpolation=cv2.INTER_AREA), cv2.COLOR_RGB2YCrCb)
@@ -143,7 +163,8 @@ class _Cuts(AdaptiveDetector):
     def __init__(self, frames: np.ndarray) -> None:
         super().__init__()
         self.stats_manager = self
-        self._frames, self._numbers = frames, list[int | None]()
+        self._frames = frames
+        self._numbers = list[int | None]()
         self._last: tuple[int, np.ndarray, np.ndarray] | None = None
         self._changes: dict[int, float] = {}  # by place, of those frames that follow another
         self._ratios: dict[int, float] = {}
@@ -159,14 +180,16 @@ class _Cuts(AdaptiveDetector):
         picture = cv2.cvtColor(picture, cv2.COLOR_RGB2BGR)
         if self._last is None:  # It judges a frame only between two on each side.
             self._feed(None, picture)
-        self._last, self._shares = (number, picture, coarse), [self._shares[1], share]
+        self._last = (number, picture, coarse)
+        self._shares = [self._shares[1], share]
         return self._feed(number, picture) >= self.min_content_val
 
     def finish(self) -> None:
-        for _ in range(self.window_width if self._last else 0):
-            assert self._last
-            self._feed(None, self._last[1])
-        changes, width = self._changes, self.window_width
+        if self._last:
+            for _ in range(self.window_width):
+                self._feed(None, self._last[1])
+        changes = self._changes
+        width = self.window_width
         strong = {place for place, change in changes.items() if change >= self.min_content_val}
 
         def around(first: int, last: int) -> list[float]:
@@ -199,4 +222,4 @@ class _Cuts(AdaptiveDetector):
         return self._changes.get(len(self._numbers) - 1, 0)
 
     def _detect_edges(self, lum: np.ndarray) -> None:
-        """They have no weight in its score, but it would find them for the statistics."""
+        """Skip edge detection, which has no weight in the score but which the base class runs for its statistics."""

@@ -5,7 +5,7 @@ from enum import IntEnum
 
 import numpy as np
 
-RECIPE = 2  # Raise it when a change to the code gives other measures, or another layout of them.
+CACHE_VERSION = 2  # Raise it when a change to the code gives other measures, or another layout of them.
 LONGEST_SIDE = 256
 
 FRAME = np.dtype(
@@ -25,7 +25,7 @@ FRAME = np.dtype(
         ("thumbnail", "u1", 96),  # 8×8 of luma, and 4×4 of two chromas
     ]
 )
-FIRST_RECIPE = 1  # Release 1's, which marks no transitions.
+FIRST_CACHE_VERSION = 1  # Release 1's, which marks no transitions.
 _FIRST_FIELDS = [name for name in FRAME.names or () if name != "transition"]
 _FIRST_FRAME = np.dtype([(name, FRAME[name]) for name in _FIRST_FIELDS])
 
@@ -39,6 +39,8 @@ class Transition(IntEnum):
 
 @dataclass(frozen=True)
 class Measures:
+    """The statistics of each frame of one file, as the store caches them."""
+
     frames: np.ndarray  # of FRAME; empty if the file cannot be read at all
     problem: str = ""  # why some frames do not decode
 
@@ -46,9 +48,9 @@ class Measures:
         return self.problem.encode(errors="backslashreplace") + b"\0" + self.frames.tobytes()
 
     @classmethod
-    def from_bytes(cls, content: bytes, recipe: int = RECIPE) -> "Measures":
+    def from_bytes(cls, content: bytes, cache_version: int = CACHE_VERSION) -> "Measures":
         end = content.index(0)
-        if recipe == FIRST_RECIPE:
+        if cache_version == FIRST_CACHE_VERSION:
             stored = np.frombuffer(content, _FIRST_FRAME, offset=end + 1)
             frames = np.zeros(len(stored), FRAME)
             frames[_FIRST_FIELDS] = stored

@@ -10,7 +10,7 @@ import pandas as pd
 
 from pipeline_lib.config.schema import Curate
 from pipeline_lib.console import progress
-from pipeline_lib.dataset.frame_stats import FIRST_RECIPE, FRAME, RECIPE, Measures
+from pipeline_lib.dataset.frame_stats import CACHE_VERSION, FIRST_CACHE_VERSION, FRAME, Measures
 from pipeline_lib.dataset.probe import Scanned, probing_seconds
 from pipeline_lib.dataset.probe_cache import Probes
 from pipeline_lib.store import Store
@@ -29,32 +29,38 @@ Job = tuple[Scanned, int, str]
 
 @dataclass(frozen=True)
 class Measurer:
+    """Reads files' measures from the store, and decodes the files whose measures are missing."""
+
     sources: Mapping[str, Path]
     store: Store
     workers: int
     retry: bool = False  # whether to read again the files that could not be read
-    takes_earlier: bool = True  # whether release 1's measures will do, which mark no transitions
+    accepts_first_version: bool = True  # whether release 1's measures will do, which mark no transitions
 
     def under(self, settings: Curate) -> "Measurer":
-        return replace(self, takes_earlier=not (settings.split_scenes and settings.drop_transitions is True))
+        """A copy that accepts only the cache versions that these settings can use."""
+        return replace(self, accepts_first_version=not (settings.split_scenes and settings.drop_transitions is True))
 
     def prepare(self, files: pd.DataFrame) -> int:
         """Measure those of these rows that the store lacks. Returns how many files that took."""
         self.store.create()
         files = files.drop_duplicates("sha256")
-        if not (keys := _keys(self.missing(files))):
+        keys = _keys(self.missing(files))
+        if not keys:
             return 0
         with reserved(self.store, keys, "Another run is measuring the same files; waiting for it."):
             self.store.measures.refresh()
-            self._measure_all(missing := self.missing(files))
+            missing = self.missing(files)
+            self._measure_all(missing)
         return len(missing)
 
     def read(self, files: pd.DataFrame, sha256: str, corrections: str) -> Measures:
-        key, earlier = _key(sha256, corrections), _key(sha256, corrections, FIRST_RECIPE)
+        key = _key(sha256, corrections)
+        earlier = _key(sha256, corrections, FIRST_CACHE_VERSION)
         try:
             has_current, has_earlier = self.store.measures.lookup([key, earlier])[0]
-            if self.takes_earlier and has_earlier and not has_current:
-                return Measures.from_bytes(self.store.measures.read(earlier), FIRST_RECIPE)
+            if self.accepts_first_version and has_earlier and not has_current:
+                return Measures.from_bytes(self.store.measures.read(earlier), FIRST_CACHE_VERSION)
             return Measures.from_bytes(self.store.measures.read(key))
         except CacheMiss:
             self.store.measures.refresh()
@@ -63,23 +69,23 @@ class Measurer:
 
     def missing(self, files: pd.DataFrame) -> pd.DataFrame:
         files = self._without_current(files)
-        return files[~self._have_earlier(files)] if self.takes_earlier else files
+        return files[~self._has_first_version(files)] if self.accepts_first_version else files
 
     def unsearched(self, files: pd.DataFrame) -> int:
         """How many of these files have only measures that mark no transitions."""
         videos = self._without_current(files[~files["is_image"]].drop_duplicates("sha256"))
-        return int(self._have_earlier(videos).sum())
+        return int(self._has_first_version(videos).sum())
 
-    def _have_earlier(self, files: pd.DataFrame) -> np.ndarray:
-        return self.store.measures.lookup(_keys(files, FIRST_RECIPE))[0]
+    def _has_first_version(self, files: pd.DataFrame) -> np.ndarray:
+        return self.store.measures.lookup(_keys(files, FIRST_CACHE_VERSION))[0]
 
     def _without_current(self, files: pd.DataFrame) -> pd.DataFrame:
         present, failed = self.store.measures.lookup(_keys(files))
-        failed[failed] = [not self.retry and self._is_to_blame(key) for key in _keys(files[failed])]
+        failed[failed] = [not self.retry and self._is_permanent_failure(key) for key in _keys(files[failed])]
         return files[~(present | failed)]
 
-    def _is_to_blame(self, key: str) -> bool:
-        """For its stored failure."""
+    def _is_permanent_failure(self, key: str) -> bool:
+        """Whether a stored failure is the file's own, and not the machine's."""
         try:
             return not is_passing(Measures.from_bytes(self.store.measures.read(key)).problem)
         except CacheMiss:
@@ -98,7 +104,8 @@ class Measurer:
             return
         from pipeline_lib.dataset.frame_analysis import measure_scanned  # Where all is stored, no decoder is needed.
 
-        workers, total = min(self.workers, len(files)), int((files["frames"] * files["height"] * files["width"]).sum())
+        workers = min(self.workers, len(files))
+        total = int((files["frames"] * files["height"] * files["width"]).sum())
         with (
             self.store.measures.writer({}) as writer,
             progress("measure", total, counted=False) as bar,
@@ -113,13 +120,18 @@ class Measurer:
         self.store.measures.refresh()
 
 
-def _key(sha256: str, corrections: str, recipe: int = RECIPE) -> str:
-    return digest("measures", recipe, sha256, *filter(None, [corrections]))
+def _key(sha256: str, corrections: str, cache_version: int = CACHE_VERSION) -> str:
+    if corrections:
+        return digest("measures", cache_version, sha256, corrections)
+    return digest("measures", cache_version, sha256)
 
 
-def _keys(files: pd.DataFrame, recipe: int = RECIPE) -> list[str]:
-    return [_key(*file, recipe) for file in zip(files["sha256"].tolist(), files["corrections"].tolist(), strict=True)]
+def _keys(files: pd.DataFrame, cache_version: int = CACHE_VERSION) -> list[str]:
+    return [
+        _key(*file, cache_version) for file in zip(files["sha256"].tolist(), files["corrections"].tolist(), strict=True)
+    ]
 
 
 def _seconds(job: Job) -> float:
-    return probing_seconds(job[0].path) + job[1] / input_limits.SLOWEST_PIXELS_PER_S
+    file, pixels, _ = job
+    return probing_seconds(file.path) + pixels / input_limits.SLOWEST_PIXELS_PER_S

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline_lib.errors import ReelmillError, UnreadableCell
-from pipeline_lib.store.file_cache import settled
+from pipeline_lib.store.file_cache import is_settled
 from pipeline_lib.utils import input_limits
 from pipeline_lib.utils.archives import disk_files, disk_size, source_sha256, source_signature
 from pipeline_lib.utils.process_pool import Lost, is_passing, isolated
@@ -17,16 +17,17 @@ Facts = dict[str, Any]
 _AHEAD_PER_WORKER = 64
 
 
-def examine_all(paths: Sequence[Path | str], workers: int) -> Generator[tuple[int, Facts, str | None], None, None]:
+def probe_all(paths: Sequence[Path | str], workers: int) -> Generator[tuple[int, Facts, str | None], None, None]:
     """As each file finishes: its index, its facts, and its signature if the facts are worth remembering."""
     if not len(paths):
         return
     workers = min(workers, len(paths))
     for (index, path), result in isolated(
-        _examine, enumerate(paths), lambda item: probing_seconds(item[1]), workers, _AHEAD_PER_WORKER * workers
+        _probe_one, enumerate(paths), lambda item: probing_seconds(item[1]), workers, _AHEAD_PER_WORKER * workers
     ):
         if isinstance(result, Lost):
-            yield index, {"reason": result.reason}, None if is_passing(result.reason) else _lasting_signature(path)
+            signature = None if is_passing(result.reason) else _cacheable_signature(path)
+            yield index, {"reason": result.reason}, signature
         else:
             yield index, *result
 
@@ -40,9 +41,9 @@ class Scanned:
     signature: str | None  # when it had that hash, if known
 
     def confirm(self, before: str, decoded: bool) -> None:
-        """Once it has been read, with its signature from `before`. What is stored under a hash must be of those bytes.
+        """Raise unless the file, which has just been read, still has its hash. `before` is its signature from before.
 
-        Hashing after a failure also shows that the disk is not to blame.
+        What is stored under a hash must be of those bytes. After a failure, hashing also rules out the disk.
         """
         trusted = decoded and before == self.signature
         if not (trusted or source_sha256(self.path) == self.sha256) or source_signature(self.path) != before:
@@ -50,25 +51,27 @@ class Scanned:
 
 
 def probing_seconds(path: Path | str) -> float:
+    """The timeout for probing a file, which grows with its size."""
     try:
         return input_limits.PROBING_SECONDS + disk_size(path) / input_limits.SLOWEST_BYTES_PER_S
     except OSError:
         return input_limits.PROBING_SECONDS
 
 
-def _lasting_signature(path: Path | str) -> str | None:
+def _cacheable_signature(path: Path | str) -> str | None:
     try:
-        return source_signature(path) if all(map(settled, disk_files(path))) else None
+        return source_signature(path) if all(map(is_settled, disk_files(path))) else None
     except OSError:
         return None
 
 
-def _examine(item: tuple[int, Path | str]) -> tuple[Facts, str | None]:
+def _probe_one(item: tuple[int, Path | str]) -> tuple[Facts, str | None]:
     from pipeline_lib.media import MediaError, probe  # Only workers need the decoders.
 
     _, path = item
     try:
-        before, lasting = source_signature(path), _lasting_signature(path)
+        before = source_signature(path)
+        cacheable = _cacheable_signature(path)
         facts: Facts = {"sha256": source_sha256(path), "reason": ""}
         try:
             facts |= asdict(probe(path))
@@ -80,4 +83,4 @@ def _examine(item: tuple[int, Path | str]) -> tuple[Facts, str | None]:
         return {"reason": error.strerror}, None
     except OSError as error:
         return {"reason": f"it cannot be read ({error.strerror}); check its permissions and disk"}, None
-    return facts, lasting
+    return facts, cacheable

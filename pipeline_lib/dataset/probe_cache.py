@@ -15,14 +15,13 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from pipeline_lib.console import progress
-from pipeline_lib.dataset.captions import folder_of
-from pipeline_lib.dataset.probe import Facts, Scanned, examine_all
-from pipeline_lib.fileio import atomic
+from pipeline_lib.dataset.probe import Facts, Scanned, probe_all
+from pipeline_lib.fileio import atomic, folder_of
 from pipeline_lib.store import Store
 from pipeline_lib.utils.archives import source_signature, split_member
 from pipeline_lib.utils.hashing import file_sha256, stat_signature
 
-_SUFFIX = ".3.parquet"  # after the content's SHA-256. Raise the number when probing would give other answers.
+_SUFFIX = ".3.parquet"  # after the content's SHA-256. Raise this cache version when probing would give other answers.
 _SAVE_EVERY_S = 60
 UNKNOWN = {
     "sha256": "",
@@ -40,14 +39,18 @@ _NOT_A_FILE = "it is a broken link or not a regular file"
 
 
 class Probes:
+    """The cached hashes and media info of one source's files."""
+
     def __init__(self, store: Store, source: Path) -> None:
-        self._place, self._folder = store.probes(source), folder_of(source)
-        self._files = sorted(self._place.glob("[!.]*.parquet"))
+        self._cache_folder = store.probes(source)
+        self._folder = folder_of(source)
+        self._files = sorted(self._cache_folder.glob("[!.]*.parquet"))
         self._known = pa.concat_tables([_SCHEMA.empty_table(), *map(_read, self._files)])
 
     def learn(self, names: pa.Array, workers: int, retry: bool) -> tuple[pa.Table, int]:
         """A row of facts for each name, and how many files had to be read. With `retry`, also the rejected ones."""
-        keys, held = self._keys(names), len(self._known)
+        keys = self._keys(names)
+        cached_rows = len(self._known)
         if retry:
             self._known = self._known.filter(pc.equal(self._known["reason"], ""))
         unknown = np.flatnonzero(
@@ -56,21 +59,23 @@ class Probes:
         # Hard links share a key, and are read once.
         distinct = keys.take(unknown).unique()
         todo = unknown[pc.index_in(distinct, keys.take(unknown)).to_numpy()]
-        passing = self._examine(names.take(todo), distinct, workers)
+        transient = self._probe(names.take(todo), distinct, workers)
 
-        every = pa.concat_tables([self._known, passing])
+        every = pa.concat_tables([self._known, transient])
         places = pc.index_in(keys, every["key"].combine_chunks())
         used = places.unique().to_numpy()
         used = np.sort(used[used < len(self._known)])
-        if len(self._files) > 1 or not held == len(self._known) == len(used):
-            older, self._files = self._files, []
+        is_all_used = cached_rows == len(self._known) == len(used)
+        if len(self._files) > 1 or not is_all_used:
+            older = self._files
+            self._files = []
             self._save(self._known.take(used))
             for path in set(older) - set(self._files):
                 path.unlink(missing_ok=True)
         return every.drop_columns(["key"]).take(places), len(todo)
 
     def scanned(self, names: Iterable[str], hashes: Iterable[str]) -> list[Scanned]:
-        """For rows of a table, which may be older than this cache."""
+        """The files of a table's rows, which may be older than this cache."""
         names = list(names)
         keys = self._keys(pa.array(names, pa.string()))
         known = self._known["sha256"].take(pc.index_in(keys, self._known["key"].combine_chunks())).to_pylist()
@@ -98,33 +103,34 @@ class Probes:
         parts = (names[first : first + 2**16].to_pylist() for first in range(0, len(names), 2**16))
         return pa.concat_arrays([pa.array([], pa.string()), *(pa.array(map(key, part), pa.string()) for part in parts)])
 
-    def _examine(self, names: pa.Array, keys: pa.Array, workers: int) -> pa.Table:
-        """Adds to what is known, and returns the facts that may not hold next time."""
+    def _probe(self, names: pa.Array, keys: pa.Array, workers: int) -> pa.Table:
+        """Probe these files and cache the results. Returns those that are not cached, as they may not hold."""
         if not len(keys):
             return _SCHEMA.empty_table()
         readable = pc.invert(pc.starts_with(keys, "other "))
-        passing = [_row(key, {"reason": _NOT_A_FILE}) for key in keys.filter(pc.invert(readable)).to_pylist()]
-        paths, keys = (
-            [posixpath.join(self._folder, name) for name in names.filter(readable).to_pylist()],
-            keys.filter(readable),
-        )
-        lasting: list[Facts] = []
+        transient = [_row(key, {"reason": _NOT_A_FILE}) for key in keys.filter(pc.invert(readable)).to_pylist()]
+        paths = [posixpath.join(self._folder, name) for name in names.filter(readable).to_pylist()]
+        keys = keys.filter(readable)
+        cacheable: list[Facts] = []
         saved_at = time.monotonic()
         try:
-            with progress("scan", len(paths)) as bar, closing(examine_all(paths, workers)) as results:
+            with progress("scan", len(paths)) as bar, closing(probe_all(paths, workers)) as results:
                 for index, facts, signature in results:
                     key = keys[index].as_py()
-                    (lasting if key.startswith(f"{signature} ") else passing).append(_row(key, facts))
+                    if key.startswith(f"{signature} "):
+                        cacheable.append(_row(key, facts))
+                    else:
+                        transient.append(_row(key, facts))
                     if time.monotonic() - saved_at > _SAVE_EVERY_S:
-                        self._remember(lasting)
+                        self._remember(cacheable)
                         saved_at = time.monotonic()
                     bar.update()
         finally:
-            self._remember(lasting)
-        return pa.Table.from_pylist(passing, _SCHEMA)
+            self._remember(cacheable)
+        return pa.Table.from_pylist(transient, _SCHEMA)
 
     def _remember(self, rows: list[Facts]) -> None:
-        """Empties the list."""
+        """Move these rows out of the list and into the cache."""
         if rows:
             table = pa.Table.from_pylist(rows, _SCHEMA)
             rows.clear()
@@ -135,13 +141,14 @@ class Probes:
         written = pa.BufferOutputStream()
         pq.write_table(table, written)
         content = written.getvalue()
-        with atomic(path := self._place / f"{hashlib.sha256(content).hexdigest()}{_SUFFIX}") as partial:
+        path = self._cache_folder / f"{hashlib.sha256(content).hexdigest()}{_SUFFIX}"
+        with atomic(path) as partial:
             partial.write_bytes(content)
         self._files.append(path)
 
 
 def _read(path: Path) -> pa.Table:
-    """Without rows if it is damaged, or is an earlier release's."""
+    """One file of the cache. It has no rows if it is damaged, or of another cache version."""
     with suppress(OSError, ValueError, pa.ArrowException):
         if path.name == file_sha256(path) + _SUFFIX:
             with pq.ParquetFile(path) as file:

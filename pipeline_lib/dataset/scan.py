@@ -12,17 +12,17 @@ import pyarrow.compute as pc
 
 from pipeline_lib.config.schema import Data
 from pipeline_lib.console import listing, pluralize, say
-from pipeline_lib.dataset.captions import Notes, as_text, folder_of, list_entries
-from pipeline_lib.dataset.manifests.paths import MISSING
+from pipeline_lib.dataset.captions import Notes, as_text, list_entries
 from pipeline_lib.dataset.probe_cache import UNKNOWN, Probes
+from pipeline_lib.dataset.reasons import NO_CAPTION, ReasonCode, has_code
 from pipeline_lib.dataset.spans import FrameClock, spans_of, uncovered
 from pipeline_lib.errors import ReelmillError
+from pipeline_lib.fileio import folder_of
 from pipeline_lib.store import Store
 from pipeline_lib.tables import FILES, to_frame
 
-NO_CAPTION = "it has no caption; write one in a .txt file of its name or in a manifest, or set data.default_caption"
-_END_SLACK_S = 1.0  # An end may be rounded up, or be that of the sound.
-_TOLD = {
+_END_SLACK_S = 1.0  # An end may be rounded up, or be that of the audio.
+_NOTE_TITLES = {
     "doubts": "Check these",
     "captions_without_a_file": "Captions without a file",
     "duplicate_rows": "Duplicate rows",
@@ -38,14 +38,16 @@ class Scan:
     notes: dict[str, list[dict[str, str]]]  # the fields of `Notes` -> the source, path and reason of each
 
     def summary(self) -> dict[str, Any]:
+        """The content of outputs/scan.json."""
         reasons = self.files["reason"]
+        files = len(self.files)
+        if self.files["start"].notna().any():  # A file then has a row for each of its parts.
+            files = len(self.files.drop_duplicates(["source", "path"]))
         counts = {
-            "files": len(self.files.drop_duplicates(["source", "path"]))
-            if self.files["start"].notna().any()
-            else len(reasons),
+            "files": files,
             "rejected": int((reasons != "").sum()),
-            "missing_files": int(reasons.str.startswith(MISSING).sum()),
-            "without_a_caption": int((reasons == NO_CAPTION).sum()),
+            "missing_files": int(has_code(reasons, ReasonCode.MISSING_FILE).sum()),
+            "without_a_caption": int(has_code(reasons, ReasonCode.NO_CAPTION).sum()),
         }
         return counts | self.notes
 
@@ -60,22 +62,25 @@ def scan(
 def scan_sources(
     sources: Mapping[str, Path], store: Store, data: Data, workers: int, skip: Collection[Path], retry: bool = False
 ) -> Scan:
-    """`sources` maps each source, as the user wrote it, to its place on this machine."""
+    """List and probe every file. `sources` maps each source, as the user wrote it, to its path on this machine."""
     store.create()
-    tables, read = [], 0
+    tables = []
+    read = 0
     notes: dict[str, list[dict[str, str]]] = {name: [] for name in asdict(Notes())}
     for (source, place), repeats in zip(sources.items(), data.repeats * len(sources), strict=False):
         entries, noted = list_entries(place, data.columns, skip, data.encoding)
-        sound = pc.equal(entries["problem"], "")
-        facts, fresh = Probes(store, place).learn(entries["path"].filter(sound).combine_chunks(), workers, retry)
+        is_listed_ok = pc.equal(entries["problem"], "")
+        facts, newly_read = Probes(store, place).learn(
+            entries["path"].filter(is_listed_ok).combine_chunks(), workers, retry
+        )
         clock = FrameClock(folder_of(place), store, workers)
-        rows, precut = _rows(entries, sound.to_numpy(), facts, clock, source, repeats, data.default_caption)
+        rows, precut = _rows(entries, is_listed_ok.to_numpy(), facts, clock, source, repeats, data.default_caption)
         noted.already_cut = [(name, "its row's span is in the original") for name in precut]
         noted.uncovered_times = uncovered(rows)
         for name, found in vars(noted).items():
             notes[name] += [{"source": source, "path": as_text(path), "reason": as_text(why)} for path, why in found]
         tables.append(rows)
-        read += fresh
+        read += newly_read
     result = Scan(to_frame(pa.concat_tables(tables)), notes)
     _announce(result, read, sources, data)
     return result
@@ -83,32 +88,32 @@ def scan_sources(
 
 def _rows(
     entries: pa.Table,
-    sound: np.ndarray,
+    is_listed_ok: np.ndarray,
     facts: pa.Table,
     clock: FrameClock,
     source: str,
     repeats: int,
     default: str | None,
 ) -> tuple[pa.Table, list[str]]:
-    """Also names the files that were cut already."""
-    facts = facts.take(pa.array(sound.cumsum() - 1, mask=~sound))
+    """One source's rows of the files table, and the names of the files that were cut to their spans already."""
+    facts = facts.take(pa.array(is_listed_ok.cumsum() - 1, mask=~is_listed_ok))
     columns = {name: facts[name].fill_null(blank) for name, blank in UNKNOWN.items()}
     captions = entries["captions"]
-    lacks = pc.equal(pc.list_value_length(captions), 0)
-    if default is not None and pc.any(lacks).as_py():
-        captions = pc.if_else(lacks, pa.scalar([default], captions.type), captions)
+    lacks_caption = pc.equal(pc.list_value_length(captions), 0)
+    if default is not None and pc.any(lacks_caption).as_py():
+        captions = pc.if_else(lacks_caption, pa.scalar([default], captions.type), captions)
 
     duration = columns["duration"].to_numpy()
     start, end, is_precut = spans_of(entries, pa.table(columns), clock)
     is_past = (start >= duration) | (end > duration + _END_SLACK_S)
     reason = pa.repeat("", len(entries))
     for applies, text in [  # The last that applies counts.
-        (lacks.to_numpy() & (default is None), NO_CAPTION),
+        (lacks_caption.to_numpy() & (default is None), NO_CAPTION),
         (is_past, "its row's times lie past its end; give them in seconds"),
         (entries["in_frames"].to_numpy() & is_past, "its row's frames lie past its last; correct the manifest"),
         (end <= start, "its row's end is not after its start; correct the manifest"),
         (pc.not_equal(columns["reason"], ""), columns["reason"]),
-        (~sound, entries["problem"]),
+        (~is_listed_ok, entries["problem"]),
     ]:
         reason = pc.if_else(applies, text, reason)
     columns |= {
@@ -125,9 +130,11 @@ def _rows(
 
 
 def _announce(result: Scan, read: int, sources: Mapping[str, Path], data: Data) -> None:
-    files, summary, notes = result.files, result.summary(), result.notes
+    files = result.files
+    summary = result.summary()
+    notes = result.notes
     rejected = files[["path", "reason"]][files["status"] != "ok"]
-    uncaptioned = rejected[rejected["reason"] == NO_CAPTION]
+    uncaptioned = rejected[has_code(rejected["reason"], ReasonCode.NO_CAPTION)]
     hints = ""
     if notes["not_manifests"] and (len(uncaptioned) or len(rejected) == len(files) or data.default_caption is not None):
         hints = f"\nThese gave no captions:{_listed(pd.DataFrame(notes['not_manifests']), 'outputs/scan.json')}"
@@ -148,19 +155,16 @@ def _announce(result: Scan, read: int, sources: Mapping[str, Path], data: Data) 
         raise ReelmillError(f"data.columns names times, but no row has any. Correct the names, or set null.{doubts}")
     if notes["manifests"]:
         say(f"Manifests:{_listed(pd.DataFrame(notes['manifests']), 'outputs/scan.json')}")
-    parts = f" in {pluralize(len(files), 'row')}" * (len(files) != summary["files"])
-    kinds = [
-        f"{summary[key]:,} {text}"
-        for key, text in (("missing_files", "missing"), ("without_a_caption", "without a caption"))
-        if summary[key]
-    ]
-    say(
-        f"{pluralize(summary['files'], 'file')}{parts}: {len(files) - len(rejected):,} usable, {len(rejected):,} "
-        "rejected"
-        f"{''.join(f', {kind}' for kind in kinds)} ({read:,} read, the rest unchanged)"
-        f"{_listed(rejected, 'data/files.parquet')}{hints}"
-    )
-    for name, title in _TOLD.items():
+    line = pluralize(summary["files"], "file")
+    if len(files) != summary["files"]:
+        line += f" in {pluralize(len(files), 'row')}"
+    line += f": {len(files) - len(rejected):,} usable, {len(rejected):,} rejected"
+    if summary["missing_files"]:
+        line += f", {summary['missing_files']:,} missing"
+    if summary["without_a_caption"]:
+        line += f", {summary['without_a_caption']:,} without a caption"
+    say(f"{line} ({read:,} read, the rest unchanged){_listed(rejected, 'data/files.parquet')}{hints}")
+    for name, title in _NOTE_TITLES.items():
         if notes[name]:
             say(f"{title}: {len(notes[name]):,}{_listed(pd.DataFrame(notes[name]), 'outputs/scan.json')}")
 

@@ -14,7 +14,7 @@ from pipeline_lib.utils.archives import source_sha256
 from pipeline_lib.utils.process_pool import isolated
 
 _PRECUT_SLACK_S = 0.5  # by which a clip that was cut may differ from the span that was asked for
-_LEAST_GAP_S = 0.5
+_MIN_GAP_S = 0.5
 
 
 @dataclass(frozen=True)
@@ -26,22 +26,23 @@ class FrameClock:
     workers: int
 
     def times(self, names: list[str], hashes: list[str], numbers: list[int]) -> np.ndarray:
-        """In seconds; NaN where the file can no longer be read, which a later stage lists."""
+        """When each numbered frame begins, in seconds. NaN if its file cannot be read, which a later stage lists."""
         if not names:
             return np.zeros(0)
         cache = self.store.file_cache("frame-times", self.folder)
-        lacking: dict[tuple[str, str], list[int]] = {}
+        uncached: dict[tuple[str, str], list[int]] = {}
         for name, sha256, number in zip(names, hashes, numbers, strict=True):
             if cache.get(f"{name} {number}", sha256) is None:
-                lacking.setdefault((name, sha256), []).append(number)
-        if lacking:
-            jobs = ((self.folder, *file, wanted) for file, wanted in lacking.items())
-            workers = min(self.workers, len(lacking))
+                uncached.setdefault((name, sha256), []).append(number)
+        if uncached:
+            jobs = ((self.folder, *file, wanted) for file, wanted in uncached.items())
+            workers = min(self.workers, len(uncached))
             results = isolated(_frame_times, jobs, lambda job: probing_seconds(job[0] / job[1]), workers, 16 * workers)
             with closing(results):
                 for (_, name, sha256, _), found in results:
-                    for number, seconds in found.items() if isinstance(found, dict) else ():
-                        cache.put(f"{name} {number}", sha256, seconds)
+                    if isinstance(found, dict):
+                        for number, seconds in found.items():
+                            cache.put(f"{name} {number}", sha256, seconds)
             cache.save()
         asked = zip(names, hashes, numbers, strict=True)
         return np.array([cache.get(f"{name} {number}", sha256) for name, sha256, number in asked], float)
@@ -60,8 +61,12 @@ def _frame_times(job: tuple[Path, str, str, list[int]]) -> dict[int, float]:
 
 def spans_of(entries: pa.Table, facts: pa.Table, clock: FrameClock) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each row's start and end in seconds, NaN for a whole file; and whether its file was cut to its span already."""
-    start, end, in_frames = (entries[name].to_numpy() for name in ("start", "end", "in_frames"))
-    duration, frames, period = (facts[name].to_numpy() for name in ("duration", "frames", "period"))
+    start = entries["start"].to_numpy()
+    end = entries["end"].to_numpy()
+    in_frames = entries["in_frames"].to_numpy()
+    duration = facts["duration"].to_numpy()
+    frames = facts["frames"].to_numpy()
+    period = facts["period"].to_numpy()
     is_video = ~facts["is_image"].to_numpy()
     is_elsewhere = in_frames & (start >= frames)  # in an original of any rate
     if in_frames.any():
@@ -70,14 +75,15 @@ def spans_of(entries: pa.Table, facts: pa.Table, clock: FrameClock) -> tuple[np.
         seconds = np.where(in_frames[:, None], np.round(numbers * frame_s[:, None], 6), numbers)
         is_inside = in_frames[:, None] & (numbers > 0) & (numbers < frames[:, None])
         rows, sides = np.nonzero(is_inside & (is_video & (period == 0))[:, None])
-        names, hashes = entries["path"].take(rows).to_pylist(), facts["sha256"].take(rows).to_pylist()
+        names = entries["path"].take(rows).to_pylist()
+        hashes = facts["sha256"].take(rows).to_pylist()
         exact = clock.times(names, hashes, numbers[rows, sides].astype(int).tolist())
         seconds[rows, sides] = np.where(np.isnan(exact), seconds[rows, sides], exact)
         start, end = seconds.T
     is_part = is_video & ~(np.isnan(start) & np.isnan(end))
     # Its times are then those in the original: they fit its length better than they fit its end.
-    misfit = abs(end - start - duration)
-    fits = (start > 0) & (misfit <= _PRECUT_SLACK_S) & (2 * misfit < end - duration)
+    length_error = abs(end - start - duration)
+    fits = (start > 0) & (length_error <= _PRECUT_SLACK_S) & (2 * length_error < end - duration)
     is_precut = is_part & (duration > 0) & (fits | is_elsewhere)
     if is_precut.any():
         begins = _begins_a_file(entries["path"])
@@ -103,7 +109,7 @@ def uncovered(rows: pa.Table) -> list[tuple[str, str]]:
         ]
     )
     found: dict[float, tuple[int, list[str]]] = {}
-    for row, file, start, end in gaps[gaps[:, 3] - gaps[:, 2] >= _LEAST_GAP_S].tolist():
+    for row, file, start, end in gaps[gaps[:, 3] - gaps[:, 2] >= _MIN_GAP_S].tolist():
         found.setdefault(file, (int(row), []))[1].append(f"{start:.2f} to {end:.2f} s")
     return [(rows["path"][row].as_py(), ", ".join(times)) for _, (row, times) in sorted(found.items())]
 

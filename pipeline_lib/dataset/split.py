@@ -1,4 +1,4 @@
-"""Which clips are held out. Those of one source, and copies of each other, share a side."""
+"""The train/validation split. Clips of one source video, and copies of each other, share a side."""
 
 import numpy as np
 import pandas as pd
@@ -10,13 +10,14 @@ from pipeline_lib.randomness import Purpose, ids_of, uniform
 def source_ids(clips: pd.DataFrame, copy_of: np.ndarray, seed: int) -> np.ndarray:
     """For each clip, the content id that decides its side. `copy_of` is the row of a clip that is like it, or its own.
 
-    Of the files that belong together it is the one least likely to be held out, so that a new copy never takes a
+    Of the files that belong together it is the one least likely to go to validation, so that a new copy never takes a
     file out of training.
     """
-    rows, ids = np.arange(len(clips)), ids_of(clips["sha256"])
+    rows = np.arange(len(clips))
+    ids = ids_of(clips["sha256"])
     groups = joined(rows, rows, copy_of)
     groups = joined(groups, rows, _first_of_each(ids))
-    if clips["is_image"].any() and not clips["is_image"].all():  # A Live Photo is a still and a video of one name.
+    if clips["is_image"].any() and not clips["is_image"].all():  # A Live Photo is an image and a video of one name.
         names = clips["source"] + "/" + clips["path"].str.replace(r"\.[^./]*$", "", regex=True).str.lower()
         is_pair = (clips["is_image"].groupby(names.array).transform("nunique") > 1).to_numpy()
         groups = joined(groups, rows[is_pair], _first_of_each(pd.factorize(names)[0])[is_pair])
@@ -26,22 +27,23 @@ def source_ids(clips: pd.DataFrame, copy_of: np.ndarray, seed: int) -> np.ndarra
     return ids[order][deciding[groups]]
 
 
-def held_out(content_ids: np.ndarray, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """Which sources are held out, and which are only borrowed by their side.
+def validation_split(content_ids: np.ndarray, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Which sources are for validation, and which are only borrowed by their side.
 
     Each source's own bytes decide its side, so adding, renaming or copying files moves none. But in a set
-    so small that one side would be empty, that side borrows the source nearest to the line.
+    so small that one side would be empty, that side borrows the source nearest to the threshold.
     """
-    draws = uniform(content_ids, seed, Purpose.SPLIT)
-    held = own = draws < share
+    values = uniform(content_ids, seed, Purpose.SPLIT)
+    own = values < share
+    is_validation = own
     if own.all():
-        held = draws < draws.max()
-    elif share > 0 and not own.any() and draws.min() < draws.max():
-        held = draws == draws.min()
-    return held, held != own
+        is_validation = values < values.max()
+    elif share > 0 and not own.any() and values.min() < values.max():
+        is_validation = values == values.min()
+    return is_validation, is_validation != own
 
 
 def _first_of_each(values: np.ndarray) -> np.ndarray:
-    """For each place, the first that holds the same value."""
+    """For each index, the first that holds the same value."""
     _, firsts, which = np.unique(values, return_index=True, return_inverse=True)
     return firsts[which]

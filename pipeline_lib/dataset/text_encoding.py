@@ -14,7 +14,7 @@ _PASSING_FOR_UTF8 = ("utf-16-", "utf-32", "iso2022")  # Their bytes are often va
 
 
 class Undecodable(Exception):
-    """With the cause and the fix, as the end of a sentence about the file."""
+    """A file that is not text in its encoding. The message, a cause and a fix, ends a sentence about the file."""
 
 
 @dataclass
@@ -26,7 +26,7 @@ class Decoder:
         return self._read(raw, name)[0]
 
     def open(self, path: Path) -> TextIO:
-        """With its line ends as they are. A manifest may be huge, so it is judged in blocks of whole lines."""
+        """Open a text file with its line ends as they are. It may be huge, so its encoding is guessed in blocks."""
         if self.encoding and _passes_for_utf8(self.encoding):
             return path.open(encoding=self.encoding, newline="")
         with path.open("rb") as file:

@@ -20,9 +20,10 @@ _LONGEST_S = 4.0
 _HELD_FRAMES = 4096  # A longer video is searched in parts, which overlap by a quarter.
 _MARGIN = 0.06  # of its length is added to each end of a dissolve or a wipe, which are faint there
 _SAME_SPAN = 0.2  # Proposals count as one if their ends differ by this share of their length.
-_LEAST_DETAIL = 1.4  # levels
-_CHANGED, _LEAST_CHANGED = 8, 0.4  # levels, and a share of the picture
-_MOST_ALIKE = 0.35  # the correlation of two shots' details
+_MIN_DETAIL = 1.4  # levels
+_CHANGED = 8  # levels
+_MIN_CHANGED = 0.4  # a share of the picture
+_MAX_ALIKE = 0.35  # the correlation of two shots' details
 
 
 class Span(NamedTuple):
@@ -49,7 +50,8 @@ class TransitionMarker:
     """Takes the luma of each frame from `first` on, once the frame is measured, and fills in its `transition`."""
 
     def __init__(self, frames: np.ndarray, first: int) -> None:
-        self._frames, self._first = frames, first
+        self._frames = frames
+        self._first = first
         self._pictures: list[np.ndarray] = []
 
     def add(self, luma: np.ndarray) -> None:
@@ -79,7 +81,8 @@ class TransitionMarker:
 
 def _within_bars(pictures: np.ndarray) -> np.ndarray:
     lit = pictures.max(0) > _BLACK
-    rows, columns = np.flatnonzero(lit.any(1)), np.flatnonzero(lit.any(0))
+    rows = np.flatnonzero(lit.any(1))
+    columns = np.flatnonzero(lit.any(0))
     if min(len(rows), len(columns)) < _SIDE // 8 or len(rows) == len(columns) == _SIDE:
         return pictures
     inside = pictures[:, rows[0] + 1 : rows[-1], columns[0] + 1 : columns[-1]]
@@ -88,7 +91,8 @@ def _within_bars(pictures: np.ndarray) -> np.ndarray:
 
 def _lengths(longest: int, step: float) -> np.ndarray:
     """The lengths to try, in frames. Each is about `step` times the last."""
-    lengths, length = [], 4
+    lengths = []
+    length = 4
     while length <= longest:
         lengths.append(length)
         length = max(length + 1, round(length * step))
@@ -96,11 +100,12 @@ def _lengths(longest: int, step: float) -> np.ndarray:
 
 
 def _confirmed(proposals: Proposals, confirms: Callable[[Span, int], bool]) -> Iterator[Span]:
-    """Tries them, the best first. `confirms` is given a span and its shape."""
+    """The proposals that `confirms` accepts, given a span and its shape. They are tried with the best first."""
     before, after, shapes, scores = proposals
     waiting = np.argsort(-scores, kind="stable")
     while len(waiting):
-        span, shape = Span(int(before[waiting[0]]), int(after[waiting[0]])), int(shapes[waiting[0]])
+        span = Span(int(before[waiting[0]]), int(after[waiting[0]]))
+        shape = int(shapes[waiting[0]])
         if confirms(span, shape):
             yield span
             shared = np.minimum(after[waiting], span.after) - np.maximum(before[waiting], span.before)
@@ -114,31 +119,31 @@ def _confirmed(proposals: Proposals, confirms: Callable[[Span, int], bool]) -> I
 
 
 def _detail(picture: np.ndarray) -> np.ndarray:
-    """Without noise, and without the broad shading in which unrelated pictures are often alike."""
+    """A band-pass of a picture: without noise, or the broad shading in which unrelated pictures are often alike."""
     levels = picture.astype(np.float32)
     return cv2.GaussianBlur(levels, (7, 7), 1.1) - cv2.GaussianBlur(levels, (19, 19), 3.3)
 
 
 def _is_flat(picture: np.ndarray) -> bool:
-    """As a wall or the sky is, where motion cannot be seen."""
-    return bool(np.median(abs(_detail(picture))) < _LEAST_DETAIL)
+    """Whether a picture has too little detail to show motion, like a wall or the sky."""
+    return bool(np.median(abs(_detail(picture))) < _MIN_DETAIL)
 
 
 def _are_two_shots(first: np.ndarray, second: np.ndarray) -> bool:
-    """Much of the picture must differ, and so must its edges, which a change of light leaves where they were."""
+    """Whether much of two pictures differs, and so do their edges, which a change of light leaves in place."""
     changed = np.count_nonzero(cv2.absdiff(first, second) > _CHANGED) / first.size
-    return bool(changed >= _LEAST_CHANGED) and abs(_correlation(_detail(first), _detail(second))) <= _MOST_ALIKE
+    return bool(changed >= _MIN_CHANGED) and abs(_correlation(_detail(first), _detail(second))) <= _MAX_ALIKE
 
 
 def _correlation(first: np.ndarray, second: np.ndarray) -> float:
-    """Of two details, whose means are about 0."""
+    """The correlation of two results of `_detail`, whose means are about 0."""
     return float(np.vdot(first, second)) / max(cv2.norm(first) * cv2.norm(second), 1e-6)
 
 
 # Fades. A frame's depth is how far its levels reach from black, or from white.
 _NEARLY_BLANK = 100  # A short fade may skip its blank frame, and come only this near.
-_LEAST_DEPTH = 40  # that a fade adds
-_LEAST_CONTRAST = 5  # the standard deviation of the shot's levels
+_MIN_DEPTH = 40  # that a fade adds
+_MIN_CONTRAST = 5  # the standard deviation of the shot's levels
 _LEVELLED = 0.25  # A fade is over once its pace is this share of what it was...
 _PACE_S = 0.15  # ...for this long.
 _LARGEST_STEP = 0.75  # of the whole change; more in one frame is a cut
@@ -146,18 +151,20 @@ _OUT_OF_STEP = 0.09  # how far the mean and the contrast may stray from the dept
 
 
 def _fades(frames: np.ndarray, pictures: np.ndarray) -> Iterator[Span]:
-    """Each holds the blank frames that the fade leads from or to."""
+    """The spans of fades, each with the blank frames that it leads from or to."""
     times = frames["time"]
     for depth in (frames["highlights"].astype(int), 255 - frames["shadows"].astype(int)):
-        if depth.min() > _NEARLY_BLANK or np.ptp(depth) < _LEAST_DEPTH:
+        if depth.min() > _NEARLY_BLANK or np.ptp(depth) < _MIN_DEPTH:
             continue
         around = np.pad(depth, 2, constant_values=255)
-        nearest, further = np.sort([around[1:-3], around[3:-1]], 0), np.minimum(around[:-4], around[4:])
+        nearest = np.sort([around[1:-3], around[3:-1]], 0)
+        further = np.minimum(around[:-4], around[4:])
         is_dip = (depth <= nearest[0]) & (depth < 0.8 * nearest[1]) & (depth < 0.6 * further)
         is_blank = (depth <= _BLACK) | (is_dip & (depth <= _NEARLY_BLANK))
         for first, stop in np.flatnonzero(np.diff(is_blank, prepend=False, append=False)).reshape(-1, 2).tolist():
             blankest = first + np.flatnonzero(depth[first:stop] <= depth[first:stop].min() + 2)
-            low, high = int(blankest[0]), int(blankest[-1])
+            low = int(blankest[0])
+            high = int(blankest[-1])
             fade_out = _fade_length(depth[low::-1], pictures[low::-1], times[low] - times[low::-1])
             fade_in = _fade_length(depth[high:], pictures[high:], times[high:] - times[high])
             if fade_out or fade_in:
@@ -167,7 +174,7 @@ def _fades(frames: np.ndarray, pictures: np.ndarray) -> Iterator[Span]:
 
 
 def _brief_rise(depth: np.ndarray) -> int:
-    """For the other side of a fade's blank frames, which may be too quick to show as a fade itself."""
+    """The frames to mark on the other side of a fade's blank frames, which may be too quick to show as a fade."""
     return 2 if len(depth) > 2 and depth[1] < 0.95 * depth[2] else 1
 
 
@@ -176,37 +183,41 @@ def _fade_length(depth: np.ndarray, pictures: np.ndarray, seconds: np.ndarray) -
     if len(depth) < 3 or depth[0] > _BLACK + 1.3 * np.diff(depth[:3]).max():
         return 0
     stop = int(np.searchsorted(seconds, _LONGEST_S + 2 * _PACE_S))
-    risen, seconds = depth[:stop] - depth[0], seconds[:stop]
+    risen = depth[:stop] - depth[0]
+    seconds = seconds[:stop]
     coming = np.maximum(np.interp(seconds + _PACE_S, seconds, risen), np.append(risen[1:], 0)) - risen
-    is_over = (coming * seconds <= _LEVELLED * _PACE_S * risen) & (risen >= _LEAST_DEPTH / 2)
+    is_over = (coming * seconds <= _LEVELLED * _PACE_S * risen) & (risen >= _MIN_DEPTH / 2)
     end = int(is_over.argmax())
     while end + 1 < stop and (risen[end + 1] - risen[end]) * end > _LEVELLED * risen[end] > 0:
         end += 1
-    if risen[end] < max(_LEAST_DEPTH, depth[0]) or seconds[end] > _LONGEST_S + _PACE_S:
+    if risen[end] < max(_MIN_DEPTH, depth[0]) or seconds[end] > _LONGEST_S + _PACE_S:
         return 0
     strength = risen[: end + 1] / risen[end]
     if np.diff(strength).max() > _LARGEST_STEP or np.diff(strength).min() < -0.1:
         return 0
     # A thing that enters a blank picture raises its depth too, but not its mean and its contrast in step with that.
-    mean, contrast = pictures[: end + 1].mean((1, 2)), pictures[: end + 1].std((1, 2))
+    mean = pictures[: end + 1].mean((1, 2))
+    contrast = pictures[: end + 1].std((1, 2))
     if depth[0] > _BLACK and (_is_flat(pictures[end]) or contrast[0] * depth[end] < contrast[end] * depth[0] / 2):
         return 0  # A frame that is not quite blank must show the shot, faintly.
     for levels in (abs(mean - mean[0]), contrast - contrast[0]):
-        if levels[-1] < _LEAST_CONTRAST or abs(levels / levels[-1] - strength).mean() > _OUT_OF_STEP:
+        if levels[-1] < _MIN_CONTRAST or abs(levels / levels[-1] - strength).mean() > _OUT_OF_STEP:
             return 0
     return end
 
 
 # Dissolves. Two unrelated pictures, mixed a to 1 - a, have a² and (1 - a)² of their edges' energy, however they move.
-_LEAST_ENERGY = 2.0  # in squared levels
+_MIN_ENERGY = 2.0  # in squared levels
 _ENERGY_ERROR = 0.16  # the root mean square of the log of the energy over what is expected
-_SLOW_FRAMES, _SLOW_ENERGY_ERROR = 40, 0.2  # In a longer dissolve, the shots' own energy drifts more.
-_BLOCK, _BLOCK_PLACES = 24, (8, 20, 32)
-_LEAST_MIXED = 0.095  # Plain footage seldom passes 0.08.
+_SLOW_FRAMES = 40
+_SLOW_ENERGY_ERROR = 0.2  # In a longer dissolve, the shots' own energy drifts more.
+_BLOCK = 24
+_BLOCK_PLACES = (8, 20, 32)
+_MIN_MIXED = 0.095  # Plain footage seldom passes 0.08.
 
 
 def _dissolves(pictures: np.ndarray, longest: int) -> Iterator[Span]:
-    energy = np.array([_edge_energy(picture) for picture in pictures], np.float32) + _LEAST_ENERGY
+    energy = np.array([_edge_energy(picture) for picture in pictures], np.float32) + _MIN_ENERGY
     lengths = _lengths(longest, 1.12)
     before, which = np.nonzero(np.arange(len(energy))[:, None] + lengths < len(energy))
     length = lengths[which]
@@ -221,7 +232,8 @@ def _dissolves(pictures: np.ndarray, longest: int) -> Iterator[Span]:
 
 def _edge_energy(picture: np.ndarray) -> float:
     smooth = cv2.GaussianBlur(picture, (5, 5), 0)
-    down, across = cv2.norm(smooth[3:], smooth[:-3]), cv2.norm(smooth[:, 3:], smooth[:, :-3])
+    down = cv2.norm(smooth[3:], smooth[:-3])
+    across = cv2.norm(smooth[:, 3:], smooth[:, :-3])
     return (down**2 + across**2) / smooth.size
 
 
@@ -230,24 +242,28 @@ def _is_dissolve(pictures: np.ndarray, span: Span) -> bool:
         return False
     # Some way into a dissolve each shot still dominates, and it has less far to move to the middle.
     far = _mixture(pictures, span, inset=0.2)
-    return far >= _LEAST_MIXED / 2 and (far + _mixture(pictures, span, inset=0.3)) / 2 >= _LEAST_MIXED
+    return far >= _MIN_MIXED / 2 and (far + _mixture(pictures, span, inset=0.3)) / 2 >= _MIN_MIXED
 
 
 def _mixture(pictures: np.ndarray, span: Span, inset: float) -> float:
     """How much better blocks of the middle picture match a sum of blocks from both sides than one alone.
 
-    It is 0.5 for an even mixture of still pictures. A picture that is blurred or dimmed matches either side alone.
+    It is 0.5 for an even mixture of static pictures. A picture that is blurred or dimmed matches either side alone.
     """
     frames = int(inset * span.length)
-    first, last = _detail(pictures[span.before + frames]), _detail(pictures[span.after - frames])
+    first = _detail(pictures[span.before + frames])
+    last = _detail(pictures[span.after - frames])
     even = np.clip(first.std() / (first.std() + last.std() + 1e-6), 0.43, 0.57)  # towards the fainter shot
     middle = _detail(pictures[span.before + round(even * span.length)])
     mixed = []
     for top in _BLOCK_PLACES:
         for left in _BLOCK_PLACES:
             block = middle[top : top + _BLOCK, left : left + _BLOCK]
-            one, other = _best_match(block, first), _best_match(block, last)
-            p, q, r = _correlation(block, one), _correlation(block, other), _correlation(one, other)
+            one = _best_match(block, first)
+            other = _best_match(block, last)
+            p = _correlation(block, one)
+            q = _correlation(block, other)
+            r = _correlation(one, other)
             explained = (p**2 + q**2 - 2 * p * q * r) / max(1 - r**2, 1e-3)  # R² of the regression on both
             mixed.append(explained * (explained - max(p, q) ** 2))
     return float(np.mean(mixed))
@@ -259,12 +275,14 @@ def _best_match(block: np.ndarray, picture: np.ndarray) -> np.ndarray:
 
 
 # Wipes. The picture is divided into strips along the edge, and each changes far more while the edge crosses it.
-_STRIPS, _CELL = 16, 4
+_STRIPS = 16
+_CELL = 4
 _REPEATED = 3  # levels; no cell of a repeated frame changes by more
-_LEAST_BURST = 0.55  # the log of a strip's change over what is usual, in each quarter of the way
-_LEAST_SLOW_BURST = 0.25
-_LEAST_UNEXPLAINED = 3.5  # how many times more change is left after motion compensation at the edge than beside it
-_QUICK_FRAMES, _LEAST_UNEXPLAINED_IF_QUICK = 12, 5.5  # Optical flow loses a thing that passes in fewer frames.
+_MIN_BURST = 0.55  # the log of a strip's change over what is usual, in each quarter of the way
+_MIN_SLOW_BURST = 0.25
+_MIN_UNEXPLAINED = 3.5  # how many times more change is left after motion compensation at the edge than beside it
+_QUICK_FRAMES = 12
+_MIN_UNEXPLAINED_IF_QUICK = 5.5  # Optical flow loses a thing that passes in fewer frames.
 
 
 @cache
@@ -292,7 +310,8 @@ def _wipes(pictures: np.ndarray, longest: int) -> Iterator[Span]:
     cells = cv2.resize(pictures.reshape(-1, _SIDE), None, fx=1 / _CELL, fy=1 / _CELL, interpolation=cv2.INTER_AREA)
     steps = abs(np.diff(cells.reshape(len(pictures), -1).astype(np.float32), axis=0))
     moving = np.flatnonzero(steps.max(1) > _REPEATED)  # Repeats would halt the edge.
-    if not len(lengths := _lengths(min(longest, len(moving)), 1.06)):
+    lengths = _lengths(min(longest, len(moving)), 1.06)
+    if not len(lengths):
         return
     # Not a matrix product, for which every worker would start a thread on every core.
     change = np.log1p(np.einsum("tc,ksc->tks", steps[moving], _strip_weights()))
@@ -301,12 +320,13 @@ def _wipes(pictures: np.ndarray, longest: int) -> Iterator[Span]:
     burst = np.concatenate([burst, burst[:, ::-1]], 2)
 
     is_slow = lengths >= 2 * _STRIPS  # The edge then stays in each strip for several frames, and stands out less.
-    quick = _edge_paths(burst, lengths[~is_slow], _LEAST_BURST)
-    slow = _edge_paths(_moving_average(burst, 3), lengths[is_slow], _LEAST_SLOW_BURST)
+    quick = _edge_paths(burst, lengths[~is_slow], _MIN_BURST)
+    slow = _edge_paths(_moving_average(burst, 3), lengths[is_slow], _MIN_SLOW_BURST)
     proposals = Proposals(*map(np.concatenate, zip(quick, slow, strict=True)))
     distinct = pictures[np.append(moving, moving[-1] + 1)]
     for span in _confirmed(proposals, lambda span, shape: _is_wipe(distinct, span, _wipe_shapes()[shape])):
-        before, after = int(moving[span.before]), int(moving[span.after - 1]) + 1
+        before = int(moving[span.before])
+        after = int(moving[span.after - 1]) + 1
         if after - before <= longest:
             yield Span(before, after)
 
@@ -315,42 +335,50 @@ def _moving_average(values: np.ndarray, steps: int) -> np.ndarray:
     return cv2.blur(values.reshape(len(values), -1), (1, steps)).reshape(values.shape)
 
 
-def _edge_paths(burst: np.ndarray, lengths: np.ndarray, least: float) -> Proposals:
+def _edge_paths(burst: np.ndarray, lengths: np.ndarray, threshold: float) -> Proposals:
     """The paths of an edge that meet a burst in every strip. `burst` is [steps, strips, shapes]."""
-    midway, shape = np.nonzero(burst[:, _STRIPS // 2] > least)
+    midway, shape = np.nonzero(burst[:, _STRIPS // 2] > threshold)
     crossings = ((np.arange(_STRIPS) + 0.5) / _STRIPS * lengths[:, None]).astype(int)
     first = midway[:, None] - crossings[:, _STRIPS // 2]
     seed, which = np.nonzero((first >= 0) & (first + lengths <= len(burst)))
-    first, shape, score = first[seed, which], shape[seed], np.zeros(len(seed))
+    first = first[seed, which]
+    shape = shape[seed]
+    score = np.zeros(len(seed))
     for strips in np.arange(_STRIPS).reshape(4, -1):
         quarter = burst[first[:, None] + crossings[:, strips][which], strips, shape[:, None]].mean(1)
-        goes_on = quarter > least
-        first, which, shape, score = first[goes_on], which[goes_on], shape[goes_on], (score + quarter)[goes_on]
+        goes_on = quarter > threshold
+        first = first[goes_on]
+        which = which[goes_on]
+        shape = shape[goes_on]
+        score = (score + quarter)[goes_on]
     return Proposals(first, first + lengths[which], shape, score)
 
 
 def _is_wipe(pictures: np.ndarray, span: Span, reached: np.ndarray) -> bool:
     """Whether the edge uncovers what no motion brings there. The edge of a thing that passes moves with the thing."""
-    first, last = pictures[span.before], pictures[span.after]
+    first = pictures[span.before]
+    last = pictures[span.after]
     if not _are_two_shots(first, last) or _is_flat(first) or _is_flat(last):
         return False
     apart = max(1, round(span.length / 12))
-    least = _LEAST_UNEXPLAINED if span.length >= _QUICK_FRAMES else _LEAST_UNEXPLAINED_IF_QUICK
-    at_edge, beside = [], []
+    threshold = _MIN_UNEXPLAINED if span.length >= _QUICK_FRAMES else _MIN_UNEXPLAINED_IF_QUICK
+    at_edge = []
+    beside = []
     for at in dict.fromkeys(round(share * (span.length - apart)) for share in (0.5, 0.33, 0.67, 0.16, 0.84)):
         unexplained = _unexplained(pictures[span.before + at], pictures[span.before + at + apart])
-        behind, ahead = at / span.length - reached, reached - (at + apart) / span.length
+        behind = at / span.length - reached
+        ahead = reached - (at + apart) / span.length
         sides = [unexplained[(away > 0.05) & (away < 0.3)] for away in (behind, ahead)]
         at_edge.append(unexplained[(behind <= 0) & (ahead <= 0)].mean())
         beside.append(max(side.mean() for side in sides if side.size))
-        if np.mean(at_edge / np.add(beside, 1)) < least / 2:
+        if np.mean(at_edge / np.add(beside, 1)) < threshold / 2:
             return False
     # A thing that passes was on its way before, or goes on afterwards.
     for at in (span.before - 1 - apart, span.after + 1):
         if 0 <= at < len(pictures) - apart:
             outside = _unexplained(pictures[at], pictures[at + apart]).mean()
             beside = [max(each, outside) for each in beside]
-    return bool(np.median(at_edge / np.add(beside, 1)) >= least)
+    return bool(np.median(at_edge / np.add(beside, 1)) >= threshold)
 
 
 def _unexplained(earlier: np.ndarray, later: np.ndarray) -> np.ndarray:

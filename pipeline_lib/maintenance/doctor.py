@@ -30,7 +30,7 @@ from pipeline_lib.store import Store
 from pipeline_lib.utils.hardware import nvidia_cards, ram_bytes, usable_cores
 
 _SHOWN = ("torch", "diffusers", "transformers", "peft", "dvc", "av")
-_LEAST_FREE_BYTES = 2 * 2**30
+_MIN_FREE_BYTES = 2 * 2**30
 _REINSTALL = "install Reelmill in a new environment"
 # Reelmill needs neither, but transformers and diffusers import any that they find.
 _TORCH_COMPANIONS = ("torchvision", "torchaudio")
@@ -64,8 +64,11 @@ def doctor(root: Path) -> None:
     for title, check in checks.items():
         say(title)
         for finding in _guarded(check):
-            faults += finding.level == "FAULT"
-            say(f"  {finding.level:<5}  {finding.text}" + f"\n         Fix: {finding.fix}" * bool(finding.fix))
+            if finding.level == "FAULT":
+                faults += 1
+            say(f"  {finding.level:<5}  {finding.text}")
+            if finding.fix:
+                say(f"         Fix: {finding.fix}")
     if faults:
         raise ReelmillError(f"{pluralize(faults, 'fault')}, each with its fix above.")
     say("No fault.")
@@ -82,7 +85,7 @@ def _guarded(check: Callable[[], Iterator[Finding]]) -> Iterator[Finding]:
 
 def _versions() -> Iterator[Finding]:
     yield Finding("ok", f"Reelmill {__version__}, Python {platform.python_version()}, {platform.platform(terse=True)}")
-    fitting = []
+    in_range = []
     for needed in map(Requirement, metadata.requires("reelmill") or ()):
         if needed.marker and not needed.marker.evaluate({"extra": ""}):
             continue
@@ -91,21 +94,26 @@ def _versions() -> Iterator[Finding]:
         except metadata.PackageNotFoundError:
             version = None
         if version and needed.specifier.contains(version, prereleases=True):
-            fitting += [f"{needed.name} {version}"] * (needed.name in _SHOWN)
+            if needed.name in _SHOWN:
+                in_range.append(f"{needed.name} {version}")
         else:
             found = f"is {version}, outside the tested range" if version else "is not installed"
             yield Finding("FAULT", f"{needed.name} {found}", f'python -m pip install "{needed}"')
-    yield Finding("ok", ", ".join(fitting))
+    yield Finding("ok", ", ".join(in_range))
 
 
 def _commands() -> Iterator[Finding]:
-    python, git = shutil.which("python"), shutil.which("git")
+    python = shutil.which("python")
+    git = shutil.which("git")
     if python and Path(python).parent.resolve() == Path(sys.executable).parent.resolve():
         yield Finding("ok", f"python is {python}")
     else:
         cause = f"DVC would run the stages with {python or 'no python'}, and Reelmill is in {sys.executable}"
         yield Finding("FAULT", cause, f"activate the environment {sys.prefix}")
-    yield Finding("ok", f"git is {git}") if git else Finding("FAULT", "git is missing, and DVC needs it", "install git")
+    if git:
+        yield Finding("ok", f"git is {git}")
+    else:
+        yield Finding("FAULT", "git is missing, and DVC needs it", "install git")
 
 
 def _imports() -> Iterator[Finding]:
@@ -142,9 +150,9 @@ def _devices() -> Iterator[Finding]:
     gpus = count_gpus()
     for index in range(gpus):
         check_kernels(index)
-        card = torch.cuda.get_device_properties(index)
-        precision = "bf16" if card.major >= 8 else "no bf16, so it trains in fp16"
-        yield Finding("ok", f"{card.name}, {format_bytes(card.total_memory)}, {precision}")
+        gpu = torch.cuda.get_device_properties(index)
+        precision = "bf16 mixed precision" if gpu.major >= 8 else "no bf16, so mixed precision is fp16"
+        yield Finding("ok", f"{gpu.name}, {format_bytes(gpu.total_memory)} of VRAM, {precision}")
     if not gpus and os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         yield Finding("note", "CUDA_VISIBLE_DEVICES hides any GPU", "unset it")
     elif not gpus and nvidia_cards():
@@ -153,7 +161,8 @@ def _devices() -> Iterator[Finding]:
         yield Finding("FAULT", f"there is an NVIDIA GPU, but torch {torch.__version__} cannot use it: {cause}", fix)
     elif not gpus:
         yield Finding("note", "no NVIDIA GPU, so all runs on the CPU: enough for the demo, and too slow for Wan")
-    if gpus and lacks_flock(temporary := Path(tempfile.gettempdir())):
+    temporary = Path(tempfile.gettempdir())
+    if gpus and lacks_flock(temporary):
         cause = f"{temporary} is on a file system without flock, so no GPU can be reserved"
         yield Finding("FAULT", cause, "set TMPDIR to a folder on a local disk")
     slower = "so nothing is compiled and training is slower"
@@ -175,7 +184,8 @@ def _colossalai() -> Iterator[Finding]:
 
 
 def _project(root: Path) -> Iterator[Finding]:
-    if not (params_file := root / "params.yaml").is_file():
+    params_file = root / "params.yaml"
+    if not params_file.is_file():
         yield Finding("note", f"{root} has no params.yaml, so there is no store to check", "reelmill init DIR")
         yield _disk(root)
         return
@@ -188,8 +198,8 @@ def _project(root: Path) -> Iterator[Finding]:
     yield from _writing(store)
     damage = [Finding("FAULT", each, "then run reelmill store verify, and dvc repro") for each in known_damage(store)]
     size = format_bytes(size_of(store.folder))
-    sound = f"the store has {size} and sound indexes; `reelmill store verify` reads all of it"
-    yield from damage or [Finding("ok", sound)]
+    intact = f"the store has {size} and intact indexes; `reelmill store verify` reads all of it"
+    yield from damage or [Finding("ok", intact)]
 
 
 def _params(params_file: Path) -> Iterator[Finding]:
@@ -200,9 +210,10 @@ def _params(params_file: Path) -> Iterator[Finding]:
 
 
 def _disk(path: Path) -> Finding:
-    text = f"{format_bytes(free := free_bytes(path))} free at {path}"
+    free = free_bytes(path)
+    text = f"{format_bytes(free)} free at {path}"
     fix = "reelmill store prune, or move the store and set runtime.store"
-    return Finding("ok", text) if free >= _LEAST_FREE_BYTES else Finding("FAULT", f"only {text}", fix)
+    return Finding("ok", text) if free >= _MIN_FREE_BYTES else Finding("FAULT", f"only {text}", fix)
 
 
 def _writing(store: Store) -> Iterator[Finding]:

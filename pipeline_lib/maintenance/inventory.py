@@ -1,4 +1,4 @@
-"""What a store holds, and whether it is sound."""
+"""What a store holds, and whether it is intact."""
 
 import shutil
 import time
@@ -19,17 +19,18 @@ def size_of(path: Path) -> int:
     total = 0
     for each in (path, *path.rglob("*")):
         with suppress(FileNotFoundError):  # A job may be at work in it.
-            total += each.stat().st_size * each.is_file()
+            if each.is_file():
+                total += each.stat().st_size
     return total
 
 
 def run_folders(store: Store) -> list[Path]:
-    """Not a user's own folders, or copies of a run."""
+    """The folder of each training run. A user's own folders there, and copies of a run, are left out."""
     return sorted(each for each in store.runs.glob("[0-9a-f]" * 32) if each.is_dir())
 
 
 def checkpoint_folders(run: Path) -> list[Path]:
-    """The newest first."""
+    """The folders of a run's checkpoints, the newest first."""
     checkpoints = Checkpoints(run)
     return [checkpoints.folder_of(step) for step in checkpoints.steps()]
 
@@ -40,20 +41,23 @@ def free_bytes(path: Path) -> int:
 
 def show_sizes(store: Store) -> None:
     say(f"{store.folder}: {format_bytes(size_of(store.folder))}, with {format_bytes(free_bytes(store.folder))} free")
-    for shelf in store.shelves:
-        packs = [entries for _, entries in shelf.packs() if entries is not None]
-        items, failures = sum(map(len, packs)), sum(int(entries["failed"].sum()) for entries in packs)
-        held = f"{pluralize(items - failures, 'item')} in {pluralize(len(packs), 'pack')}"
-        held += f", and {pluralize(failures, 'failure')} to decode" * bool(failures)
-        say(f"  {shelf.folder.name:<9} {format_bytes(size_of(shelf.folder)):>11}  {held}")
-    say(f"  {'runs':<9} {format_bytes(size_of(store.runs)):>11}  {pluralize(len(runs := run_folders(store)), 'run')}")
+    for pack_store in store.pack_stores:
+        packs = [entries for _, entries in pack_store.packs() if entries is not None]
+        failures = sum(int(entries["failed"].sum()) for entries in packs)
+        items = sum(map(len, packs)) - failures
+        content = f"{pluralize(items, 'item')} in {pluralize(len(packs), 'pack')}"
+        if failures:
+            content += f", and {pluralize(failures, 'failure')} to decode"
+        say(f"  {pack_store.folder.name:<9} {format_bytes(size_of(pack_store.folder)):>11}  {content}")
+    runs = run_folders(store)
+    say(f"  {'runs':<9} {format_bytes(size_of(store.runs)):>11}  {pluralize(len(runs), 'run')}")
     for run, name in run_names(runs).items():
         steps = ", ".join(map(str, Checkpoints(run).steps()[::-1]))
         say(f"    {name}\n      {format_bytes(size_of(run))}, {f'steps {steps}' if steps else 'no checkpoint'}")
 
 
 def run_names(runs: list[Path]) -> dict[Path, str]:
-    """The oldest first: each one's key, its last start, and a few of the params that set it apart."""
+    """A label for each run, the oldest first: its key, its last start, and a few of the params that set it apart."""
     records: dict[Path, tuple[float, dict[str, Any]]] = {}
     for run in runs:
         records[run] = 0, {}
@@ -62,20 +66,22 @@ def run_names(runs: list[Path]) -> dict[Path, str]:
     values: dict[str, set[str]] = {}
     for key, value in (each for _, settings in records.values() for each in settings.items()):
         values.setdefault(key, set()).add(str(value))
-    telling = sorted((key for key in values if len(values[key]) > 1), key=lambda key: -len(values[key]))
-    telling = [key for key in telling if max(map(len, values[key])) <= 40][:3]
+    varying = sorted((key for key in values if len(values[key]) > 1), key=lambda key: -len(values[key]))
+    varying = [key for key in varying if max(map(len, values[key])) <= 40][:3]
     names = {}
     for run, (started, settings) in sorted(records.items(), key=lambda each: each[1][0]):
-        told = [time.strftime("%Y-%m-%d %H:%M", time.localtime(started))] * bool(started)
-        told += [printable(f"{key}={settings[key]}") for key in telling if key in settings]
-        names[run] = run.name + f" ({', '.join(told)})" * bool(told)
+        details = []
+        if started:
+            details.append(time.strftime("%Y-%m-%d %H:%M", time.localtime(started)))
+        details += [printable(f"{key}={settings[key]}") for key in varying if key in settings]
+        names[run] = f"{run.name} ({', '.join(details)})" if details else run.name
     return names
 
 
 def known_damage(store: Store) -> Iterator[str]:
-    """Without reading an item or a tensor."""
-    for shelf in store.shelves:
-        for pack, entries in shelf.packs():
+    """A message for each damage that shows without reading an item or a tensor."""
+    for pack_store in store.pack_stores:
+        for pack, entries in pack_store.packs():
             if entries is None:
                 yield f"{pack} has a damaged index; delete it"
     for folder in (folder for run in run_folders(store) for folder in checkpoint_folders(run)):
@@ -85,9 +91,10 @@ def known_damage(store: Store) -> Iterator[str]:
 
 def verify(store: Store) -> None:
     """Reads every item and checkpoint. Damaged items are marked, so that the next run encodes them again."""
-    faults, items = list(known_damage(store)), 0
+    faults = list(known_damage(store))
+    items = 0
     packs = []
-    for pack, entries in (each for shelf in store.shelves for each in shelf.packs()):
+    for pack, entries in (each for pack_store in store.pack_stores for each in pack_store.packs()):
         if entries is None:  # A disk's own fault changes nothing else that `extract` would notice.
             pack.with_suffix(".index.damaged").touch()
         else:
@@ -108,6 +115,6 @@ def verify(store: Store) -> None:
         listed = "".join(f"\n  {fault}" for fault in faults)
         raise ReelmillError(
             f"the store is damaged:{listed}\n`dvc repro` encodes those items again, and a run goes on from its last "
-            "sound checkpoint. Check the disk too."
+            "intact checkpoint. Check the disk too."
         )
-    say(f"Sound: {pluralize(items, 'item')} and {pluralize(len(saved), 'checkpoint')}.")
+    say(f"Intact: {pluralize(items, 'item')} and {pluralize(len(saved), 'checkpoint')}.")

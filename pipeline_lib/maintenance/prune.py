@@ -20,54 +20,60 @@ from pipeline_lib.maintenance.inventory import checkpoint_folders, run_folders, 
 from pipeline_lib.store import Store
 from pipeline_lib.store.pack import ENTRY, copy_items
 from pipeline_lib.store.pack_store import PackStore, abandoned
-from pipeline_lib.store.references import Place, References
+from pipeline_lib.store.references import References, Workspace
 from pipeline_lib.tables import LATENTS, read_table
 from pipeline_lib.utils.dvc_files import cache_file, locked_outputs, parse_lock
 from pipeline_lib.utils.hashing import file_md5, file_sha256, signature
 
-_TABLE, _LOG = "data/latents.parquet", "outputs/train/log.csv"
-_STACKS = ("refs/stash", "refs/exps/stash", "refs/exps/celery/stash", "refs/exps/celery/failed")  # with DVC's queues
+_TABLE = "data/latents.parquet"
+_LOG = "outputs/train/log.csv"
+_STASHES = ("refs/stash", "refs/exps/stash", "refs/exps/celery/stash", "refs/exps/celery/failed")  # with DVC's queues
 
 
 @dataclass
-class InUse:
+class Referenced:
+    """All that the workspaces of a store reference, in their folders and in their git history."""
+
     roots: list[Path]
-    claims: set[str] = field(default_factory=set)
+    key_sets: set[str] = field(default_factory=set)
     keys: list[np.ndarray] = field(default_factory=list)
     logs: set[str] = field(default_factory=set)  # the MD5 of each log.csv, by which a run is known
-    texts: set[str] = field(default_factory=set)  # of each params.yaml, which may name a run
+    params_texts: set[str] = field(default_factory=set)  # of each params.yaml, which may name a run
     versions: int = 0
-    ended: list[Place] = field(default_factory=list)  # experiments' temporary copies that are gone
-    absent: list[Place] = field(default_factory=list)  # workspaces that cannot be seen from here
+    ended: list[Workspace] = field(default_factory=list)  # experiments' temporary copies that are gone
+    absent: list[Workspace] = field(default_factory=list)  # workspaces that cannot be seen from here
 
     @classmethod
-    def find(cls, uses: References, root: Path) -> "InUse":
-        """Folders go before commits, since an experiment is committed before its folder is deleted."""
-        places = uses.places()
-        found = cls(list(dict.fromkeys([root.resolve(), *(place.root for place in places if place.is_visible)])))
+    def find(cls, references: References, root: Path) -> "Referenced":
+        """Collect it. Folders are read before commits: an experiment is committed before its folder is deleted."""
+        workspaces = references.workspaces()
+        found = cls(
+            list(dict.fromkeys([root.resolve(), *(workspace.root for workspace in workspaces if workspace.is_visible)]))
+        )
         folders = list(found.roots)
-        for place in places:
-            if not place.is_visible:
-                found.absent.append(place)
-            elif place.folder.is_dir():
-                found.claims.add(place.claim)
-                folders.append(place.folder)
+        for workspace in workspaces:
+            if not workspace.is_visible:
+                found.absent.append(workspace)
+            elif workspace.folder.is_dir():
+                found.key_sets.add(workspace.key_set)
+                folders.append(workspace.folder)
             else:
-                found.ended.append(place)
+                found.ended.append(workspace)
         tables = {md5: path for folder in dict.fromkeys(folders) for md5, path in found._in_folder(folder)}
         tables = {md5: path for each in found.roots for md5, path in found._in_commits(each)} | tables
         if found.absent:  # Their experiments cannot be seen either.
-            found.claims |= uses.claims()
+            found.key_sets |= references.key_sets()
         for md5, path in tables.items():
-            found.claims |= (claims := uses.claims_of(md5))
-            if not claims and path.is_file():  # It is from a release that made no claims.
+            key_sets = references.key_sets_of(md5)
+            found.key_sets |= key_sets
+            if not key_sets and path.is_file():  # It is from a release that recorded no references.
                 found.keys.append(_keys_in(path))
-        found.keys += uses.keys(found.claims)
+        found.keys += references.keys(found.key_sets)
         return found
 
     def _in_folder(self, folder: Path) -> Iterator[tuple[str, Path]]:
         with suppress(FileNotFoundError):
-            self.texts.add((folder / "params.yaml").read_text("utf-8", "replace"))
+            self.params_texts.add((folder / "params.yaml").read_text("utf-8", "replace"))
         with suppress(FileNotFoundError):
             yield from self._in_lock((folder / "dvc.lock").read_bytes(), folder, f"{folder / 'dvc.lock'}")
         with suppress(FileNotFoundError):
@@ -79,17 +85,19 @@ class InUse:
         listed = _git(root, "for-each-ref", "--format=%(objectname)")
         if listed is None:
             raise ReelmillError(f"git cannot list the experiments of {root}. Run `git status` there to see why.")
-        stashed = b"".join(_git(root, "reflog", "show", "--format=%H", stack, "--") or b"" for stack in _STACKS)
+        stashed = b"".join(_git(root, "reflog", "show", "--format=%H", stash, "--") or b"" for stash in _STASHES)
         for commit in dict.fromkeys(["HEAD", *(listed + stashed).decode().split()]):
-            self.texts.add((_git(root, "show", f"{commit}:./params.yaml") or b"").decode(errors="replace"))
+            self.params_texts.add((_git(root, "show", f"{commit}:./params.yaml") or b"").decode(errors="replace"))
             if lock := _git(root, "show", f"{commit}:./dvc.lock"):
-                self.versions += commit != "HEAD"
+                if commit != "HEAD":
+                    self.versions += 1
                 yield from self._in_lock(lock, root, f"the dvc.lock of {commit[:7]} in {root}")
 
     def _in_lock(self, lock: bytes, root: Path, name: str) -> Iterator[tuple[str, Path]]:
         outputs = locked_outputs(parse_lock(lock, name))
         self.logs.add(str(outputs.get(_LOG)))
-        if path := cache_file(root, md5 := outputs.get(_TABLE, "")):
+        md5 = outputs.get(_TABLE, "")
+        if path := cache_file(root, md5):
             yield md5, path
 
 
@@ -104,33 +112,39 @@ def _git(root: Path, *arguments: str) -> bytes | None:
 
 
 class IdleRuns:
+    """The runs that no process is training when this is made. Only those can be pruned, if they stay idle."""
+
     def __init__(self, store: Store) -> None:
-        self._store, self._starts = store, dict[Path, str]()
+        self._store = store
+        self._starts = dict[Path, str]()
         make_lock_folder(store.lock_file("run").parent)
         for run in run_folders(store):
-            with self._taking(run) as is_taken:
-                if is_taken:
+            with self._try_lock(run) as is_locked:
+                if is_locked:
                     self._starts[run] = _last_start(run)
 
-    def prune(self, run: Path, name: str, used: InUse, delete: bool) -> int:
-        """Says what becomes of it, and returns the bytes that are unused."""
-        with self._taking(run) as is_taken:
-            is_idle = is_taken and self._starts.get(run) == _last_start(run)
-            if reason := _why_kept(run, used) if is_idle else "it is running":
+    def prune(self, run: Path, name: str, used: Referenced, delete: bool) -> int:
+        """Say whether a run is kept, delete it if it is unused and `delete` is set, and return its unused bytes."""
+        with self._try_lock(run) as is_locked:
+            is_idle = is_locked and self._starts.get(run) == _last_start(run)
+            reason = _why_kept(run, used) if is_idle else "it is running"
+            if reason:
                 say(f"  run {name} is kept: {reason}")
                 return 0
             parts = [each for each in run.iterdir() if each.name != LORA_FOLDER]
             steps = ", ".join(str(int(each.name[5:])) for each in checkpoint_folders(run)[::-1]) or "none"
-            say(f"  run {name}: unused, {format_bytes(size := sum(map(size_of, parts)))}, steps {steps}")
-            for part in parts if delete else ():  # Renamed first, so that a kill cannot leave half under its name.
-                remove(part.rename(partial_path(run / "pruned")))
-            if delete and not any(run.iterdir()):
-                run.rmdir()
+            size = sum(map(size_of, parts))
+            say(f"  run {name}: unused, {format_bytes(size)}, steps {steps}")
+            if delete:
+                for part in parts:  # Renamed first, so that a kill cannot leave half under its name.
+                    remove(part.rename(partial_path(run / "pruned")))
+                if not any(run.iterdir()):
+                    run.rmdir()
         return size
 
     @contextmanager
-    def _taking(self, run: Path) -> Iterator[bool]:
-        """Its locks, if no process has them."""
+    def _try_lock(self, run: Path) -> Iterator[bool]:
+        """Hold a run's locks for the block, if no process has them. Yields whether it got them."""
         with ExitStack() as locks:
             try:
                 for holder in ("run", "workers"):
@@ -145,10 +159,10 @@ def _last_start(run: Path) -> str:
     return signature(run / RECORD) if (run / RECORD).exists() else ""
 
 
-def _why_kept(run: Path, used: InUse) -> str | None:
+def _why_kept(run: Path, used: Referenced) -> str | None:
     found = [Checkpoint.read(folder) for folder in checkpoint_folders(run)]
     logs = {each.folder / LOG: each.meta["files"].get(LOG) for each in found if each}
-    if any(run.name in text for text in used.texts):
+    if any(run.name in text for text in used.params_texts):
         return "a params.yaml names it"
     if any(log.is_file() and file_md5(log) in used.logs for log in logs):
         return "a workspace or experiment has its result"
@@ -157,68 +171,82 @@ def _why_kept(run: Path, used: InUse) -> str | None:
     if found and found[0] and not found[0].meta["final"]:
         return "it is unfinished, and can go on; delete its folder if it never will"
     if [each.name for each in run.iterdir()] == [LORA_FOLDER]:
-        return "it has only ready LoRAs, which are never pruned"
+        return "it has only LoRA snapshots, which are never pruned"
     return "a workspace that cannot be seen may use it" if used.absent else None
 
 
 def prune(store: Store, root: Path, delete: bool, runs: bool) -> None:
-    """A stage that starts meanwhile waits. One that is running has claimed its items, and holds its run's lock."""
+    """`reelmill store prune`: list what is unreferenced, and with `delete` remove it; with `runs`, checkpoints too.
+
+    A stage that starts meanwhile waits. One that is running references its items, and holds its run's lock.
+    """
     with store.references.locked():
         idle = IdleRuns(store)  # First, since one that ends from now on may be in no dvc.lock yet.
-        used = InUse.find(store.references, root)
+        used = Referenced.find(store.references, root)
         say(f"Sparing {', '.join(map(str, used.roots))}, and branches, tags and experiments: {used.versions}")
-        for place in used.absent:
-            say(f"{place.root} cannot be seen, so all that it may use is kept. If it is gone, delete {place.record}")
-        keys = np.sort(np.concatenate([np.empty(0, ENTRY["key"]), *used.keys]))
+        for absent in used.absent:
+            say(f"{absent.root} cannot be seen, so all that it may use is kept. If it is gone, delete {absent.record}")
         # The disk may be full, so all that can just be deleted goes before any pack is written.
-        in_runs = sum(
-            idle.prune(run, name, used, delete and runs) for run, name in run_names(run_folders(store)).items()
-        )
-        freed, shrinking = 0, []
-        for shelf in (store.latents, store.text):
-            packs, leftovers = list(_to_rewrite(shelf, keys)), list(abandoned(shelf.folder))
-            size = sum(map(size_of, leftovers)) + sum(size_of(pack) - _bytes_of(staying) for pack, staying, _ in packs)
-            say(
-                f"  {shelf.folder.name}: {pluralize(sum(unused for _, _, unused in packs), 'item')} unused, "
-                f"{format_bytes(size)}"
-            )
-            freed += size
-            shrinking += [(pack, staying) for pack, staying, _ in packs]
-            for path in leftovers if delete else ():
-                remove(path)
+        run_bytes = 0
+        for run, name in run_names(run_folders(store)).items():
+            run_bytes += idle.prune(run, name, used, delete and runs)
+        freed = _prune_items(store, used, delete)
         if delete:
-            for pack, staying in sorted(shrinking, key=lambda each: _bytes_of(each[1])):
-                _shrink(pack, staying)
-            store.references.forget_all_but(used.claims)
-            for place in used.ended:
-                place.record.unlink()
-    freed, more = freed + in_runs * runs, f" With --runs, the unused runs go too: {format_bytes(in_runs)} more."
-    outcome = (
-        f"Freed {format_bytes(freed)}."
-        if delete
-        else f"Nothing was deleted. With --delete, this frees {format_bytes(freed)}."
-    )
-    say(outcome + more * bool(in_runs and not runs))
+            store.references.forget_all_but(used.key_sets)
+            for workspace in used.ended:
+                workspace.record.unlink()
+
+    if runs:
+        freed += run_bytes
+    if delete:
+        outcome = f"Freed {format_bytes(freed)}."
+    else:
+        outcome = f"Nothing was deleted. With --delete, this frees {format_bytes(freed)}."
+    if run_bytes and not runs:
+        outcome += f" With --runs, the unused runs go too: {format_bytes(run_bytes)} more."
+    say(outcome)
+
+
+def _prune_items(store: Store, used: Referenced, delete: bool) -> int:
+    """Count the unreferenced latents and embeddings, remove them if `delete` is set, and return their bytes."""
+    keys = np.sort(np.concatenate([np.empty(0, ENTRY["key"]), *used.keys]))
+    freed = 0
+    to_compact = []
+    for pack_store in (store.latents, store.text):
+        packs = list(_to_rewrite(pack_store, keys))
+        leftovers = list(abandoned(pack_store.folder))
+        size = sum(map(size_of, leftovers)) + sum(size_of(pack) - _bytes_of(kept) for pack, kept, _ in packs)
+        unused = sum(count for _, _, count in packs)
+        say(f"  {pack_store.folder.name}: {pluralize(unused, 'item')} unused, {format_bytes(size)}")
+        freed += size
+        to_compact += [(pack, kept) for pack, kept, _ in packs]
+        if delete:
+            for path in leftovers:
+                remove(path)
+    if delete:
+        for pack, kept in sorted(to_compact, key=lambda each: _bytes_of(each[1])):
+            _compact(pack, kept)
+    return freed
 
 
 def _bytes_of(entries: np.ndarray) -> int:
     return int(entries["size"].sum()) + entries.nbytes
 
 
-def _shrink(pack: Path, staying: np.ndarray) -> None:
-    """What stays is in a new pack before the old one goes."""
-    if len(staying):
-        copy_items(pack, staying, pack.parent)
+def _compact(pack: Path, kept: np.ndarray) -> None:
+    """Replace a pack by one with only the `kept` entries, which is written before the old one goes."""
+    if len(kept):
+        copy_items(pack, kept, pack.parent)
     for path in (pack, *pack.parent.glob(f"{pack.stem}.*.damaged")):
         with suppress(PermissionError):  # On Windows, while it is being read. The next pruning takes it.
             path.unlink()
 
 
-def _to_rewrite(shelf: PackStore, keys: np.ndarray) -> Iterator[tuple[Path, np.ndarray, int]]:
+def _to_rewrite(pack_store: PackStore, keys: np.ndarray) -> Iterator[tuple[Path, np.ndarray, int]]:
     """Each pack that has something unused or damaged, the entries that stay, and how many do not."""
-    marked = {marker.name.partition(".")[0] for marker in shelf.folder.glob("*.*.damaged")}
-    for pack, entries in shelf.packs():
+    marked = {marker.name.partition(".")[0] for marker in pack_store.folder.glob("*.*.damaged")}
+    for pack, entries in pack_store.packs():
         held = np.empty(0, ENTRY) if entries is None else entries
-        staying = held[np.searchsorted(keys, held["key"], "right") > np.searchsorted(keys, held["key"], "left")]
-        if entries is None or len(staying) < len(held) or pack.stem in marked:
-            yield pack, staying, len(held) - len(staying)
+        kept = held[np.searchsorted(keys, held["key"], "right") > np.searchsorted(keys, held["key"], "left")]
+        if entries is None or len(kept) < len(held) or pack.stem in marked:
+            yield pack, kept, len(held) - len(kept)

@@ -22,7 +22,7 @@ from pipeline_lib.store.pack_store import PackStore
 
 _CHECKPOINT = re.compile(r"[0-9a-f]{32}/step-\d{9}")
 _CHECKPOINT_FILE = re.compile(r"\.metadata|(\w+/)?\w[\w.-]*")
-_CLAIM = re.compile(r"[0-9a-f][0-9a-f.]+\.(npy|table)")
+_REFERENCE_FILE = re.compile(r"[0-9a-f][0-9a-f.]+\.(npy|table)")
 _RUN_FILES = (RECORD, VALIDATION_FILE)
 # There a file appears whole by itself, a rename is a copy, and making a folder may make a bucket.
 _OBJECT_STORES = {"s3", "gs", "gcs", "abfs", "az", "oss"}
@@ -43,17 +43,17 @@ class _Remote:
         if self._has_buckets and not self.files.exists(bucket := self.root.lstrip("/").partition("/")[0]):
             raise ReelmillError(f"{self.name}: there is no bucket {bucket}. Check its name and your credentials.")
 
-    def packs(self, shelf: PackStore) -> Packs:
-        for path in self.listed(shelf.folder.name):
+    def packs(self, pack_store: PackStore) -> Packs:
+        for path in self.listed(pack_store.folder.name):
             if re.fullmatch(r"[0-9a-f]+\.pack", PurePosixPath(path).name):
                 try:
                     with self.files.open(path, "rb") as file:
                         yield path, index_of(file, path)[0]
                 except DamagedPack:
-                    say(f"{path} in {self.name} is damaged, and is passed over.")
+                    say(f"{path} in {self.name} is damaged, and is skipped.")
 
     def listed(self, folder: str, kind: str | None = None) -> list[str]:
-        """`kind` is file or directory."""
+        """The paths within a remote folder, without links. `kind` keeps only those of type "file" or "directory"."""
         with suppress(FileNotFoundError, NotADirectoryError):
             found = self.files.ls(f"{self.root}/{folder}", detail=True)
             found = [each for each in found if not each.get("islink")]  # A link may lead anywhere.
@@ -61,7 +61,7 @@ class _Remote:
         return []
 
     def checkpoints(self) -> list[str]:
-        """As `KEY/step-…`."""
+        """The remote's complete checkpoints, each as `KEY/step-…`."""
         steps = (f"{run}/{step}" for run in self.names("runs") for step in self.names(f"runs/{run}"))
         return [each for each in filter(_CHECKPOINT.fullmatch, steps) if META in self.names(f"runs/{each}")]
 
@@ -69,7 +69,7 @@ class _Remote:
         return [PurePosixPath(path).name for path in self.listed(folder, kind)]
 
     def files_within(self, folder: str) -> list[str]:
-        """With those one folder down, where a checkpoint of format 1 has its tensors."""
+        """The names of a folder's files, and of those one folder down, where checkpoints of format 1 have tensors."""
         names = self.names(folder, "file")
         for inner in self.names(folder, "directory"):
             names += [f"{inner}/{name}" for name in self.names(f"{folder}/{inner}", "file")]
@@ -92,13 +92,13 @@ class _Remote:
 
 
 def push(store: Store, url: str, runs: bool) -> None:
-    with _reaching(url, store) as (remote, staging):
-        for shelf in store.shelves:
-            while not _push_shelf(shelf, remote, staging):
-                say(f"{shelf.folder} was pruned meanwhile; going on with what it holds now.")
-        for name in set(filter(_CLAIM.fullmatch, (each.name for each in store.references.folder.iterdir()))) - {
-            *remote.names("uses")
-        }:
+    """`reelmill store push`: upload what the remote lacks; with `runs`, checkpoints too."""
+    with _open_remote(url, store) as (remote, staging):
+        for pack_store in store.pack_stores:
+            while not _push_items(pack_store, remote, staging):
+                say(f"{pack_store.folder} was pruned meanwhile; going on with what it holds now.")
+        references = {each.name for each in store.references.folder.iterdir() if _REFERENCE_FILE.fullmatch(each.name)}
+        for name in references - set(remote.names("uses")):
             try:
                 remote.put(store.references.folder / name, "uses")
             except FileNotFoundError:
@@ -111,21 +111,24 @@ def push(store: Store, url: str, runs: bool) -> None:
 
 
 def pull(store: Store, url: str, runs: bool) -> None:
-    with _reaching(url, store) as (remote, staging):
-        if not any(remote.listed(shelf.folder.name) for shelf in store.shelves):
+    """`reelmill store pull`: download what this store lacks; with `runs`, checkpoints too."""
+    with _open_remote(url, store) as (remote, staging):
+        if not any(remote.listed(pack_store.folder.name) for pack_store in store.pack_stores):
             raise ReelmillError(
                 f"{remote.name} holds no store. Give the place that `reelmill store push` was given. "
                 "Symbolic links within it are not followed."
             )
-        for name in filter(_CLAIM.fullmatch, remote.names("uses")):  # First, so that pruning knows what they are for.
-            if not (own := store.references.folder / name).exists():
+        # The references go first, so that pruning knows what the items are for.
+        for name in filter(_REFERENCE_FILE.fullmatch, remote.names("uses")):
+            own = store.references.folder / name
+            if not own.exists():
                 with atomic(own) as partial:
                     remote.files.get_file(f"{remote.root}/uses/{name}", str(partial))
-        for shelf in store.shelves:
-            got = _Tally(f"Pulled from {remote.name}", shelf)
-            for pack, entries in got.each(_lacking(remote.packs(shelf), _own(shelf))):
+        for pack_store in store.pack_stores:
+            pulled = _TransferProgress(f"Pulled from {remote.name}", pack_store)
+            for pack, entries in pulled.each(_missing_items(remote.packs(pack_store), _local_packs(pack_store))):
                 remote.files.get_file(pack, str(staging / "pulled"))
-                got.damaged += copy_items(staging / "pulled", entries, shelf.folder)
+                pulled.damaged += copy_items(staging / "pulled", entries, pack_store.folder)
         if runs:
             done = [
                 _pull_checkpoint(each, remote, store)
@@ -136,7 +139,7 @@ def pull(store: Store, url: str, runs: bool) -> None:
 
 
 @contextmanager
-def _reaching(url: str, store: Store) -> Iterator[tuple[_Remote, Path]]:
+def _open_remote(url: str, store: Store) -> Iterator[tuple[_Remote, Path]]:
     store.create()
     with tempfile.TemporaryDirectory(dir=store.launches) as staging:
         try:
@@ -148,9 +151,11 @@ def _reaching(url: str, store: Store) -> Iterator[tuple[_Remote, Path]]:
             raise ReelmillError(f"copying failed ({type(error).__name__}: {first_line(error)}). {fix}") from error
 
 
-class _Tally:
-    def __init__(self, verb: str, shelf: PackStore) -> None:
-        self._verb, self._name, self.damaged = verb, shelf.folder.name, 0
+class _TransferProgress:
+    def __init__(self, verb: str, pack_store: PackStore) -> None:
+        self._verb = verb
+        self._name = pack_store.folder.name
+        self.damaged = 0
 
     def each(self, packs: Packs) -> Packs:
         sizes = [int(entries["size"].sum()) for _, entries in packs]
@@ -159,29 +164,36 @@ class _Tally:
                 yield pack
                 bar.update(size)
         items = sum(len(entries) for _, entries in packs) - self.damaged
-        left_out = f"; {self.damaged:,} more were damaged, and will be encoded again" * bool(self.damaged)
-        say(f"{self._verb}: {pluralize(items, 'item')} of {self._name}, {format_bytes(sum(sizes))}{left_out}")
+        message = f"{self._verb}: {pluralize(items, 'item')} of {self._name}, {format_bytes(sum(sizes))}"
+        if self.damaged:
+            message += f"; {self.damaged:,} more were damaged, and will be encoded again"
+        say(message)
 
 
-def _own(shelf: PackStore) -> Packs:
-    return ((pack, entries) for pack, entries in shelf.packs() if entries is not None)
+def _local_packs(pack_store: PackStore) -> Packs:
+    return ((pack, entries) for pack, entries in pack_store.packs() if entries is not None)
 
 
-def _lacking(source: Packs, target: Packs) -> Packs:
-    """By item, since two stores pack the same items otherwise. A failure to decode may be one machine's, and stays."""
+def _missing_items(source: Packs, target: Packs) -> Packs:
+    """Each pack of `source` with its entries that `target` lacks. Two stores may pack the same items differently.
+
+    A failure to decode may be one machine's, so it is never copied.
+    """
     held = np.concatenate([np.empty(0, ENTRY), *(entries for _, entries in target)])
-    known, found = set(held["key"][~held["failed"]].tolist()), []
+    known = set(held["key"][~held["failed"]].tolist())
+    found = []
     for pack, entries in source:
         new = entries[[key not in known for key in entries["key"].tolist()] & ~entries["failed"]]
         known.update(new["key"].tolist())
-        found += [(pack, new)] * bool(len(new))
+        if len(new):
+            found.append((pack, new))
     return found
 
 
-def _push_shelf(shelf: PackStore, remote: _Remote, staging: Path) -> bool:
-    """False if a pack was pruned before its turn. Its items that are in use are then in a new pack."""
-    sent = _Tally(f"Pushed to {remote.name}", shelf)
-    for pack, entries in sent.each(_lacking(_own(shelf), remote.packs(shelf))):
+def _push_items(pack_store: PackStore, remote: _Remote, staging: Path) -> bool:
+    """Upload the missing items. False if a pack was pruned before its turn, which moves its items to a new one."""
+    sent = _TransferProgress(f"Pushed to {remote.name}", pack_store)
+    for pack, entries in sent.each(_missing_items(_local_packs(pack_store), remote.packs(pack_store))):
         try:
             sent.damaged += copy_items(pack, entries, staging)
         except FileNotFoundError:
@@ -191,13 +203,13 @@ def _push_shelf(shelf: PackStore, remote: _Remote, staging: Path) -> bool:
                 part.unlink()
             return False
         for copy in staging.glob("*.pack"):
-            remote.put(copy, shelf.folder.name)
+            remote.put(copy, pack_store.folder.name)
             copy.unlink()
     return True
 
 
 def _is_pushed(folder: Path, remote: _Remote) -> bool:
-    """With every file in its place: release 1 pushed the subfolders of format 1 flat."""
+    """Whether the remote has each file of a checkpoint in its place. Release 1 pushed format 1's subfolders flat."""
     there = set(remote.files_within(f"runs/{folder.parent.name}/{folder.name}"))
     if META not in there:
         return False
@@ -206,8 +218,9 @@ def _is_pushed(folder: Path, remote: _Remote) -> bool:
 
 
 def _push_checkpoint(folder: Path, remote: _Remote) -> bool:
-    if not ((checkpoint := Checkpoint.read(folder)) and checkpoint.is_sound()):
-        say(f"{folder} is damaged or gone, and is passed over.")
+    checkpoint = Checkpoint.read(folder)
+    if not checkpoint or not checkpoint.is_sound():
+        say(f"{folder} is damaged or gone, and is skipped.")
         return False
     run = f"runs/{folder.parent.name}"
     for path in filter(Path.is_file, (folder.parent / name for name in _RUN_FILES)):
@@ -218,7 +231,7 @@ def _push_checkpoint(folder: Path, remote: _Remote) -> bool:
     except FileNotFoundError:
         if folder.exists():
             raise
-        say(f"{folder} was pruned by its run meanwhile, and is passed over.")
+        say(f"{folder} was pruned by its run meanwhile, and is skipped.")
         with suppress(FileNotFoundError):
             remote.files.rm(f"{remote.root}/{run}/{folder.name}", recursive=True)
         return False
@@ -235,10 +248,11 @@ def _pull_checkpoint(name: str, remote: _Remote, store: Store) -> bool:
                 for file in filter(_CHECKPOINT_FILE.fullmatch, remote.files_within(f"runs/{name}")):
                     (partial / file).parent.mkdir(exist_ok=True)
                     remote.files.get_file(f"{remote.root}/runs/{name}/{file}", str(partial / file))
-                if not ((checkpoint := Checkpoint.read(partial)) and checkpoint.is_sound()):
+                checkpoint = Checkpoint.read(partial)
+                if not checkpoint or not checkpoint.is_sound():
                     raise DamagedPack
         except DamagedPack:
-            say(f"runs/{name} in {remote.name} is damaged, and is passed over.")
+            say(f"runs/{name} in {remote.name} is damaged, and is skipped.")
             return False
         for own in (run / each for each in remote.names(f"runs/{run.name}") if each in _RUN_FILES):
             if own.exists():

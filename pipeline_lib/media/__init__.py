@@ -1,4 +1,4 @@
-"""Read videos and stills as a player shows them, and write videos."""
+"""Read videos and images as a player shows them, and write videos."""
 
 from pipeline_lib.media.info import MediaError, MediaInfo
 from pipeline_lib.media.read import probe, read_frames

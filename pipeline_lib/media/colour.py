@@ -44,8 +44,8 @@ class ColourTags:
     def of(cls, tagged: VideoFrame | VideoCodecContext) -> "ColourTags":
         return cls(tagged.colorspace, tagged.color_range, tagged.color_trc, tagged.color_primaries)
 
-    def beneath(self, frame: VideoFrame) -> "ColourTags":
-        """The frame's own, with these where it has none."""
+    def as_fallback_for(self, frame: VideoFrame) -> "ColourTags":
+        """A frame's own tags, with these where it has none."""
         own = ColourTags.of(frame)
         return ColourTags(
             own.matrix if own.matrix in _MATRICES else self.matrix,
@@ -68,16 +68,22 @@ class ToRgb:
         self._reformatter = VideoReformatter()
 
     def __call__(self, frame: VideoFrame, size: Size) -> np.ndarray:
-        tags = self._fallback.beneath(frame)
+        tags = self._fallback.as_fallback_for(frame)
         untagged = Colorspace.ITU709 if max(frame.width, frame.height) >= _HD_SIDE else Colorspace.ITU601
         matrix = _MATRICES.get(tags.matrix, untagged)
         is_hdr = tags.transfer in HDR_TRANSFERS
         has_alpha = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
+        if is_hdr:
+            pixel_format = "gbrpf32le"
+        elif has_alpha:
+            pixel_format = "rgba"
+        else:
+            pixel_format = "rgb24"
         pixels = self._reformatter.reformat(
             frame,
             height=size[0],
             width=size[1],
-            format="gbrpf32le" if is_hdr else "rgba" if has_alpha else "rgb24",
+            format=pixel_format,
             src_colorspace=matrix,
             src_color_range=tags.range,
             dst_color_range=ColorRange.JPEG,
@@ -86,12 +92,13 @@ class ToRgb:
         ).to_ndarray()
         if is_hdr:
             return from_hdr(pixels, tags.transfer)
-        pixels = on_black(pixels) if has_alpha else pixels
-        return narrowed(pixels, tags) if tags.is_wide else pixels
+        if has_alpha:
+            pixels = on_black(pixels)
+        return to_srgb_gamut(pixels, tags) if tags.is_wide else pixels
 
 
-def narrowed(pixels: np.ndarray, tags: ColourTags) -> np.ndarray:
-    """To sRGB's primaries. FFmpeg's own conversion takes 3 s to set up for each window."""
+def to_srgb_gamut(pixels: np.ndarray, tags: ColourTags) -> np.ndarray:
+    """Convert 8-bit pixels to sRGB's primaries. FFmpeg's own conversion takes 3 s to set up for each window."""
     signal = np.linspace(0, 1, 256, dtype=np.float32)
     if tags.transfer == ColorTrc.IEC61966_2_1:
         curve = np.where(signal <= 0.04045, signal / 12.92, ((signal + 0.055) / 1.055) ** 2.4)
@@ -129,6 +136,7 @@ def _tone_map(nits: np.ndarray) -> np.ndarray:
     """Leave the picture alone below the knee, and roll highlights off above it with their hue kept."""
     light = np.maximum(nits / _WHITE_NITS @ _BT2020_TO_BT709.T, 0)
     peak = np.maximum(light.max(-1, keepdims=True), _KNEE)
-    over, room = peak - _KNEE, 1 - _KNEE
+    over = peak - _KNEE
+    room = 1 - _KNEE
     light *= (_KNEE + room * over / (over + room)) / peak
     return np.rint(255 * light ** (1 / 2.4)).astype(np.uint8)

@@ -15,11 +15,12 @@ Numbered = tuple[int, VideoFrame]
 
 
 def deinterlaced(numbered: Iterator[Numbered], parity: str | None = None) -> Iterator[Numbered]:
-    """One for each, made with the help of its two neighbours. Without a `parity`, only the flagged ones are changed."""
+    """Each frame, deinterlaced with the help of its neighbours. Without a `parity`, only flagged frames change."""
     which = {"deint": "all", "parity": parity} if parity else {"deint": "interlaced"}
     for _, alike in groupby(numbered, lambda each: (each[1].width, each[1].height, each[1].format.name)):
         first = next(alike)
-        graph, waiting = _graph_for(first[1], "bwdif", mode="send_frame", **which), deque[Numbered]()
+        graph = _graph_for(first[1], "bwdif", mode="send_frame", **which)
+        waiting: deque[Numbered] = deque()
         for each in chain([first], alike, [None]):
             if each:
                 waiting.append(each)
@@ -34,7 +35,8 @@ def deinterlaced(numbered: Iterator[Numbered], parity: str | None = None) -> Ite
 def cropped(frames: Iterator[VideoFrame], crop: Crop) -> Iterator[VideoFrame]:
     top, bottom, left, right = crop
     # Inwards to a whole chroma sample. The filter garbles colours of over 8 bits if it begins within one.
-    x, y = f"ceil({left}/hsub)*hsub", f"ceil({top}/vsub)*vsub"
+    x = f"ceil({left}/hsub)*hsub"
+    y = f"ceil({top}/vsub)*vsub"
     area = {"x": x, "y": y, "w": f"max(1,iw-{right}-{x})", "h": f"max(1,ih-{bottom}-{y})"}
     for _, alike in groupby(frames, lambda each: (each.width, each.height, each.format.name)):
         first = next(alike)

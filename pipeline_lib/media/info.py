@@ -23,7 +23,7 @@ def check_size(height: int, width: int, most_pixels: int) -> None:
 
 @dataclass(frozen=True)
 class MediaInfo:
-    """Sizes are as displayed. A still has one frame and no duration."""
+    """Sizes are as displayed. An image has one frame and no duration."""
 
     is_image: bool
     width: int

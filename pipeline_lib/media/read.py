@@ -9,9 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from pipeline_lib.errors import first_line
-from pipeline_lib.media.frame_folder import FrameFolder
 from pipeline_lib.media.info import MediaError, MediaInfo, Size
-from pipeline_lib.media.picture import Picture, is_picture
+from pipeline_lib.media.picture import FrameFolder, Picture, is_picture
 from pipeline_lib.media.video import Video
 from pipeline_lib.utils.archives import open_source, source_signature
 from pipeline_lib.window import ON_SHOW, Window, frames_taken, on_show
@@ -20,7 +19,7 @@ Media = Picture | Video | FrameFolder
 
 
 def probe(path: str | os.PathLike[str]) -> MediaInfo:
-    """Raises `MediaError`, with the reason, if the file cannot be used."""
+    """A video's or image's size and length. Raises `MediaError`, with the reason, if the file cannot be used."""
     with opened(Path(path)) as media:
         return media.info
 
@@ -49,7 +48,7 @@ def shrunk(info: MediaInfo, longest_side: int | None) -> Size:
 
 
 def read_window(path: Path, window: Window) -> np.ndarray:
-    """uint8 [frames, height, width, 3]."""
+    """A window's frames, resized and cropped: uint8 [frames, height, width, 3]."""
     with opened(path) as media:
         places = window.start + window.step * np.arange(window.frames)
         if window.unit == "frames":
@@ -58,7 +57,9 @@ def read_window(path: Path, window: Window) -> np.ndarray:
             indexes = on_show(media.times, places)
         else:
             indexes = frames_taken(media.times, window.start, window.step, window.frames, window.until)
-        (top, bottom, left, right), height, width = window.crop, media.info.height, media.info.width
+        top, bottom, left, right = window.crop
+        height = media.info.height
+        width = media.info.width
         scale = max(window.height / (height - top - bottom), window.width / (width - left - right))
         resized = round(height * scale), round(width * scale)
         corner = (
@@ -98,7 +99,7 @@ def opened(path: Path) -> Iterator[Media]:
 
 @functools.lru_cache(maxsize=32)
 def _inspect(path: Path, _signature: str) -> Media:
-    """Cached, since the windows of one long video would each demux all of it."""
+    """The reader for a file's format. Cached, since the windows of one long video would each demux all of it."""
     if path.is_dir():
         return FrameFolder(path)
     with open_source(path) as file:

@@ -1,7 +1,8 @@
-"""The shape that a video is shown in: its container's crop, and changes of size, pixel aspect or scan on the way."""
+"""The shape that a video is shown in: its container's crop, its pixel aspect and interlacing, and changes of those."""
 
 import re
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -9,6 +10,7 @@ import av
 import av.logging
 from av.container import InputContainer
 from av.video.codeccontext import VideoCodecContext
+from av.video.frame import VideoFrame
 from av.video.stream import VideoStream
 
 from pipeline_lib.media.info import Size
@@ -40,6 +42,9 @@ _HEAD_BYTES = 2048
 _CROPPING = re.compile(r"^ +Frame Cropping: (\d+)/(\d+)/(\d+)/(\d+)$", re.MULTILINE)
 _STREAM = re.compile(r"^ +Stream #0:(\d+)", re.MULTILINE)
 _LOG_LEVEL_LOCK = threading.Lock()
+_WITH_FIELD_ORDER = ("mov", "matroska", "avi", "mxf")
+_PARITIES = {2: "tff", 3: "bff", 4: "tff", 5: "bff"}  # by FFmpeg's field order
+_SAME_ASPECT = 0.02  # 854×480 is 1280×720's shape.
 
 
 @dataclass(frozen=True)
@@ -53,11 +58,61 @@ class Shape:
         return float(self.size[1] * self.pixel_aspect / self.size[0])
 
 
+@dataclass(frozen=True)
+class Interlacing:
+    """Whether a video's frames are to be deinterlaced, and with which field first."""
+
+    is_flagged: bool  # Some of its frames say that they are interlaced.
+    is_mpeg2: bool  # As on a DVD, any later frame may say so.
+    parity: str | None  # "tff" or "bff", if only the container says that all frames are
+
+    @classmethod
+    def of(
+        cls, container_format: str, codec: str, field_order: int, first: VideoFrame, shapes: Sequence[Shape]
+    ) -> "Interlacing":
+        """Decide from the frames' flags, or else from the container's field order: many codecs have no flags."""
+        is_mpeg2 = codec == "mpeg2video"
+        is_flagged = first.interlaced_frame or any(each.is_interlaced for each in shapes)
+        parity = None
+        if container_format.startswith(_WITH_FIELD_ORDER) and not is_flagged and not is_mpeg2:
+            parity = _PARITIES.get(field_order)
+        return cls(is_flagged, is_mpeg2, parity)
+
+    @property
+    def is_certain(self) -> bool:
+        """Whether some frame is known to be interlaced."""
+        return self.is_flagged or self.parity is not None
+
+    @property
+    def is_possible(self) -> bool:
+        """Whether frames must pass through the deinterlacer."""
+        return self.is_certain or self.is_mpeg2
+
+
+def pixel_aspects(stream: VideoStream, shapes: Sequence[Shape]) -> list[Fraction]:
+    """The pixel aspect of each part of a video. `shapes` is empty if it is all one part."""
+    of_parts = [each.pixel_aspect for each in shapes]
+    if len(set(of_parts)) > 1:  # The stream's is then that of whichever part FFmpeg looked at last.
+        return of_parts
+    return [stream.sample_aspect_ratio or Fraction(1)] * max(1, len(shapes))
+
+
+def is_same_aspect(ratio: float) -> bool:
+    """Whether two aspects, of which this is the ratio, are as good as equal."""
+    return abs(ratio - 1) < _SAME_ASPECT
+
+
+def changes_aspect(shapes: Sequence[Shape]) -> bool:
+    """Whether some part of a video is shown in another aspect than the first."""
+    return any(not is_same_aspect(each.aspect / shapes[0].aspect) for each in shapes)
+
+
 class KeyFrames:
     """Keeps those of a stream's packets that may begin another shape."""
 
     def __init__(self, stream: VideoStream) -> None:
-        self._decoder, self._extradata = stream.codec_context.name, stream.codec_context.extradata
+        self._decoder = stream.codec_context.name
+        self._extradata = stream.codec_context.extradata
         self._pattern = _SHAPE_BYTES.get(stream.codec_context.codec.canonical_name)
         self._changes: list[tuple[int, Statement]] = []
         self._packets: dict[Statement, av.Packet] = {}  # the first with each
@@ -74,7 +129,7 @@ class KeyFrames:
             self._packets.setdefault(stated, packet)
 
     def shapes(self) -> dict[int, Shape]:
-        """By the tick at which each begins. Empty if there is only one."""
+        """The stream's shapes, by the tick at which each begins. Empty if there is only one."""
         if len(self._packets) < 2:
             return {}
         decoded = {stated: self._shape(packet, stated[0]) for stated, packet in self._packets.items()}
@@ -84,7 +139,8 @@ class KeyFrames:
     def _shape(self, packet: av.Packet, extradata: bytes | None) -> Shape | None:
         decoder = av.CodecContext.create(self._decoder, "r")
         assert isinstance(decoder, VideoCodecContext)
-        decoder.extradata, decoder.thread_count = extradata, 1
+        decoder.extradata = extradata
+        decoder.thread_count = 1
         decoder.options = {"max_pixels": str(input_limits.VIDEO_PIXELS)}
         try:
             frames = [*decoder.decode(packet), *decoder.decode(None)]

@@ -88,12 +88,21 @@ def open_video(path: Path) -> Iterator[tuple[InputContainer, VideoStream]]:
 def read_timeline(
     container: InputContainer, stream: VideoStream, packets: Iterable[av.Packet], first_tick: int | None
 ) -> Timeline:
-    """`packets` are of every stream. `first_tick` is the first frame's that decodes; a capture may start before it."""
+    """A stream's timeline, from the `packets` of every stream.
+
+    `first_tick` is the timestamp of the first frame that decodes; a capture may start before it.
+    """
     by_dts = container.format.name == "avi"
     stamps: list[tuple[int, int]] = []  # timestamp and length, in file order
-    end_s, ends_corrupt, stamped = 0.0, False, True
-    has_unshown, key_frames = False, KeyFrames(stream)
-    may_restart, last_dts, shift, reached = container.format.name in ("mpegts", "mpeg"), None, 0, 0
+    end_s = 0.0
+    ends_corrupt = False
+    stamped = True
+    has_unshown = False
+    key_frames = KeyFrames(stream)
+    may_restart = container.format.name in ("mpegts", "mpeg")
+    last_dts = None
+    shift = 0
+    reached = 0
     for packet in packets:
         tick = packet.dts if by_dts or packet.pts is None else packet.pts
         if tick is not None:
@@ -110,8 +119,10 @@ def read_timeline(
         else:
             if may_restart and last_dts is not None and packet.dts is not None and packet.dts < last_dts:
                 # Files were joined.
-                shift, stamped = reached - tick, False
-            tick, last_dts = tick + shift, packet.dts
+                shift = reached - tick
+                stamped = False
+            tick = tick + shift
+            last_dts = packet.dts
         reached = max(reached, tick + (packet.duration or 1))
         if packet.is_keyframe:
             key_frames.add(tick, packet)

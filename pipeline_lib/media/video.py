@@ -3,7 +3,6 @@
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from fractions import Fraction
 from itertools import tee
 from pathlib import Path
 
@@ -16,7 +15,7 @@ from av.video.stream import VideoStream
 from pipeline_lib.media.colour import ColourTags, ToRgb
 from pipeline_lib.media.filters import cropped, deinterlaced
 from pipeline_lib.media.info import MediaError, MediaInfo, Size, check_size
-from pipeline_lib.media.shape import container_crop
+from pipeline_lib.media.shape import Interlacing, changes_aspect, container_crop, is_same_aspect, pixel_aspects
 from pipeline_lib.media.timeline import DOLBY_VISION_5, moving_streams, open_video, read_timeline
 from pipeline_lib.utils import input_limits
 from pipeline_lib.window import even_period
@@ -26,9 +25,6 @@ _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 _SEEK_BACKOFFS_S = (0, 2, 20)
 _WORTH_A_SEEK_S = 10
 _DOLBY_VISION_MATRICES = (2, 15)  # untagged, and IPT
-_WITH_FIELD_ORDER = ("mov", "matroska", "avi", "mxf")
-_PARITIES = {2: "tff", 3: "bff", 4: "tff", 5: "bff"}  # by FFmpeg's field order
-_SAME_ASPECT = 0.02  # 854×480 is 1280×720's shape.
 _MISSING_AT_END = 2  # Some encoders close a stream with packets that hold no picture.
 
 
@@ -40,7 +36,7 @@ class _Orientation:
 
     @classmethod
     def of(cls, frame: VideoFrame) -> "_Orientation":
-        """From the display matrix itself, since `frame.rotation` takes a mirror for a half turn."""
+        """A frame's orientation, from its display matrix, since `frame.rotation` takes a mirror for a half turn."""
         data = frame.side_data.get("DISPLAYMATRIX")
         if data is None:
             return cls()
@@ -52,8 +48,13 @@ class _Orientation:
         return (size[1], size[0]) if self.transpose else size
 
     def apply(self, pixels: np.ndarray) -> np.ndarray:
-        pixels = pixels.swapaxes(0, 1) if self.transpose else pixels
-        return pixels[:: -1 if self.flip_y else 1, :: -1 if self.flip_x else 1]
+        if self.transpose:
+            pixels = pixels.swapaxes(0, 1)
+        if self.flip_y:
+            pixels = pixels[::-1]
+        if self.flip_x:
+            pixels = pixels[:, ::-1]
+        return pixels
 
 
 class Video:
@@ -73,31 +74,26 @@ class Video:
             if first.side_data.get("DOVI_METADATA") is not None and first.colorspace in _DOLBY_VISION_MATRICES:
                 raise MediaError(DOLBY_VISION_5)
             self._orientation = _Orientation.of(first)
-            self._crop = top, bottom, left, right = container_crop(container, stream)
+            self._crop = container_crop(container, stream)
             self._timeline = read_timeline(container, stream, again, first.pts)
             shapes = list(self._timeline.shapes.values())
-            # A DVD's frames each say whether they are interlaced. For many codecs, only the container can.
-            is_mpeg2 = stream.codec_context.name == "mpeg2video"
-            is_flagged = first.interlaced_frame or any(each.is_interlaced for each in shapes)
-            is_believed = container.format.name.startswith(_WITH_FIELD_ORDER) and not (is_flagged or is_mpeg2)
-            self._parity = _PARITIES.get(field_order) if is_believed else None
-            self._may_be_interlaced = is_flagged or is_mpeg2 or bool(self._parity)
-            self._pixel_aspects = [each.pixel_aspect for each in shapes]
-            # Only if it changes. The stream's is then that of whichever part FFmpeg looked at last.
-            if len(set(self._pixel_aspects)) < 2:
-                self._pixel_aspects = [stream.sample_aspect_ratio or Fraction(1)] * max(1, len(shapes))
-            height, width = max(1, first.height - top - bottom), max(1, first.width - left - right)
+            codec = stream.codec_context.name
+            self._interlacing = Interlacing.of(container.format.name, codec, field_order, first, shapes)
+            self._pixel_aspects = pixel_aspects(stream, shapes)
+            top, bottom, left, right = self._crop
+            height = max(1, first.height - top - bottom)
+            width = max(1, first.width - left - right)
             self._aspect = width * self._pixel_aspects[0] / height
             stored = height, max(1, round(width * self._pixel_aspects[0]))
             check_size(*stored, input_limits.VIDEO_PIXELS)
             periods = [float(1 / rate) for rate in (stream.guessed_rate, stream.average_rate) if rate]
             corrections = {
                 "default stream": stream.index != moving_streams(container)[0].index,
-                "deinterlaced": is_flagged or self._parity,
-                "gamut": self._tags.beneath(first).is_wide,
+                "deinterlaced": self._interlacing.is_certain,
+                "gamut": self._tags.as_fallback_for(first).is_wide,
                 "open GOP": self._timeline.has_unshown,
                 "container crop": any(self._crop),
-                "changing shape": any(not _is_near_one(each.aspect / shapes[0].aspect) for each in shapes),
+                "changing shape": changes_aspect(shapes),
             }
         height, width = self._orientation.turn(stored)
         self.times = self._timeline.times
@@ -117,26 +113,31 @@ class Video:
         gaps = np.flatnonzero(np.diff(self.times[indexes]) > _WORTH_A_SEEK_S) + 1
         for run in np.split(np.array(indexes), gaps if self._timeline.stamped else []):
             frames = self._frames(run.tolist())
-            for index, frame in zip(run, cropped(frames, self._crop) if any(self._crop) else frames, strict=True):
+            if any(self._crop):
+                frames = cropped(frames, self._crop)
+            for index, frame in zip(run, frames, strict=True):
                 if frame.is_corrupt:
                     raise MediaError("its video is damaged (a frame decodes in part); re-encode or replace it")
                 yield self._orientation.apply(self._fitted(to_rgb, frame, index, self._orientation.turn(size)))
 
     def _fitted(self, to_rgb: ToRgb, frame: VideoFrame, index: int, size: Size) -> np.ndarray:
-        """A part of another shape than the first gets black bars, as in a player. Curation crops those."""
+        """A frame as RGB of `size`. One of another aspect than the first gets black bars, which curation crops."""
         part = max(0, bisect_right(list(self._timeline.shapes), index) - 1)
         widening = float(frame.width * self._pixel_aspects[part] / frame.height / self._aspect)
-        if _is_near_one(widening):
+        if is_same_aspect(widening):
             return to_rgb(frame, size)
-        height, width = max(1, round(size[0] * min(1, 1 / widening))), max(1, round(size[1] * min(1, widening)))
-        top, left = (size[0] - height) // 2, (size[1] - width) // 2
+        height = max(1, round(size[0] * min(1, 1 / widening)))
+        width = max(1, round(size[1] * min(1, widening)))
+        top = (size[0] - height) // 2
+        left = (size[1] - width) // 2
         pixels = np.zeros((*size, 3), np.uint8)
         pixels[top : top + height, left : left + width] = to_rgb(frame, (height, width))
         return pixels
 
     def _frames(self, indexes: list[int]) -> Iterator[VideoFrame]:
-        if self._may_be_interlaced:  # From the frame before, so that a frame is the same wherever the reading began.
-            numbered = deinterlaced(self._numbered_from(max(0, indexes[0] - 1)), self._parity)
+        if self._interlacing.is_possible:
+            # From the frame before, so that a frame is the same wherever the reading began.
+            numbered = deinterlaced(self._numbered_from(max(0, indexes[0] - 1)), self._interlacing.parity)
         else:
             numbered = self._numbered_from(indexes[0])
         number, shown = next(numbered, (0, None))
@@ -146,16 +147,17 @@ class Video:
                 upcoming = upcoming or next(numbered, None)
                 if upcoming is None or upcoming[0] > index:
                     break
-                (number, shown), upcoming = upcoming, None
+                number, shown = upcoming
+                upcoming = None
             if shown is None or index - number > _MISSING_AT_END:
                 raise MediaError(f"the frame at {self.times[index]:.2f} s does not decode; re-encode or replace it")
             yield shown
 
     def _numbered_from(self, index: int) -> Iterator[tuple[int, VideoFrame]]:
         """Frames with their indexes, from `index` or earlier. A seek may land late, so it is checked."""
-        line = self._timeline
-        earlier = [line.ticks[index] - round(seconds / line.tick_s) for seconds in _SEEK_BACKOFFS_S]
-        for tick in [tick for tick in earlier if tick > line.ticks[0] and line.stamped]:
+        timeline = self._timeline
+        earlier = [timeline.ticks[index] - round(seconds / timeline.tick_s) for seconds in _SEEK_BACKOFFS_S]
+        for tick in [tick for tick in earlier if tick > timeline.ticks[0] and timeline.stamped]:
             with open_video(self._path) as (container, stream):
                 try:
                     # The first frame names the encoder, and old x264 streams decode wrongly without that.
@@ -171,16 +173,12 @@ class Video:
                     return
         with open_video(self._path) as (container, stream):
             frames = _decode(stream, container.demux(stream))
-            yield from self._number(frames) if line.stamped else enumerate(frames)
+            yield from self._number(frames) if timeline.stamped else enumerate(frames)
 
     def _number(self, frames: Iterator[VideoFrame]) -> Iterator[tuple[int, VideoFrame]]:
         for frame in frames:
             if frame.pts is not None:
                 yield int(np.searchsorted(self._timeline.ticks, frame.pts, "right")) - 1, frame
-
-
-def _is_near_one(ratio: float) -> bool:
-    return abs(ratio - 1) < _SAME_ASPECT
 
 
 def _decode(stream: VideoStream, packets: Iterable[av.Packet]) -> Iterator[VideoFrame]:

@@ -12,7 +12,8 @@ from einops import rearrange
 from pipeline_lib.media.read import read_all
 
 _BT601 = 6
-_OVERVIEW_WIDTH, _GAP = 800, 2
+_OVERVIEW_WIDTH = 800
+_GAP = 2
 
 
 @contextmanager
@@ -30,7 +31,7 @@ def _cheap_collections() -> Iterator[None]:
 
 @_cheap_collections()
 def write_mp4(path: Path, frames: np.ndarray, fps: float, crf: int = 14) -> None:
-    """H.264 that browsers play. Height and width must be even."""
+    """Write H.264 that browsers play. Height and width must be even."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with iio.imopen(path, "w", plugin="pyav", extension=".mp4", container="mp4") as file:
         file.init_video_stream("libx264", fps=float(fps), pixel_format="yuv420p")
@@ -40,7 +41,8 @@ def write_mp4(path: Path, frames: np.ndarray, fps: float, crf: int = 14) -> None
         assert file._video_stream is not None
         encoder = file._video_stream.codec_context
         encoder.options = {"crf": str(crf), "x264-params": "cpu-independent=1"}
-        encoder.colorspace, encoder.thread_count = _BT601, 1
+        encoder.colorspace = _BT601
+        encoder.thread_count = 1
         for frame in frames:
             file.write_frame(frame)
 
@@ -52,7 +54,7 @@ def write_gif(path: Path, frames: np.ndarray, fps: float) -> None:
 
 
 def write_overview(path: Path, videos: list[Path], fps: float) -> None:
-    """Those of the first one's shape as one GIF, in rows with white lines between them; blank if there are none."""
+    """Write the videos of the first one's shape as one GIF, in a grid with white lines. Blank if there are none."""
     columns = 8 if len(videos) > 16 else min(4, len(videos) or 1)
     cells = [read_all(video, _OVERVIEW_WIDTH // columns) for video in videos] or [np.full((1, 8, 8, 3), 255, np.uint8)]
     cells = [cell for cell in cells if cell.shape == cells[0].shape]

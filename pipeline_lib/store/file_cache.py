@@ -15,7 +15,7 @@ _WORTH_A_BAR_BYTES = 2**30
 
 
 class FileCache:
-    """Only a cache: if it is lost, damaged or overwritten by another run, files are read again."""
+    """Values by a file's name and signature. If it is lost, damaged or overwritten, the files are read again."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -26,7 +26,7 @@ class FileCache:
         return entry[1] if entry and entry[0] == signature else None
 
     def put(self, name: str, signature: str, value: Any) -> None:
-        """`signature` must have been taken, with `settled` true, before the file was read."""
+        """Remember a value. `signature` must have been taken, with `is_settled` true, before the file was read."""
         self._entries[name] = [signature, value]
 
     def hashes(self, paths: list[Path], folder: Path) -> dict[Path, str]:
@@ -39,10 +39,11 @@ class FileCache:
         total = sum(sizes.values())
         with progress("hash the weights", total, counted=False, shown=total > _WORTH_A_BAR_BYTES) as bar:
             for path, size in sizes.items():
-                stamp, lasting = hashing.signature(path), settled(path)
+                signature = hashing.signature(path)
+                is_cacheable = is_settled(path)
                 hashes[path] = hashing.file_sha256(path)
-                if lasting:
-                    self.put(names[path], stamp, hashes[path])
+                if is_cacheable:
+                    self.put(names[path], signature, hashes[path])
                     self.save()
                 bar.update(size)
         return hashes
@@ -56,7 +57,7 @@ def write_cache(path: Path, content: Any) -> None:
 
 
 def read_cache(path: Path) -> Any:
-    """None if it is missing or damaged."""
+    """What `write_cache` wrote. None if the file is missing or damaged."""
     with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
         stored = json.loads(path.read_bytes())
         if stored["checksum"] == hashing.digest(stored["content"]):
@@ -64,7 +65,7 @@ def read_cache(path: Path) -> Any:
     return None
 
 
-def settled(path: Path) -> bool:
+def is_settled(path: Path) -> bool:
     """False while another write could fall in the same tick of the file system's clock, unseen."""
     changed_ns = path.stat().st_ctime_ns
     tick_ns = _SECOND_NS // 50 if changed_ns % (_SECOND_NS // 100) else 2 * _SECOND_NS

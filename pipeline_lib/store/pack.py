@@ -44,16 +44,16 @@ def index_of(file: BinaryIO, name: object) -> tuple[np.ndarray, dict[str, object
     items_size = body_size - entries * ENTRY.itemsize - metadata_size
     file.seek(max(0, items_size))
     tail = file.read(body_size - items_size) if items_size >= 0 else None
-    is_sound = tail is not None and zlib.crc32(tail) == crc
-    if not is_sound:  # A later format has another checksum. With this one's, it is the number that is damaged.
+    is_intact = tail is not None and zlib.crc32(tail) == crc
+    if not is_intact:  # A later format has another checksum. With this one's, it is the number that is damaged.
         check_format(name, version, FORMAT_VERSION)
-    if tail is None or not is_sound or version != FORMAT_VERSION:
+    if tail is None or not is_intact or version != FORMAT_VERSION:
         raise DamagedPack
     return _parsed(tail, entries, items_size)
 
 
 def _parsed(tail: bytes, entries: int, items_size: int) -> tuple[np.ndarray, dict[str, object]]:
-    """A stranger's pack may have the right checksum and still lie. Keys end up in the names of files."""
+    """The entries and metadata, checked: a pulled pack may lie under a right checksum, and keys go into file names."""
     index = np.frombuffer(tail, ENTRY, entries)
     is_within = (index["offset"] <= items_size) & (index["size"] <= items_size - index["offset"])
     if index["key"].tobytes().translate(None, b"0123456789abcdef") or not is_within.all():
@@ -79,14 +79,16 @@ class PackWriter:
     def __init__(
         self, folder: Path, metadata: Mapping[str, object], max_bytes: int = 2**29, max_seconds: float = 30
     ) -> None:
-        self._folder, self._metadata = folder, dict(metadata)
-        self._max_bytes, self._max_seconds = max_bytes, max_seconds
+        self._folder = folder
+        self._metadata = dict(metadata)
+        self._max_bytes = max_bytes
+        self._max_seconds = max_seconds
         self._file: BinaryIO | None = None
         self._entries: list[tuple[str, int, int, int, bool]] = []
         self._since = time.monotonic()
 
     def add(self, key: str, payload: bytes, *, failed: bool = False) -> None:
-        """With `failed`, the payload is the reason why the item cannot be made."""
+        """Append an item. With `failed`, the payload is the reason why the item cannot be made."""
         if self._file is None:
             self._file = partial_path(self._folder / "pack").open("wb")
         offset = self._file.tell()
@@ -97,8 +99,11 @@ class PackWriter:
             self.flush()
 
     def flush(self) -> None:
-        file, entries = self._file, self._entries
-        self._file, self._entries, self._since = None, [], time.monotonic()
+        file = self._file
+        entries = self._entries
+        self._file = None
+        self._entries = []
+        self._since = time.monotonic()
         if file is None:
             return
         try:
@@ -120,7 +125,7 @@ class PackWriter:
 
 
 def copy_items(pack: Path, entries: np.ndarray, folder: Path) -> int:
-    """Into one new pack there. Returns how many were left out as damaged."""
+    """Copy these entries' items into one new pack in `folder`. Returns how many were left out as damaged."""
     damaged = 0
     with PackWriter(folder, read_index(pack)[1], max_bytes=2**62, max_seconds=math.inf) as writer:
         for entry in entries:

@@ -46,11 +46,13 @@ class PackStore:
 
     def lookup(self, keys: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """For each key: is the item held, and is a failure to make it held instead."""
-        index, wanted = self._index, np.array(keys, ENTRY["key"])
+        index = self._index
+        wanted = np.array(keys, ENTRY["key"])
         if not len(index.keys):
             return np.zeros(len(wanted), bool), np.zeros(len(wanted), bool)
         places = np.searchsorted(index.keys, wanted).clip(max=len(index.keys) - 1)
-        found, failed = index.keys[places] == wanted, index.entries["failed"][places]
+        found = index.keys[places] == wanted
+        failed = index.entries["failed"][places]
         return found & ~failed, found & failed
 
     def read(self, key: str) -> bytes:
@@ -73,7 +75,7 @@ class PackStore:
             raise CacheMiss(f"Item {key} in {pack} is damaged") from None
 
     def packs(self) -> Iterator[tuple[Path, np.ndarray | None]]:
-        """Each with its entries that are not known to be damaged, or None if its index is."""
+        """Each pack with its entries that are not known to be damaged, or with None if its index is damaged."""
         damaged: dict[str, list[bytes]] = {}
         for marker in self.folder.glob("*.*.damaged"):
             name, key = marker.name.split(".")[:2]
@@ -90,10 +92,9 @@ class PackStore:
                 except FileNotFoundError:
                     continue
                 else:
-                    yield (
-                        pack,
-                        entries[~np.isin(entries["key"], damaged[pack.stem])] if pack.stem in damaged else entries,
-                    )
+                    if pack.stem in damaged:
+                        entries = entries[~np.isin(entries["key"], damaged[pack.stem])]
+                    yield pack, entries
 
     def writer(self, metadata: Mapping[str, object]) -> PackWriter:
         for path in abandoned(self.folder):
@@ -106,13 +107,14 @@ class PackStore:
 
     @cached_property
     def _index(self) -> _Index:
-        packs, parts = [], []
-        for pack, sound in self.packs():
-            if sound is None:
-                say(f"{pack} is damaged and is passed over, so its items count as missing. You can delete it.")
+        packs = []
+        parts = []
+        for pack, entries in self.packs():
+            if entries is None:
+                say(f"{pack} is damaged and is skipped, so its items count as missing. You can delete it.")
             else:
                 packs.append(pack)
-                parts.append(sound)
+                parts.append(entries)
         entries = np.concatenate([np.empty(0, ENTRY), *parts])
         numbers = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
         order = np.lexsort((entries["failed"], entries["key"]))
@@ -132,7 +134,7 @@ def mark_damage(pack: Path, entries: np.ndarray) -> int:
 
 
 def abandoned(folder: Path) -> Iterator[Path]:
-    """What killed writers have left. A living one touches its own far more often."""
+    """The partial files that killed writers have left. A living writer touches its own far more often."""
     for path in folder.glob(f".*{PARTIAL_SUFFIX}"):
         with suppress(FileNotFoundError):
             if time.time() - path.stat().st_mtime > _ABANDONED_AFTER_S:

@@ -1,4 +1,4 @@
-"""Which items each workspace and each latents table needs, so that pruning can spare them. See docs/store.md."""
+"""Which items each workspace and each latents table references: the roots for pruning. See docs/store.md."""
 
 import hashlib
 import os
@@ -18,100 +18,110 @@ from pipeline_lib.utils.hashing import digest, file_md5
 
 FORMAT_VERSION = 1
 _ID_FILE = ".dvc/tmp/reelmill-id"
-_CLAIM = re.compile(r"[0-9a-f]{32}")
+_KEY_SET_NAME = re.compile(r"[0-9a-f]{32}")
 
 
 @dataclass(frozen=True)
-class Place:
+class Workspace:
     """Where the stages run: a workspace, or the temporary copy of one that an experiment has."""
 
     folder: Path
     root: Path
-    claim: str  # its latest
+    key_set: str  # the name of the one that it references now
     record: Path
     is_visible: bool  # from this machine
 
 
 class References:
-    """A claim is a set of keys. It is made before the items are looked for, so a running job's are always claimed."""
+    """Key sets, each named by its hash, and the workspaces and latents tables that reference them.
+
+    A job references its key set before it looks for the items, so pruning never takes those of a running job.
+    """
 
     def __init__(self, folder: Path, lock_file: Path) -> None:
-        self.folder, self._lock_file = folder, lock_file
+        self.folder = folder
+        self._lock_file = lock_file
 
     def locked(self) -> AbstractContextManager[None]:
         return locked(self._lock_file, "The store is being pruned; waiting for that.")
 
     def claim(self, root: Path, keys: Iterable[str]) -> None:
-        """In the place of this place's claim before."""
-        held = _as_array(keys)
+        """Have this workspace reference these keys, in place of those that it referenced before."""
+        array = _as_array(keys)
+        name = _name_of(array)
         with self.locked():
-            self._write(name := _name_of(held), held)
+            self._write(name, array)
             self._record(root, name)
 
     def claim_again(self, root: Path, name: str) -> bool:
-        """False if it has been pruned since."""
-        if not _CLAIM.fullmatch(name):
+        """Have this workspace reference an earlier key set. False if that has been pruned since."""
+        if not _KEY_SET_NAME.fullmatch(name):
             return False
         with self.locked():
-            if exists := (self.folder / f"{name}.npy").is_file():
+            exists = (self.folder / f"{name}.npy").is_file()
+            if exists:
                 self._record(root, name)
         return exists
 
     def add(self, root: Path, keys: Iterable[str]) -> None:
-        """To this place's claim, if it has one."""
-        held = _as_array(keys)
+        """Add keys to the key set that this workspace references, if it has one."""
+        array = _as_array(keys)
         with self.locked():
             if name := self.latest(root):
-                self._write(f"{name}.{_name_of(held)}", held)
+                self._write(f"{name}.{_name_of(array)}", array)
 
     def link(self, table: Path, name: str) -> None:
-        """Whatever has this latents table needs that claim."""
+        """Record that whatever has this latents table references the key set `name`."""
         (self.folder / f"{name}.{file_md5(table)}.table").touch()
 
     def latest(self, root: Path) -> str | None:
+        """The name of the key set that this workspace references."""
         with suppress(FileNotFoundError):
-            return self._read(self._record_file(root)).claim
+            return self._read(self._record_file(root)).key_set
         return None
 
-    def places(self) -> list[Place]:
+    def workspaces(self) -> list[Workspace]:
         return [self._read(path) for path in sorted(self.folder.glob("[!.]*.json"))]
 
-    def claims(self) -> set[str]:
+    def key_sets(self) -> set[str]:
         return {path.name.partition(".")[0] for path in self.folder.glob("[!.]*.npy")}
 
-    def claims_of(self, table_md5: str) -> set[str]:
+    def key_sets_of(self, table_md5: str) -> set[str]:
         return {path.name.partition(".")[0] for path in self.folder.glob(f"*.{table_md5}.table")}
 
-    def keys(self, claims: Iterable[str]) -> Iterator[np.ndarray]:
-        for path in (path for name in claims for path in self.folder.glob(f"{name}*.npy")):
+    def keys(self, key_sets: Iterable[str]) -> Iterator[np.ndarray]:
+        for path in (path for name in key_sets for path in self.folder.glob(f"{name}*.npy")):
             try:
-                held = np.load(path)
-                if held.dtype != ENTRY["key"] or _name_of(held) != path.stem.rpartition(".")[2]:
+                array = np.load(path)
+                if array.dtype != ENTRY["key"] or _name_of(array) != path.stem.rpartition(".")[2]:
                     raise ValueError
             except Exception as error:  # numpy parses the header as Python, and may raise anything.
                 raise ReelmillError(f"{path} is damaged. Delete it, and run `dvc repro extract`.") from error
-            yield held
+            yield array
 
-    def forget_all_but(self, claims: set[str]) -> None:
+    def forget_all_but(self, key_sets: set[str]) -> None:
         for path in (*self.folder.glob("[!.]*.npy"), *self.folder.glob("[!.]*.table")):
-            if path.name.partition(".")[0] not in claims:
+            if path.name.partition(".")[0] not in key_sets:
                 path.unlink()
 
     def _write(self, name: str, keys: np.ndarray) -> None:
-        if not (path := self.folder / f"{name}.npy").exists():
+        path = self.folder / f"{name}.npy"
+        if not path.exists():
             with atomic(path) as partial, partial.open("wb") as file:
                 np.save(file, keys)
 
     def _record(self, root: Path, name: str) -> None:
-        record = {"format_version": FORMAT_VERSION, **self._names(root), "was": str(root.resolve()), "claim": name}
+        record = {"format_version": FORMAT_VERSION, **self._identity(root), "was": str(root.resolve()), "claim": name}
         write_json(self._record_file(root), record)
 
     def _record_file(self, root: Path) -> Path:
-        return self.folder / f"{digest(self._names(root))}.json"
+        return self.folder / f"{digest(self._identity(root))}.json"
 
-    def _names(self, root: Path) -> dict[str, str]:
-        """A workspace that holds the store is named from there, so that the two can move together."""
-        root, store, here = root.resolve(), self.folder.resolve(), Path.cwd()
+    def _identity(self, root: Path) -> dict[str, str]:
+        """What tells a workspace apart. One that holds the store is named from there, so the two can move together."""
+        root = root.resolve()
+        store = self.folder.resolve()
+        here = Path.cwd()
         folder = str(here.relative_to(root) if here.is_relative_to(root / ".dvc") else Path())
         if store.is_relative_to(root):
             return {"root": os.path.relpath(root, store), "folder": folder, "id": ""}
@@ -119,15 +129,15 @@ class References:
             write_text(root / _ID_FILE, uuid.uuid4().hex)
         return {"root": str(root), "folder": folder, "id": _id_of(root)}
 
-    def _read(self, path: Path) -> Place:
+    def _read(self, path: Path) -> Workspace:
         record = read_json(path)
         check_format(path, record.get("format_version"), FORMAT_VERSION)
-        if not _CLAIM.fullmatch(str(record.get("claim"))):
+        if not _KEY_SET_NAME.fullmatch(str(record.get("claim"))):
             raise ReelmillError(f"{path} is damaged. Delete it, and run `dvc repro extract`.")
         roots = (self.folder / record["root"]).resolve(), Path(record["was"])
         seen = [each for each in roots if (each / "params.yaml").is_file() and record["id"] in ("", _id_of(each))]
         root = seen[0] if seen else roots[1]
-        return Place(root / record["folder"], root, record["claim"], path, bool(seen))
+        return Workspace(root / record["folder"], root, record["claim"], path, bool(seen))
 
 
 def _id_of(root: Path) -> str:
@@ -139,6 +149,6 @@ def _name_of(keys: np.ndarray) -> str:
 
 
 def _as_array(keys: Iterable[str]) -> np.ndarray:
-    held = np.fromiter(keys, ENTRY["key"])
-    held.sort()
-    return held
+    array = np.fromiter(keys, ENTRY["key"])
+    array.sort()
+    return array

@@ -11,7 +11,7 @@ from pipeline_lib.utils.hashing import digest
 
 @contextmanager
 def reserved(store: Store, keys: Collection[str], waiting: str) -> Iterator[None]:
-    """No other run has any of these keys reserved meanwhile. One that had may have stored them by now.
+    """Reserve these keys for the block, after any run that has some of them. That run may have stored them by then.
 
     A reservation is a list of keys beside a lock. It counts for as long as that lock is held.
     """

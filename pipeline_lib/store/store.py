@@ -18,7 +18,8 @@ class Store:
         self.latents = PackStore(folder / "latents")
         self.text = PackStore(folder / "text")
         self.measures = PackStore(folder / "measures")
-        self.runs, self.launches = folder / "runs", folder / "launches"
+        self.runs = folder / "runs"
+        self.launches = folder / "launches"
         self.references = References(folder / "uses", self.lock_file("uses"))
 
     def create(self) -> None:
@@ -29,7 +30,7 @@ class Store:
                 write_text(ignore, "*\n")
 
     @property
-    def shelves(self) -> tuple[PackStore, PackStore, PackStore]:
+    def pack_stores(self) -> tuple[PackStore, PackStore, PackStore]:
         return self.latents, self.text, self.measures
 
     def refresh(self) -> None:

@@ -20,8 +20,8 @@ from typing import Any, BinaryIO
 from pipeline_lib.utils.hashing import digest, file_sha256, signature, stat_signature
 
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".avif", ".heic", ".heif")
-_HOLDER = re.compile(r"\.(tar|parquet)(?=/)", re.IGNORECASE)
-_MOST_STEPS = 4  # from one frame's number to the next; a few may have been dropped
+_CONTAINER = re.compile(r"\.(tar|parquet)(?=/)", re.IGNORECASE)
+_MAX_STEPS = 4  # from one frame's number to the next; a few may have been dropped
 _NUMBER = re.compile(r"(\d+)", re.ASCII)
 
 
@@ -37,7 +37,8 @@ def read_archive(path: str | Path) -> Archive:
 
 @functools.lru_cache(maxsize=8)
 def _read_archive(path: str, _signature: str) -> Archive:
-    members, size = {}, os.stat(path).st_size  # noqa: PTH116
+    members = {}
+    size = os.stat(path).st_size  # noqa: PTH116
     try:
         with tarfile.open(path, "r:") as archive:
             for member in archive:
@@ -58,13 +59,14 @@ def _read_archive(path: str, _signature: str) -> Archive:
 def split_member(path: str | Path) -> tuple[str, str]:
     """The file on disk, and the name within it: empty unless the path leads into a tar or a Parquet file."""
     path = str(path).replace(os.sep, "/")
-    for match in _HOLDER.finditer(path):
+    for match in _CONTAINER.finditer(path):
         if os.path.isfile(archive := path[: match.end()]):  # noqa: PTH113
             return archive, path[match.end() + 1 :]
     return path, ""
 
 
 def open_source(path: str | Path, buffering: int = -1) -> BinaryIO:
+    """Open a source file for reading, on disk or within a tar or a Parquet file."""
     file, member = split_member(path)
     if not member:
         return open(file, "rb", buffering=buffering)  # noqa: PTH123
@@ -78,7 +80,7 @@ def open_source(path: str | Path, buffering: int = -1) -> BinaryIO:
 
 
 def frame_files(folder: str | Path) -> list[Path]:
-    """Its pictures, in the order of their numbers: 2 comes before 10."""
+    """A folder's images, in the order of their numbers: 2 comes before 10."""
 
     def order(name: str) -> tuple[list[str | int], str]:
         return [int(part) if place % 2 else part for place, part in enumerate(_NUMBER.split(name))], name
@@ -89,7 +91,7 @@ def frame_files(folder: str | Path) -> list[Path]:
 
 
 def sequence_problem(names: list[str]) -> str:
-    """Why these pictures are not the frames of one video, or nothing."""
+    """Why images of these names are not the frames of one video. Empty if they are."""
     parts = [_NUMBER.split(name) for name in names]
     if odd := [name for name, each in zip(names, parts, strict=True) if each[::2] != parts[0][::2]]:
         return f"{names[0]} and {odd[0]} differ in more than a number"
@@ -98,13 +100,13 @@ def sequence_problem(names: list[str]) -> str:
         return "its pictures' names differ in more than one number"
     numbers = sorted(map(int, counters[0])) if counters else []
     steps = [after - before for before, after in pairwise(numbers)]
-    if steps and max(steps) > _MOST_STEPS * max(1, statistics.median_low(steps)):
+    if steps and max(steps) > _MAX_STEPS * max(1, statistics.median_low(steps)):
         return f"the pictures after number {numbers[steps.index(max(steps))]} are missing"
     return ""
 
 
 def disk_files(path: str | Path) -> list[Path]:
-    """Those that hold it."""
+    """The files on disk that hold a source file: itself, its tar or Parquet file, or its frames."""
     file = Path(split_member(path)[0])
     return frame_files(file) if file.is_dir() else [file]
 
@@ -114,6 +116,7 @@ def disk_size(path: str | Path) -> int:
 
 
 def source_signature(path: str | Path) -> str:
+    """A text that changes when a source file does, wherever that is stored."""
     found = os.stat(split_member(path)[0])  # noqa: PTH116
     if stat.S_ISDIR(found.st_mode):
         return digest("frames", [(os.fsencode(each.name).hex(), signature(each)) for each in frame_files(path)])
@@ -131,17 +134,20 @@ def source_sha256(path: str | Path) -> str:
 class _Slice(io.RawIOBase):
     def __init__(self, path: str, offset: int, size: int) -> None:
         self._file = io.FileIO(path)
-        self._offset, self._size, self._place = offset, size, 0
+        self._offset = offset
+        self._size = size
+        self._position = 0
 
     def readinto(self, buffer: Any) -> int:
-        self._file.seek(self._offset + self._place)
-        read = self._file.readinto(memoryview(buffer)[: max(0, self._size - self._place)]) or 0
-        self._place += read
+        self._file.seek(self._offset + self._position)
+        read = self._file.readinto(memoryview(buffer)[: max(0, self._size - self._position)]) or 0
+        self._position += read
         return read
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._place = max(0, offset + (0, self._place, self._size)[whence])
-        return self._place
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
+        self._position = max(0, origins[whence] + offset)
+        return self._position
 
     def readable(self) -> bool:
         return True

@@ -5,7 +5,8 @@ import io
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-BLUE, GREY = "#2563eb", "#94a3b8"
+BLUE = "#2563eb"
+GREY = "#94a3b8"
 
 
 def new_chart(title: str, x_label: str, y_label: str = "", height_in: float = 3.2) -> Axes:
@@ -17,7 +18,8 @@ def new_chart(title: str, x_label: str, y_label: str = "", height_in: float = 3.
 
 
 def as_png(axes: Axes) -> bytes:
-    figure, buffer = axes.figure, io.BytesIO()
+    figure = axes.figure
+    buffer = io.BytesIO()
     assert isinstance(figure, Figure)
     figure.savefig(buffer, format="png", metadata={"Software": None})
     return buffer.getvalue()

@@ -20,7 +20,7 @@ _FETCH_SECONDS = 60
 
 @dataclass(frozen=True)
 class LockedStage:
-    """Each path's MD5."""
+    """A stage in dvc.lock: the MD5 of each dependency and output, by its path."""
 
     deps: dict[str, str]
     outs: dict[str, str]
@@ -36,11 +36,11 @@ def parse_lock(content: bytes, name: object) -> dict[str, LockedStage]:
             for stage, entry in YAML(typ="safe").load(content)["stages"].items()
         }
     except (YAMLError, KeyError, TypeError, AttributeError) as error:
-        raise ReelmillError(f"{name} cannot be read, so what it uses is not known. Mend it first.") from error
+        raise ReelmillError(f"{name} cannot be read, so what it uses is not known. Repair it first.") from error
 
 
 def read_lock(folder: Path) -> dict[str, LockedStage]:
-    """Empty before the first run."""
+    """The stages of a project's dvc.lock. Empty before the first run."""
     path = folder / LOCK
     return parse_lock(path.read_bytes(), path) if path.is_file() else {}
 
@@ -64,7 +64,7 @@ def local_copy(folder: Path, name: str, md5: str) -> Path | None:
 
 @contextmanager
 def locked_copy(folder: Path, name: str, md5: str) -> Iterator[Path | None]:
-    """The same, or else from wherever DVC finds it: a cache elsewhere, or the remote."""
+    """An output as the lock has it, from the workspace or the cache, or else from wherever DVC finds it."""
     if path := local_copy(folder, name, md5):
         yield path
         return

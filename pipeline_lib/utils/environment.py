@@ -8,9 +8,9 @@ _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 
 
 def use_expandable_segments() -> None:
-    """Make that the default of torch's CUDA allocator. It has no effect once CUDA has started.
+    """Make expandable segments the default of torch's CUDA allocator. It has no effect once CUDA has started.
 
-    Every bucket is planned to fill the card, each with tensors of its own sizes. Fixed segments soon fragment then.
+    Every bucket is planned to fill the VRAM, each with tensors of its own sizes. Fixed segments soon fragment then.
     """
     is_wsl = "microsoft" in platform.release().lower()  # whose drivers before R615 fail at it: pytorch#192330
     is_set = any(name in os.environ for name in _ALLOCATOR_VARIABLES)
@@ -19,5 +19,5 @@ def use_expandable_segments() -> None:
 
 
 def user_cache() -> Path:
-    """For what belongs to no one project, and can be made again."""
+    """The folder for what belongs to no one project, and can be made again."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "reelmill"

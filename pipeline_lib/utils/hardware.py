@@ -13,16 +13,19 @@ def usable_cores() -> int:
 
 
 def ram_bytes() -> int:
-    """Of the machine, or of the container."""
+    """The RAM of the machine, or the container's limit if that is lower."""
     with suppress(OSError, ValueError):
         return min(psutil.virtual_memory().total, int(Path("/sys/fs/cgroup/memory.max").read_bytes()))
     return int(psutil.virtual_memory().total)
 
 
 def nvidia_cards() -> list[tuple[float, float]]:
-    """Each one's bytes and compute capability."""
+    """The VRAM in bytes and the compute capability of each GPU that nvidia-smi lists."""
     with suppress(OSError, ValueError, subprocess.SubprocessError):
         query = ["nvidia-smi", "--query-gpu=memory.total,compute_cap", "--format=csv,noheader,nounits"]
-        said = subprocess.run(query, capture_output=True, text=True, timeout=20, check=True).stdout
-        return [(float(mib) * 2**20, float(level)) for mib, level in (line.split(",") for line in said.splitlines())]
+        output = subprocess.run(query, capture_output=True, text=True, timeout=20, check=True).stdout
+        return [
+            (float(mib) * 2**20, float(capability))
+            for mib, capability in (line.split(",") for line in output.splitlines())
+        ]
     return []

@@ -20,13 +20,13 @@ def file_sha256(path: Path) -> str:
 
 
 def file_md5(path: Path) -> str:
-    """As in dvc.lock."""
+    """A file's MD5, as dvc.lock records it."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
 
 
 def signature(path: str | Path) -> str:
-    """Changes when the file does. The change time catches copies that keep the size and mtime."""
+    """A text that changes when the file does. The change time catches copies that keep the size and mtime."""
     return stat_signature(os.stat(path))  # noqa: PTH116
 
 

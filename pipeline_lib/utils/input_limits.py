@@ -1,6 +1,6 @@
 """Bounds on users' files, all far above real use. Past one, a file is refused at once."""
 
-STILL_PIXELS = 250_000_000  # Phones reach 200 million.
+IMAGE_PIXELS = 250_000_000  # Phones reach 200 million.
 VIDEO_PIXELS = 140_000_000  # 16K
 CAPTION_BYTES = 2**20
 ROW_CHARACTERS = 2**24  # of a manifest

@@ -21,23 +21,26 @@ _EMPTY = "its row holds no bytes, and no path of a file that is there; fetch it,
 
 
 def member_name(column: str, row: int, path: str) -> str:
-    """`path` is what the row calls its file, if anything. Only people read that part."""
+    """The name of a cell's file. `path` is what the row calls it, if anything; only people read that part."""
     name = PurePosixPath(path.replace("\\", "/")).name
-    return f"{column}/{row:06}" + f"-{name}" * bool(name)
+    if name:
+        return f"{column}/{row:06}-{name}"
+    return f"{column}/{row:06}"
 
 
 def bytes_column(schema: pa.Schema, column: str) -> str | None:
-    """The column itself, or its field `bytes`. None if it cannot hold files."""
+    """Where a column's files are: in the column itself, or in its field `bytes`. None if it cannot hold files."""
     if schema.get_field_index(column) < 0:
         return None
     kind = schema.field(column).type
     if pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0:
-        column, kind = f"{column}.bytes", kind.field("bytes").type
+        column = f"{column}.bytes"
+        kind = kind.field("bytes").type
     return column if kind in (pa.binary(), pa.large_binary(), pa.binary_view()) else None
 
 
 def embedded_size(path: str, member: str) -> int:
-    """0 if it is empty or cannot be read. This reads the cell's row group."""
+    """The bytes of a cell's file; 0 if it is empty or cannot be read. This reads the cell's row group."""
     try:
         return len(read_embedded(path, member))
     except UnreadableCell:
@@ -45,14 +48,18 @@ def embedded_size(path: str, member: str) -> int:
 
 
 def read_embedded(path: str, member: str) -> bytes:
-    name, state, content = f"{path}/{member}", signature(path), None
+    name = f"{path}/{member}"
+    state = signature(path)
+    content = None
     try:
         starts, sizes = _row_groups(path, state)
-        if (found := _MEMBER.fullmatch(member)) and (row := int(found[2])) < starts[-1]:
+        found = _MEMBER.fullmatch(member)
+        if found and int(found[2]) < starts[-1]:
+            row = int(found[2])
             group = int(np.searchsorted(starts, row, "right")) - 1
             if sizes[group] > input_limits.ROW_GROUP_BYTES:
-                most = input_limits.ROW_GROUP_BYTES
-                cause = f"its row group is over {most:,} bytes; write the file with row_group_size=10"
+                limit = input_limits.ROW_GROUP_BYTES
+                cause = f"its row group is over {limit:,} bytes; write the file with row_group_size=10"
                 raise UnreadableCell(errno.EFBIG, cause, name)
             cells = _cells(path, state, found[1], group)
             content = None if cells is None else cells[row - int(starts[group])].as_py()
@@ -70,7 +77,7 @@ def read_embedded(path: str, member: str) -> bytes:
 
 @functools.lru_cache(maxsize=64)
 def _row_groups(path: str, _signature: str) -> tuple[np.ndarray, list[int]]:
-    """The row at which each begins, and then the number of rows; and the bytes of each."""
+    """The first row of each row group, followed by the number of rows; and the bytes of each group."""
     metadata = pq.read_metadata(path)
     groups = [metadata.row_group(each) for each in range(metadata.num_row_groups)]
     return np.cumsum([0, *(each.num_rows for each in groups)]), [each.total_byte_size for each in groups]

@@ -23,13 +23,13 @@ _SIGKILL = 9
 
 @dataclass(frozen=True)
 class Lost:
-    """In the place of a result."""
+    """Given in place of a result when a worker crashed, timed out or ran out of memory."""
 
     reason: str
 
 
 def is_passing(reason: str) -> bool:
-    """Whether the machine may be to blame for a failure, so that the next run must try again."""
+    """Whether a failure may be transient, the machine's and not the file's, so that the next run must try again."""
     return reason.startswith((_TOO_SLOW, _NO_MEMORY, _KILLED))
 
 
@@ -61,22 +61,22 @@ def isolated(
     todo = iter(items)
     running: dict[Future[Any], tuple[Item, bool]] = {}  # each with whether this is its second try
 
-    def start(item: Item, again: bool) -> None:
-        running[pool.schedule(work, [item], timeout=seconds(item))] = item, again
+    def start(item: Item, is_retry: bool) -> None:
+        running[pool.schedule(work, [item], timeout=seconds(item))] = item, is_retry
 
     try:
         while True:
             for item in islice(todo, max(0, ahead - len(running))):
-                start(item, again=False)
+                start(item, is_retry=False)
             if not running:
                 return
             for future in wait(running, return_when=FIRST_COMPLETED).done:
-                item, again = running.pop(future)
+                item, is_retry = running.pop(future)
                 try:
                     result = future.result()
                 except (ProcessExpired, TimeoutError, MemoryError) as error:
-                    if not again:  # It may have been killed for another's sake, or the machine may have slept.
-                        start(item, again=True)
+                    if not is_retry:  # It may have been killed for another's sake, or the machine may have slept.
+                        start(item, is_retry=True)
                         continue
                     result = Lost(_reason(error, seconds(item)))
                 yield item, result

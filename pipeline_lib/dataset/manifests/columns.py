@@ -40,7 +40,7 @@ class Row(NamedTuple):
 
 
 def plain(name: object) -> str:
-    """Without letter case, spaces and the like: `File Name` and `filename` are `file_name`."""
+    """A column's name without letter case, spaces and the like: `File Name` and `filename` are `file_name`."""
     return re.sub(r"[\W_]+", "", str(name).casefold())
 
 
@@ -49,7 +49,7 @@ _PLAIN = {role: [plain(name) for name in names] for role, names in _USUAL.items(
 
 @dataclass(frozen=True)
 class Layout:
-    """The places of the columns that are read."""
+    """The indexes of the columns that are read."""
 
     media: int
     caption: int | None
@@ -66,18 +66,27 @@ class Layout:
 
     @classmethod
     def of(cls, header: Sequence[object], chosen: Columns) -> "Layout | None":
-        """None if there is no column of files."""
+        """The layout of a manifest with this header. None if it has no column of files."""
         names = [plain(each) for each in header]
 
         def place(*spellings: str) -> int | None:
             return next((names.index(each) for each in spellings if each in names), None)
 
         wanted = {role: plain(name) for role, name in chosen.model_dump(exclude_none=True).items()}
-        media, caption, start, end = (
-            place(*([wanted[role]] if role in wanted else []), *_PLAIN[role]) for role in _USUAL
-        )
-        folder = place("pagedir") if media is None else None
-        media = place("videoid") if media is None else media
+
+        def place_of(role: str) -> int | None:
+            if role in wanted:
+                return place(wanted[role], *_PLAIN[role])
+            return place(*_PLAIN[role])
+
+        media = place_of("media")
+        caption = place_of("caption")
+        start = place_of("start")
+        end = place_of("end")
+        folder = None
+        if media is None:
+            folder = place("pagedir")
+            media = place("videoid")
         if media is None:
             return None
         # Sources differ, so one may lack a chosen column of files or times. Other captions would be a silent mistake.
@@ -88,11 +97,16 @@ class Layout:
         length = place("duration") if start is not None and end is None else None
         others = tuple(names.index(each) for each in _PLAIN["media"] if each in names and "media" not in wanted)
         absent = [role for role, name in wanted.items() if name not in names]
-        cut, first_frame, end_frame = place("cut"), place("startframe", "framestart"), place("endframe", "frameend")
+        cut = place("cut")
+        first_frame = place("startframe", "framestart")
+        end_frame = place("endframe", "frameend")
         if start is not None or end is not None:
-            cut = first_frame = end_frame = None
+            cut = None
+            first_frame = None
+            end_frame = None
         elif first_frame is None or end_frame is None:
-            first_frame = end_frame = None
+            first_frame = None
+            end_frame = None
         unread = [
             header[at]
             for at, name in enumerate(names)
@@ -107,7 +121,8 @@ class Layout:
             remark = "it has starts and no ends, so each part runs to its file's end; data.columns.end names them"
         if orders := [header[at] for at, name in enumerate(names) if _LIKE_AN_ORDER.fullmatch(name) and at != cut]:
             remark = "; ".join(filter(None, [remark, f"it is read without {_shown(orders)}"]))
-        caption = None if caption == media else caption
+        if caption == media:
+            caption = None
         return cls(
             media, caption, start, end, folder, length, place("timestamp"), cut, first_frame, end_frame, others, remark
         )
@@ -117,7 +132,7 @@ class Layout:
         return sorted({*self.other_media, *(each for each in vars(self).values() if isinstance(each, int))})
 
     def rows(self, cells: Sequence[Any], decimal_comma: bool = False) -> Iterator[Row]:
-        """Raises `ValueError`, with the cause and the fix."""
+        """The rows that one line's cells give. Raises `ValueError`, with the cause and the fix."""
 
         def cell(place: int | None) -> Any:
             return cells[place] if place is not None and place < len(cells) else None
@@ -144,10 +159,14 @@ class Layout:
                 remark = "some rows are read without their cut or frames, which are not two rising frame numbers"
                 yield Row(media, texts(cell(self.caption)), remark="; ".join(filter(None, [self.remark, remark])))
             return
-        start = end = None
+        start = None
+        end = None
         if self.start is not None or self.end is not None:
-            start, end, length = (_seconds(cell(each), decimal_comma) for each in (self.start, self.end, self.length))
-            end = end if length is None else (start or 0) + length
+            start = _seconds(cell(self.start), decimal_comma)
+            end = _seconds(cell(self.end), decimal_comma)
+            length = _seconds(cell(self.length), decimal_comma)
+            if length is not None:
+                end = (start or 0) + length
         yield Row(media, texts(cell(self.caption)), start, end, self.remark)
 
 
@@ -156,9 +175,11 @@ def names_files(header: Iterable[object], chosen: Columns) -> bool:
 
 
 def caption_of(record: dict[str, Any], chosen: Columns) -> list[str]:
-    """Of a JSON object that is about one file."""
+    """The captions in a JSON object that is about one file."""
     by_name = {plain(name): value for name, value in record.items()}
-    names = [*filter(None, [chosen.caption and plain(chosen.caption)]), *_PLAIN["caption"][:-2]]
+    names = _PLAIN["caption"][:-2]
+    if chosen.caption and plain(chosen.caption):
+        names = [plain(chosen.caption), *names]
     return next((found for name in names if (found := texts(by_name.get(name)))), [])
 
 
@@ -172,7 +193,11 @@ def texts(value: Any) -> list[str]:
         raise ValueError("its caption is a group of fields. Give a text, or a list of them")
     if isinstance(value, bytes):
         return texts(value.decode(errors="replace"))
-    return [] if value is None or value != value else [str(value).lower() if isinstance(value, bool) else str(value)]
+    if isinstance(value, bool):
+        return [str(value).lower()]
+    if value is None or value != value:  # NaN differs from itself.
+        return []
+    return [str(value)]
 
 
 def no_media_column(header: Iterable[object]) -> NotAManifest:
@@ -182,7 +207,7 @@ def no_media_column(header: Iterable[object]) -> NotAManifest:
 
 
 def printed_list(cell: str) -> str | list[str]:
-    """A CSV holds a list of captions as JSON or Python prints it. Anything else in brackets is a caption."""
+    """A CSV cell as a list, if JSON or Python printed it from one. Anything else in brackets is a caption."""
     if not (cell.startswith(("['", '["')) and cell.endswith("]")):
         return cell
     found = _listed(cell)
@@ -205,9 +230,10 @@ def _shown(header: Iterable[object]) -> str:
 
 
 def _listed(value: Any) -> list[Any]:
-    """A CSV holds a list as Python prints it."""
+    """A cell as a list. A CSV holds one as Python prints it, and any other value is a list of one."""
     try:
-        value = ast.literal_eval(value) if isinstance(value, str) and value.lstrip().startswith("[") else value
+        if isinstance(value, str) and value.lstrip().startswith("["):
+            value = ast.literal_eval(value)
     except (ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
         return [value]
     return list(value) if isinstance(value, list | tuple) else [value]
@@ -223,7 +249,8 @@ def _spans(value: Any) -> list[Any]:
 def _seconds(value: Any, decimal_comma: bool) -> float | None:
     if hasattr(value, "total_seconds"):
         return float(value.total_seconds())
-    if value is None or value != value or (text := str(value).strip()).lower() in _NO_TIME:
+    text = str(value).strip()
+    if value is None or value != value or text.lower() in _NO_TIME:
         return None
     if not (match := _TIME.fullmatch(text)):
         raise ValueError(f"{text[:40]!r} is not a time. Write seconds, such as 75.5, or h:mm:ss, such as 0:01:15.5")

@@ -48,8 +48,9 @@ _MEDIA_NAME = re.compile(
 
 
 def read_manifest(path: Path, chosen: Columns, decoder: Decoder | None = None) -> Iterator[Row]:
-    """Raises `NotAManifest` before the first row, or `ReelmillError` at a row that cannot be read for certain."""
-    suffix, decoder = path.suffix.lower(), decoder or Decoder()
+    """A manifest's rows. Raises `NotAManifest` before the first, or `ReelmillError` at one that is ambiguous."""
+    suffix = path.suffix.lower()
+    decoder = decoder or Decoder()
     if path.name.lower() == VIDEO_LIST:
         return _two_lists(path, decoder)
     if suffix in (".xls", ".ods", ".numbers"):
@@ -58,7 +59,11 @@ def read_manifest(path: Path, chosen: Columns, decoder: Decoder | None = None) -
         return _workbook(path, chosen)
     if suffix == ".parquet":
         return _parquet(path, chosen)
-    return {".json": _json, ".jsonl": _json_lines, ".ndjson": _json_lines}.get(suffix, _csv)(path, chosen, decoder)
+    if suffix == ".json":
+        return _json(path, chosen, decoder)
+    if suffix in (".jsonl", ".ndjson"):
+        return _json_lines(path, chosen, decoder)
+    return _csv(path, chosen, decoder)
 
 
 def _open(path: Path, decoder: Decoder) -> TextIO:
@@ -69,8 +74,8 @@ def _open(path: Path, decoder: Decoder) -> TextIO:
 
 
 @contextmanager
-def _blaming(path: Path, place: list[str]) -> Iterator[None]:
-    """`place` holds the line or row that is being read."""
+def _errors_at(path: Path, place: list[str]) -> Iterator[None]:
+    """Give a parser's errors the file's name and `place[0]`, in which the block keeps its current line or row."""
     try:
         yield
     except csv.Error as error:
@@ -93,16 +98,13 @@ def _lines(file: TextIO, path: Path) -> Iterator[str]:
 
     for number, line in enumerate(iter(next_line, ""), 1):
         if len(line) > input_limits.ROW_CHARACTERS or "\0" in line:
-            cause = (
-                "is not plain text. Save it as UTF-8"
-                if "\0" in line
-                else f"has over {input_limits.ROW_CHARACTERS:,} characters. Shorten it"
-            )
-            raise (
-                NotAManifest(f"its first line {cause}")
-                if number == 1
-                else ReelmillError(f"{path}, line {number} {cause}.")
-            )
+            if "\0" in line:
+                cause = "is not plain text. Save it as UTF-8"
+            else:
+                cause = f"has over {input_limits.ROW_CHARACTERS:,} characters. Shorten it"
+            if number == 1:
+                raise NotAManifest(f"its first line {cause}")
+            raise ReelmillError(f"{path}, line {number} {cause}.")
         yield line
 
 
@@ -112,7 +114,7 @@ def _csv(path: Path, chosen: Columns, decoder: Decoder) -> Iterator[Row]:
 
 
 def _workbook(path: Path, chosen: Columns) -> Iterator[Row]:
-    """Every sheet that has a column of files."""
+    """The rows of every sheet of an Excel file that has a column of files."""
     try:
         with zipfile.ZipFile(path) as archive:
             if sum(each.file_size for each in archive.infolist()) > input_limits.JSON_BYTES:
@@ -139,14 +141,13 @@ def _workbook(path: Path, chosen: Columns) -> Iterator[Row]:
 
 
 def _table(path: Path, lines: Iterator[str], chosen: Columns, unit: str, has_notes: bool = False) -> Iterator[Row]:
-    """With `has_notes`, cells beside the header's are no sign of a text that was split."""
+    """The rows of CSV text. With `has_notes`, cells beyond the header's are no sign of a text that was split."""
     csv.field_size_limit(max(csv.field_size_limit(), input_limits.ROW_CHARACTERS))
-    with _blaming(path, place := [f"{unit} 1"]):
+    place = [f"{unit} 1"]
+    with _errors_at(path, place):
         skipped, delimiter, header, rest = _find_header(lines, chosen)
-        layout, reader = (
-            Layout.of(header, chosen),
-            csv.reader(chain(rest, lines), delimiter=delimiter, strict=True, skipinitialspace=True),
-        )
+        layout = Layout.of(header, chosen)
+        reader = csv.reader(chain(rest, lines), delimiter=delimiter, strict=True, skipinitialspace=True)
         assert layout
         width = max(number for number, name in enumerate(header, 1) if name.strip())
         place[0] = f"{unit} {skipped + 1}"
@@ -189,13 +190,15 @@ def _parquet(path: Path, chosen: Columns) -> Iterator[Row]:
         file = pq.ParquetFile(path)
     except (OSError, UnicodeError, pa.ArrowException) as error:
         raise NotAManifest(f"it is not whole Parquet ({first_line(error)}). Fetch it again") from error
-    with file, _blaming(path, place := ["row 1"]):
+    place = ["row 1"]
+    with file, _errors_at(path, place):
         names = file.schema_arrow.names
         if is_own_table(file.schema_arrow):
             raise NotAManifest("it is one of Reelmill's own tables. Give the footage's folder or manifest")
         if not (layout := Layout.of(names, chosen)):
             raise no_media_column(names)
-        names, remark = [names[each] for each in layout.places], layout.remark
+        names = [names[each] for each in layout.places]
+        remark = layout.remark
         layout = Layout.of(names, chosen)
         assert layout
         layout = replace(layout, remark=remark)
@@ -214,11 +217,13 @@ def _parquet(path: Path, chosen: Columns) -> Iterator[Row]:
 
 
 def _cells_without_files(file: pq.ParquetFile, names: list[str], files: list[str]) -> Iterator[Sequence[Any]]:
-    """Of a file that is embedded with its path, only the path is read."""
+    """Each row's cells. Of a file that is embedded with its path, only the path is read."""
     columns: dict[str, str] = {}
     for name in names:
-        if pa.types.is_struct(kind := file.schema_arrow.field(name).type):
-            columns |= {name: f"{name}.path"} if kind.get_field_index("path") >= 0 else {}
+        kind = file.schema_arrow.field(name).type
+        if pa.types.is_struct(kind):
+            if kind.get_field_index("path") >= 0:
+                columns[name] = f"{name}.path"
         elif name not in files:
             columns[name] = name
     if not columns:
@@ -237,7 +242,8 @@ class _Object(dict[str, Any]):
 
     @classmethod
     def of(cls, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(single := dict(pairs)) == len(pairs):
+        single = dict(pairs)
+        if len(single) == len(pairs):
             return single
         repeated = cls(single)
         repeated.pairs = pairs
@@ -280,13 +286,14 @@ def _json(path: Path, chosen: Columns, decoder: Decoder) -> Iterator[Row]:
 
 
 def _is_by_column(content: dict[str, Any], chosen: Columns) -> bool:
-    """As pandas writes a table."""
+    """Whether a JSON object holds a table column by column, as pandas writes one."""
     lengths = {len(each) if isinstance(each, dict | list) else None for each in content.values()}
     return len(lengths) == 1 and None not in lengths and names_files(content, chosen)
 
 
 def _by_name(path: Path, pairs: Iterable[tuple[str, Any]], chosen: Columns) -> Iterator[Row]:
-    with _blaming(path, place := [""]):
+    place = [""]
+    with _errors_at(path, place):
         for name, value in pairs:
             place[0] = f"entry {name[:80]!r}"
             for part in value if isinstance(value, list) and value and isinstance(value[0], dict) else [value]:
@@ -301,11 +308,14 @@ def _json_lines(path: Path, chosen: Columns, decoder: Decoder) -> Iterator[Row]:
         started = False
         for number, line in enumerate(_lines(file, path), 1):
             try:
-                yield from [(f"line {number}", parse_json(line))] if line.strip() else []
+                if line.strip():
+                    yield f"line {number}", parse_json(line)
+                    started = True
             except (ValueError, RecursionError) as error:
                 cause = f"line {number} is not valid JSON ({getattr(error, 'msg', 'too deep')}). Correct it there"
-                raise (ReelmillError(f"{path}, {cause}.") if started else NotAManifest(cause)) from error
-            started |= bool(line.strip())
+                if started:
+                    raise ReelmillError(f"{path}, {cause}.") from error
+                raise NotAManifest(cause) from error
 
     with _open(path, decoder) as file:
         yield from _records(path, records(file), chosen)
@@ -313,13 +323,16 @@ def _json_lines(path: Path, chosen: Columns, decoder: Decoder) -> Iterator[Row]:
 
 def _records(path: Path, records: Iterable[tuple[str, Any]], chosen: Columns) -> Iterator[Row]:
     layouts: dict[tuple[str, ...], Layout | None] = {}
-    with _blaming(path, place := [""]):
-        for place[0], record in records:
+    place = [""]
+    with _errors_at(path, place):
+        for label, record in records:
+            place[0] = label
             if record in ({}, None):
                 continue
             names = tuple(record) if isinstance(record, dict) else ()
             if names not in layouts:
-                if not (layout := Layout.of(names, chosen)) and not layouts:
+                layout = Layout.of(names, chosen)
+                if not layout and not layouts:
                     raise no_media_column(names)
                 layouts[names] = layout
             if layout := layouts[names]:
@@ -329,14 +342,13 @@ def _records(path: Path, records: Iterable[tuple[str, Any]], chosen: Columns) ->
 
 
 def _two_lists(path: Path, decoder: Decoder) -> Iterator[Row]:
-    """CogVideoX's layout."""
+    """The rows of CogVideoX's layout: videos.txt and prompts.txt, paired line by line."""
     prompts = [each for each in sorted(path.parent.iterdir()) if each.name.lower() in PROMPT_LISTS]
     if not prompts:
         raise NotAManifest(f"there is no {PROMPT_LISTS[0]} beside it. Write one, with a caption on each line")
     with _open(path, decoder) as first, _open(prompts[-1], decoder) as second:
-        names, captions = (
-            [line.strip() for line in _lines(file, each)] for file, each in ((first, path), (second, prompts[-1]))
-        )
+        names = [line.strip() for line in _lines(first, path)]
+        captions = [line.strip() for line in _lines(second, prompts[-1])]
     filled = [name for name in names if name], [caption for caption in captions if caption]
     if len(filled[0]) == len(filled[1]):
         by_line = [bool(name) == bool(caption) for name, caption in zip(names, captions, strict=False)]

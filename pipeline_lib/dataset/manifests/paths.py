@@ -9,11 +9,12 @@ from functools import cached_property
 from pathlib import Path
 
 from pipeline_lib.dataset.discover import Found, folded
+from pipeline_lib.dataset.reasons import ReasonCode
 from pipeline_lib.utils.archives import PICTURE_SUFFIXES, read_archive, split_member
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/|~/")
-MISSING = "there is no such file"
+_MISSING = ReasonCode.MISSING_FILE.value
 
 
 class Resolver:
@@ -30,7 +31,7 @@ class Resolver:
         self.ambiguous: set[str] = set()  # the names that different paths led to
 
     def resolve(self, written: str, base: str) -> tuple[str, str]:
-        """Its name, and the reason if there is no such file. `base` is the name of the manifest's folder."""
+        """The name of the file that a row means, and the reason if there is none. `base` is the manifest's folder."""
         path = written.replace("\\", "/").strip('"').removeprefix("file://")
         if _URL.match(path):
             return written, "it is a URL, and none is opened; download it, and give its path"
@@ -44,20 +45,18 @@ class Resolver:
         if found := self._by_tail(path.split("/"), base):
             return found, ""
         # As for annotations/a.csv, which lies beside videos/.
-        if (
-            "/" in path
-            and not _ABSOLUTE.match(path)
-            and (found := self._find(posixpath.normpath(posixpath.join(base, "..", path))))
-        ):
-            return found, ""
+        if "/" in path and not _ABSOLUTE.match(path):
+            found = self._find(posixpath.normpath(posixpath.join(base, "..", path)))
+            if found:
+                return found, ""
         # As in OpenVid, where each archive unpacks to a folder of its own.
         namesakes = self._by_file_name.get(path, []) if "/" not in path else []
         if len(namesakes) == 1:
             return namesakes[0], ""
         name = path if _ABSOLUTE.match(path) else posixpath.normpath(posixpath.join(base, path))
         if namesakes:
-            return name, f"{MISSING} here, but {namesakes[0]} and {namesakes[1]} have its name; give its folder too"
-        return name, f"{MISSING}, though a manifest lists it; fetch it, or remove its row"
+            return name, f"{_MISSING} here, but {namesakes[0]} and {namesakes[1]} have its name; give its folder too"
+        return name, f"{_MISSING}, though a manifest lists it; fetch it, or remove its row"
 
     def sidecar(self, name: str) -> str | None:
         folder = posixpath.dirname(name)
@@ -81,7 +80,7 @@ class Resolver:
         return found
 
     def _by_tail(self, parts: list[str], base: str) -> str | None:
-        """The longest that is there: of a path from another machine, or of one that begins with this folder's name."""
+        """The file at a path's longest existing tail, if it is another machine's or starts with this folder's name."""
         here = posixpath.join(self._folder, base).rstrip("/")
         for first in range(1, len(parts)):
             head = "/".join(parts[:first])
@@ -89,7 +88,7 @@ class Resolver:
                 continue
             if found := self._find(posixpath.normpath(posixpath.join(base, *parts[first:]))):
                 # Of day1/a.mp4 and day2/a.mp4, only one can be the a.mp4 that is here, and nothing tells which.
-                if self._heads.setdefault(found, head := sys.intern(head)) != head:
+                if self._heads.setdefault(found, sys.intern(head)) != head:
                     self.ambiguous.add(found)
                 return found
         return None
@@ -98,7 +97,7 @@ class Resolver:
         return path.removeprefix(self._folder + "/")
 
     def _find(self, name: str) -> str | None:
-        """As written; or else, if only one file fits, in other letter case or without its ending."""
+        """The file of this name; or else the only one that has it in other letter case or with an extension."""
         folder, file = posixpath.split(name)
         if file in self._listing(folder):
             return name
@@ -108,13 +107,13 @@ class Resolver:
             spellings = self._spellings.setdefault(folder, {})
             media = Found()
             media.add_folder("", self._listing(folder))
-            for each, spelling in (
-                *((each, each) for each in self._listing(folder)),
-                *((each, each.rpartition(".")[0]) for each in media.media),
-            ):
-                spellings.setdefault(folded(spelling), []).append(each)
+            for each in self._listing(folder):
+                spellings.setdefault(folded(each), []).append(each)
+            for each in media.media:
+                spellings.setdefault(folded(each.rpartition(".")[0]), []).append(each)
         matches = self._spellings[folder].get(folded(file), [])
-        matches = matches if len(matches) < 2 else [each for each in matches if each in (file, f"{file}.mp4")]
+        if len(matches) > 1:
+            matches = [each for each in matches if each in (file, f"{file}.mp4")]
         return posixpath.join(folder, matches[0]) if len(matches) == 1 else None
 
     def _listing(self, folder: str) -> frozenset[str]:

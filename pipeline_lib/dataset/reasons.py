@@ -1,0 +1,39 @@
+"""Why a file is rejected. Tables and caches store a reason as text, and only this module reads a meaning into it."""
+
+from enum import Enum
+
+import pandas as pd
+
+
+class ReasonCode(Enum):
+    """The kinds of reason that code acts on. Each value is the text that such a reason starts with."""
+
+    MISSING_FILE = "there is no such file"
+    NO_CAPTION = "it has no caption"
+    BAD_CAPTION = "its caption"
+    MASK_FILE = "it is named as the mask"
+
+    def reason(self, rest: str) -> str:
+        """A reason with this code, which goes on with `rest`."""
+        return self.value + rest
+
+
+NO_CAPTION = ReasonCode.NO_CAPTION.reason(
+    "; write one in a .txt file of its name or in a manifest, or set data.default_caption"
+)
+MASK_FILE = ReasonCode.MASK_FILE.reason(" of a file beside it; a caption makes it an image")
+
+
+def has_code(reasons: pd.Series, *codes: ReasonCode) -> pd.Series:
+    """Whether each reason has one of the codes."""
+    return reasons.str.startswith(tuple(code.value for code in codes))
+
+
+def is_about_caption(reasons: pd.Series) -> pd.Series:
+    """Whether each file was rejected for its caption or the lack of one, so that it may well decode."""
+    return has_code(reasons, ReasonCode.NO_CAPTION, ReasonCode.BAD_CAPTION, ReasonCode.MASK_FILE)
+
+
+def causes_of(reasons: pd.Series) -> pd.Series:
+    """Each reason without the figures and the advice that follow it, for counting."""
+    return reasons.str.replace(r"(?s)[:;].*", "", regex=True)
