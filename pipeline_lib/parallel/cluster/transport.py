@@ -13,7 +13,9 @@ _SSH = ("ssh", "-T", "-oBatchMode=yes", "-oConnectTimeout=20", "-oServerAliveInt
 
 
 @dataclass(frozen=True)
-class Route:
+class Transport:
+    """One connection that starts agents, and carries their control channels."""
+
     kind: Literal["direct", "ssh", "srun"]
     name: str
     nodes: range  # the numbers of those that it reaches
@@ -22,9 +24,10 @@ class Route:
         if self.kind == "srun":  # Each agent learns its number from Slurm.
             layout = [f"--nodes={len(self.nodes)}", f"--ntasks={len(self.nodes)}", "--ntasks-per-node=1"]
             # From Slurm 22.05 to 23.11.0, a step does not inherit the job's cores.
-            cores = [f"--cpus-per-task={each}" for each in [os.environ.get("SLURM_CPUS_PER_TASK")] if each]
+            if cores := os.environ.get("SLURM_CPUS_PER_TASK"):
+                layout.append(f"--cpus-per-task={cores}")
             options = ["--export=ALL", "--input=all", "--cpu-bind=none", "--quiet"]
-            return ["srun", *layout, *cores, *options, *_AGENT, str(job_dir)]
+            return ["srun", *layout, *options, *_AGENT, str(job_dir)]
         agent = [*_AGENT, str(job_dir), str(self.nodes[0])]
         if self.kind == "direct":
             return agent
@@ -32,14 +35,14 @@ class Route:
         return [*_SSH, self.name, f"cd {shlex.quote(str(Path.cwd()))} && exec {shlex.join(agent)}"]
 
 
-def routes_to(nodes: Literal["auto"] | list[str]) -> list[Route]:
-    """For `runtime.nodes`. None where this machine is to work alone."""
+def routes_to(nodes: Literal["auto"] | list[str]) -> list[Transport]:
+    """The transports that reach `runtime.nodes`. Empty where this machine is to work alone."""
     if nodes == "auto":
         allotted = int(os.environ.get("SLURM_JOB_NUM_NODES", "0"))
         # The shell that salloc opens may be on a login node, which is not the job's.
         outside_job = allotted == 1 and "SLURMD_NODENAME" not in os.environ
-        return [Route("srun", "srun", range(allotted))] if allotted > 1 or outside_job else []
+        return [Transport("srun", "srun", range(allotted))] if allotted > 1 or outside_job else []
     return [
-        Route("direct" if host == "localhost" else "ssh", host, range(number, number + 1))
+        Transport("direct" if host == "localhost" else "ssh", host, range(number, number + 1))
         for number, host in enumerate(nodes)
     ]
