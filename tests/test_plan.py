@@ -44,7 +44,7 @@ def test_a_clip_takes_the_largest_bucket_that_it_fills():
     clips = clips_of((128, 128, 17, 8), (128, 128, 16, 8), (127, 127, 17, 8), (256, 256, 1, None), (256, 256, 3, 8))
     plan = plan_samples(clips, buckets_of((64, 17), (128, 9), (256, 1), (128, 17), (64, 1)), GRID)
     assert [choices(plan, path) for path in clips.path] == [[(128, 17)], [(128, 9)], [(64, 17)], [(256, 1)], [(256, 1)]]
-    assert [number for note, number in plan.notes.items() if "still" in note] == [1]
+    assert [number for note, number in plan.notes.items() if "one image" in note] == [1]
 
 
 def test_videos_that_can_fall_to_a_still_are_counted():

@@ -11,9 +11,10 @@ from pipeline_lib.errors import ReelmillError
 
 def announce_plan(summary: dict[str, Any]) -> None:
     """Say what the plan holds, or stop if that is nothing to train on."""
-    paths, reasons = ([row[name] for row in summary["dropped"]] for name in ("path", "reason"))
+    paths = [row["path"] for row in summary["dropped"]]
+    reasons = [row["reason"] for row in summary["dropped"]]
     if summary["samples"] == summary["held_out_samples"]:
-        others = " Those that fit are all held out (curate.holdout)." if summary["samples"] else ""
+        others = " Those that fit are all in the validation split (curate.holdout)." if summary["samples"] else ""
         raise ReelmillError(f"no clip of the training split fits a bucket.{others}{listing(paths, reasons, '')}")
     say(f"{pluralize(summary['clips'], 'clip')} → {pluralize(summary['samples'], 'sample')}")
     for note, number in summary["notes"].items():
@@ -30,7 +31,7 @@ def statistics_table(statistics: dict[str, Any]) -> str:
         f"{table}\nAn epoch: {pluralize(statistics['samples'], 'sample')}, "
         f"{pluralize(statistics['batches'], 'batch')}, "
         f"{statistics['steps_per_epoch']:g} steps, {pluralize(statistics['tokens'], 'token')}\n"
-        f"Devices would wait: {waiting}"
+        f"Idle time, by number of GPUs: {waiting}"
     )
 
 
@@ -51,7 +52,7 @@ def write_charts(statistics: dict[str, Any], folder: Path) -> None:
         (folder / f"by_{group}.png").write_bytes(as_png(axes))
 
     rows = pd.DataFrame(statistics["waiting"])
-    axes = new_chart("Waiting for the slowest device", "devices (micro-batches per step)", "% of the time")
+    axes = new_chart("Waiting for the slowest GPU", "GPUs (micro-batches per step)", "% of the time")
     labels = [f"{row.world_size} ({row.batches_per_step})" for row in rows.itertuples()]
     axes.bar_label(axes.bar(labels, 100 * rows["share"], color=BLUE), fmt="%.1f")
     axes.set_ylim(0, max(5, 115 * rows["share"].max()))

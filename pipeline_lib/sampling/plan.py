@@ -16,16 +16,28 @@ from pipeline_lib.tables import CLIPS, SAMPLES, completed, joined_captions
 from pipeline_lib.window import CROP_COLUMNS, FRAME_FOLDER, ON_SHOW, SPEED_TOLERANCE, takes_those_on_show
 
 _END_SLACK_S = 0.002  # Rounded durations must not add a frame.
-_READ = ("start", "end", "is_image", "height", "width", "frames", "first_frame", "repeats", "period", *CROP_COLUMNS)
-_TEXTS = ("source", "path", "sha256", "captions", "split", "corrections")
+_NUMBER_COLUMNS = (
+    "start",
+    "end",
+    "is_image",
+    "height",
+    "width",
+    "frames",
+    "first_frame",
+    "repeats",
+    "period",
+    *CROP_COLUMNS,
+)
+_TEXT_COLUMNS = ("source", "path", "sha256", "captions", "split", "corrections")
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The samples table, and what was left out of it."""
+
     samples: pd.DataFrame
-    dropped: list[
-        dict[str, Any]
-    ]  # source, path and reason of each clip that fits nowhere, and its times if it is a part
+    # The source, path and reason of each clip that fits no bucket, and its times if it is part of a file.
+    dropped: list[dict[str, Any]]
     notes: dict[str, int]  # what happens to clips that the user may not expect -> how many
 
     def summary(self) -> dict[str, Any]:
@@ -41,7 +53,7 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class _Fit:
+class _BucketFit:
     """How each clip would sit in one row of the bucket table."""
 
     bucket: Bucket
@@ -52,19 +64,20 @@ class _Fit:
 
 
 def plan_samples(clips: pd.DataFrame, buckets: Buckets, grid: Grid) -> Plan:
+    """A row for each sample and each bucket that it can be assigned to."""
     # Sorted by content, so that neither ids nor order depend on names. Copies go by their captions.
     # Texts are left out until the end: they are most of the memory.
     every = completed(clips, CLIPS)
-    clips = every[list(_READ)]
+    clips = every[list(_NUMBER_COLUMNS)]
     clips = clips.assign(row=np.arange(len(clips)), content=ids_of(every["sha256"]))
     clips["has_rate"] = (every["corrections"] != FRAME_FOLDER).to_numpy(bool)
     clips = _in_content_order(clips[every["kept"].to_numpy()], every)
     buckets = buckets.model_copy(update={"table": [row for row in buckets.table if grid.stills or row.frames > 1]})
     available = _available_frames(clips, buckets)
     fits = [_fit(clips, available, bucket, buckets, grid) for bucket in _largest_first(buckets.table)]
-    reach = _reach(fits)
+    reach = _reachable_buckets(fits)
     window_frames = (reach * np.array([fit.bucket.frames for fit in fits])).max(1, initial=0)
-    as_still = (window_frames == 1) & ~clips["is_image"].to_numpy()
+    as_image = (window_frames == 1) & ~clips["is_image"].to_numpy()
     tiles = np.where(window_frames > 1, available // window_frames.clip(1), window_frames)
     clip_of, first_frame = _windows(tiles, buckets.max_windows)
     first_frame *= window_frames[clip_of]
@@ -74,12 +87,10 @@ def plan_samples(clips: pd.DataFrame, buckets: Buckets, grid: Grid) -> Plan:
     clips["clip_id"] = scramble(clips["content"].to_numpy(), start_ms, copy)
     ids = scramble(clips["content"].to_numpy()[clip_of], start_ms[clip_of], copy[clip_of], first_frame)
     is_trained = (every["split"] == "train").to_numpy()[clips["row"]]
-    window, repeat = _numbered(np.where(is_trained, clips["repeats"], 1)[clip_of])
-    clip_of, first_frame, ids = (
-        clip_of[window],
-        first_frame[window],
-        np.where(repeat, scramble(ids[window], repeat), ids[window]),
-    )
+    window, repeat = _repeat_with_numbers(np.where(is_trained, clips["repeats"], 1)[clip_of])
+    clip_of = clip_of[window]
+    first_frame = first_frame[window]
+    ids = np.where(repeat, scramble(ids[window], repeat), ids[window])
     choice = reach.cumsum(1, np.int16) - 1
     parts = []
     for column, fit in enumerate(fits):
@@ -88,22 +99,23 @@ def plan_samples(clips: pd.DataFrame, buckets: Buckets, grid: Grid) -> Plan:
         parts.append(rows.assign(sample_id=ids[here], choice=choice[clip_of[here], column]))
     samples = pd.concat(parts).sort_values(["sample_id", "choice"], ignore_index=True)
     del parts
-    for name in _TEXTS:
+    for name in _TEXT_COLUMNS:
         samples[name] = every[name].array.take(samples["row"].to_numpy())
     samples = samples[SAMPLES.names]
 
-    lost = clips.assign(available=available)[window_frames == 0]
-    names = every[["source", "path"]].take(lost["row"]).itertuples()
-    dropped = [
-        {"source": name.source, "path": name.path, "reason": why_no_bucket(clip, buckets, grid)}
-        | ({"start": clip.start, "end": clip.end} if clip.start else {})
-        for name, clip in zip(names, lost.itertuples(), strict=True)
-    ]
+    unplaced = clips.assign(available=available)[window_frames == 0]
+    names = every[["source", "path"]].take(unplaced["row"]).itertuples()
+    dropped = []
+    for name, clip in zip(names, unplaced.itertuples(), strict=True):
+        entry = {"source": name.source, "path": name.path, "reason": why_no_bucket(clip, buckets, grid)}
+        if clip.start:
+            entry |= {"start": clip.start, "end": clip.end}
+        dropped.append(entry)
     slow = (window_frames > 1) & (available > 1.05 * clips["frames"].to_numpy() + 1)
-    reaches_still = reach[:, [fit.bucket.frames == 1 for fit in fits]].any(1)
+    reaches_image = reach[:, [fit.bucket.frames == 1 for fit in fits]].any(1)
     notes = {
-        "videos that keep_prob turns into a still in some epochs (buckets.table)": reaches_still & (window_frames > 1),
-        "videos that fill no video bucket and give one still (buckets.table)": as_still,
+        "videos that keep_prob turns into an image in some epochs (buckets.table)": reaches_image & (window_frames > 1),
+        "videos that fill no video bucket and give one image (buckets.table)": as_image,
         "clips with more windows than are used (buckets.max_windows)": tiles > buckets.max_windows,
         "clips of a lower frame rate, whose frames repeat (buckets.fps)": slow,
         "exact copies of another file, trained on once per copy": (copy > 0) & (window_frames > 0),
@@ -116,7 +128,8 @@ def plan_samples(clips: pd.DataFrame, buckets: Buckets, grid: Grid) -> Plan:
 
 
 def _in_content_order(clips: pd.DataFrame, every: pd.DataFrame) -> pd.DataFrame:
-    copies = every.take(clips["row"][is_copy := clips.duplicated(["content", "start"], keep=False).to_numpy()])
+    is_copy = clips.duplicated(["content", "start"], keep=False).to_numpy()
+    copies = every.take(clips["row"][is_copy])
     by_text = copies[["source", "path", "end"]].assign(text=joined_captions(copies)).reset_index(drop=True)
     rank = np.zeros(len(clips), np.int64)
     rank[is_copy] = np.argsort(by_text.sort_values(["text", "source", "path", "end"]).index)
@@ -124,7 +137,7 @@ def _in_content_order(clips: pd.DataFrame, every: pd.DataFrame) -> pd.DataFrame:
 
 
 def _largest_first(table: list[Bucket]) -> list[Bucket]:
-    """By pixels, but with every video bucket before any for stills: motion is what is to be learned."""
+    """Buckets by their pixels, but with every video bucket before any for images: motion is what is to be learned."""
     return sorted(table, key=lambda row: (row.frames > 1, row.resolution**2 * row.frames, row.frames), reverse=True)
 
 
@@ -134,27 +147,29 @@ def _available_frames(clips: pd.DataFrame, buckets: Buckets) -> np.ndarray:
     seconds = (clips["end"] - clips["start"]).to_numpy()
     frames = np.ceil((seconds - _END_SLACK_S) * buckets.fps).astype(np.int64).clip(1)
     # A source a little slower than a multiple keeps its cadence, and so lasts for fewer frames than its time would.
-    held, period = clips["frames"].to_numpy(), clips["period"].to_numpy()
+    source_frames = clips["frames"].to_numpy()
+    period = clips["period"].to_numpy()
     with np.errstate(divide="ignore", invalid="ignore"):
-        ratio = np.where(period > 0, 1 / period, held / seconds) / buckets.fps
+        ratio = np.where(period > 0, 1 / period, source_frames / seconds) / buckets.fps
         stride = np.rint(ratio).clip(1)
         is_slower = (ratio < stride - 1e-6) & (ratio >= stride * (1 - SPEED_TOLERANCE))
-        frames = np.where(is_slower, np.minimum(frames, (held - 1) // stride + 1), frames).astype(np.int64)
-    return np.where((held > 1) & clips["has_rate"], frames, held.clip(1))
+        frames = np.where(is_slower, np.minimum(frames, (source_frames - 1) // stride + 1), frames).astype(np.int64)
+    return np.where((source_frames > 1) & clips["has_rate"], frames, source_frames.clip(1))
 
 
-def _fit(clips: pd.DataFrame, available: np.ndarray, bucket: Bucket, buckets: Buckets, grid: Grid) -> _Fit:
+def _fit(clips: pd.DataFrame, available: np.ndarray, bucket: Bucket, buckets: Buckets, grid: Grid) -> _BucketFit:
     named = grid.sizes(bucket.resolution, buckets.aspect_ratios)
-    sizes, own = np.array(list(named)), clips[["height", "width"]].to_numpy(np.int64)
+    sizes = np.array(list(named))
+    own = clips[["height", "width"]].to_numpy(np.int64)
     fills = (sizes <= own[:, None]).all(-1)
     mismatch = np.abs(np.log(sizes[:, 1] / sizes[:, 0]) - np.log(own[:, 1:] / own[:, :1]))
     best = np.where(fills, mismatch, np.inf).argmin(1)
     aspects = np.array(list(named.values()), object)[best]
-    return _Fit(bucket, fills.any(1), available >= bucket.frames, sizes[best], aspects)
+    return _BucketFit(bucket, fills.any(1), available >= bucket.frames, sizes[best], aspects)
 
 
-def _reach(fits: list[_Fit]) -> np.ndarray:
-    """bool [clips, buckets]: those that a clip fits and could land in. No other is worth encoding."""
+def _reachable_buckets(fits: list[_BucketFit]) -> np.ndarray:
+    """bool [clips, buckets]: those that a clip fits and can be assigned to. No other is worth encoding."""
     fitting = np.stack([fit.large_enough & fit.long_enough for fit in fits], 1)
     keep_prob = np.array([fit.bucket.keep_prob for fit in fits])
     is_last = fitting.cumsum(1) == fitting.sum(1, keepdims=True)
@@ -162,42 +177,46 @@ def _reach(fits: list[_Fit]) -> np.ndarray:
     return fitting & (certain.cumsum(1) - certain == 0) & ((keep_prob > 0) | is_last)
 
 
-def _windows(tiles: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each window's clip and tile. Tiles lie end to end, so a new `most` finds some already encoded."""
-    taken = np.minimum(tiles, most)
-    clip_of, number = _numbered(taken)
+def _windows(tiles: np.ndarray, max_windows: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each window's clip and tile. Tiles lie end to end, so a new `max_windows` finds some already encoded."""
+    taken = np.minimum(tiles, max_windows)
+    clip_of, number = _repeat_with_numbers(taken)
     return clip_of, number * (tiles[clip_of] - 1) // (taken[clip_of] - 1).clip(1)
 
 
-def _numbered(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each place as often as it counts, and for each of those its number, from 0."""
-    places = np.repeat(np.arange(len(counts)), counts)
-    return places, np.arange(len(places)) - (counts.cumsum() - counts)[places]
+def _repeat_with_numbers(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each index `counts[index]` times, and the number of each repeat: [2, 1] gives [0, 0, 1] and [0, 1, 0]."""
+    indexes = np.repeat(np.arange(len(counts)), counts)
+    return indexes, np.arange(len(indexes)) - (counts.cumsum() - counts)[indexes]
 
 
-def _rows(clips: pd.DataFrame, chosen: np.ndarray, first: np.ndarray, fit: _Fit, buckets: Buckets) -> pd.DataFrame:
+def _rows(
+    clips: pd.DataFrame, chosen: np.ndarray, first: np.ndarray, fit: _BucketFit, buckets: Buckets
+) -> pd.DataFrame:
     rows = clips.iloc[chosen]
     height, width = fit.sizes[chosen].T
     stretch = (width / height) / (rows["width"] / rows["height"]).to_numpy()
     by_frame = ~rows["has_rate"].to_numpy() | bool(buckets.frame_interval)
     interval = float(buckets.frame_interval or 1)
-    start, step = rows["first_frame"].to_numpy() + first * interval, np.full(len(rows), interval)
+    start = rows["first_frame"].to_numpy() + first * interval
+    step = np.full(len(rows), interval)
     # A first frame is the same at any rate, and is then written the same, so that its key is too.
-    is_still = fit.bucket.frames == 1
+    is_image_bucket = fit.bucket.frames == 1
     until = np.full(len(rows), ON_SHOW)
     if not buckets.frame_interval:
         start = np.where(by_frame, start, rows["start"].to_numpy() + first / buckets.fps)
-        step[~by_frame] = step_s = 1 / buckets.fps
-        if not is_still:
+        step_s = 1 / buckets.fps
+        step[~by_frame] = step_s
+        if not is_image_bucket:
             differs = ~by_frame & ~takes_those_on_show(rows["period"].to_numpy(), start, step_s, fit.bucket.frames)
             # An end far past the window would only tie its key to the cut there.
             until[differs] = np.minimum(rows["end"].to_numpy(), start + 2 * step_s * fit.bucket.frames)[differs]
     return rows[["row", "clip_id", *CROP_COLUMNS]].assign(
         **fit.bucket.model_dump(),
-        unit=np.where(by_frame & ~(is_still & (start == 0)), "frames", "seconds"),
+        unit=np.where(by_frame & ~(is_image_bucket & (start == 0)), "frames", "seconds"),
         start=start,
         until=until,
-        step=0.0 if is_still else step,
+        step=0.0 if is_image_bucket else step,
         height=height,
         width=width,
         aspect=fit.aspects[chosen],
@@ -209,12 +228,13 @@ _cached_sizes = functools.cache(Grid.sizes)
 
 
 def why_no_bucket(clip: Any, buckets: Buckets, grid: Grid) -> str:
-    """`clip` is a row of the clips table, with the frames that it can give as `available`."""
-    multiple, too_small = grid.size_multiple, f"too small ({clip.width}×{clip.height})"
+    """The reason for dropping a row of the clips table, which has the frames that it can give as `available`."""
+    multiple = grid.size_multiple
+    too_small = f"too small ({clip.width}×{clip.height})"
     key = "frame_interval" if buckets.frame_interval else "fps"
     too_short = f"too short ({pluralize(clip.available, 'frame')} at buckets.{key} {getattr(buckets, key):g})"
     if not grid.stills and clip.is_image:
-        return "it is a still, and an image-to-video model (model.name) learns nothing from stills"
+        return "it is an image, and an image-to-video model (model.name) learns nothing from images"
     if not grid.stills and clip.available <= grid.frame_multiple:
         return f"{too_short}: an image-to-video model (model.name) needs {grid.frame_multiple + 1}"
     if grid.fixed_size and (clip.height < grid.fixed_size[0] or clip.width < grid.fixed_size[1]):
@@ -233,7 +253,7 @@ def why_no_bucket(clip: Any, buckets: Buckets, grid: Grid) -> str:
     resolution = max(small_enough) if small_enough else next(filter(fills, own))
 
     if not short_enough and clip.is_image:
-        cause = "it is a still, and no bucket has 1 frame"
+        cause = "it is an image, and no bucket has 1 frame"
     elif short_enough and (clip.is_image or not small_enough):
         cause = too_small
     else:

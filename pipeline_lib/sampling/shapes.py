@@ -12,23 +12,26 @@ class Grid:
     frame_multiple: int
     size_multiple: int
     fixed_size: tuple[int, int] | None = None  # the only height and width, if there is just one
-    stills: bool = True  # whether single frames are of any use
+    stills: bool = True  # whether the model can train on images
 
     def sizes(self, resolution: int, aspects: Sequence[str]) -> dict[tuple[int, int], str]:
         """The sizes of a row of the bucket table, each with its aspect."""
         if self.fixed_size is None:
             return bucket_sizes(resolution, aspects, self.size_multiple)
-        (height, width), unit = self.fixed_size, math.gcd(*self.fixed_size)
+        height, width = self.fixed_size
+        unit = math.gcd(*self.fixed_size)
         return {self.fixed_size: f"{width // unit}:{height // unit}"}
 
     def frames_within(self, frames: int) -> int:
+        """The largest frame count that the model takes, up to `frames`."""
         return frames - (frames - 1) % self.frame_multiple
 
 
 def bucket_size(resolution: int, aspect: str, multiple: int) -> tuple[int, int]:
-    """Multiples of `multiple`, of at most the resolution's area, closest to that area and to the aspect."""
+    """The height and width, in multiples of `multiple`, closest to the aspect and to resolution² but not above it."""
     across, down = map(float, aspect.split(":"))
-    ratio, cells = across / down, (resolution / multiple) ** 2
+    ratio = across / down
+    cells = (resolution / multiple) ** 2
 
     def around(side: float) -> list[int]:
         return [min(max(1, rounded(side)), max(1, int(cells))) for rounded in (math.floor, math.ceil)]

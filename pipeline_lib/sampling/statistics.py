@@ -21,16 +21,18 @@ def bucket_statistics(
     batches_per_step: int,
     seed: int,
 ) -> dict[str, Any]:
+    """The content of outputs/buckets.json: the first epoch's samples, batches and tokens in each bucket."""
     stream = StepStream(rows, cost, seed)
-    batches, table = stream.epochs.batches(0), stream.buckets
-    landed = stream.epochs.buckets[batches.rows]
+    batches = stream.epochs.batches(0)
+    table = stream.buckets
+    assigned = stream.epochs.buckets[batches.rows]
     table = table.assign(
         bucket=[f"{row.resolution}px × {row.frames}f, {row.aspect}" for row in table.itertuples()],
         shape=[f"{row.height}×{row.width}×{row.frames}" for row in table.itertuples()],
         tokens_per_sample=[tokens(row.frames, row.height, row.width) for row in table.itertuples()],
-        samples=np.bincount(landed, minlength=len(table)),
+        samples=np.bincount(assigned, minlength=len(table)),
         batches=np.bincount(batches.buckets, minlength=len(table)),
-        cropped=np.bincount(landed, rows["crop_loss"].to_numpy()[batches.rows], len(table)),
+        cropped=np.bincount(assigned, rows["crop_loss"].to_numpy()[batches.rows], len(table)),
     )
     table["tokens"] = table["tokens_per_sample"] * table["samples"]
 
@@ -71,5 +73,5 @@ def passes_of(steps: Iterable[Step], ranks: int) -> np.ndarray:
 
 
 def waiting_share(passes: np.ndarray) -> float:
-    """Of all device time, if ranks meet after every pass, as under ZeRO-2 and FSDP2. Other plugins wait no longer."""
+    """The idle share of GPU time if ranks synchronise after every pass, as in ZeRO-2 and FSDP2. Others idle no more."""
     return float(1 - passes.mean(1).sum() / passes.max(1).sum())

@@ -25,7 +25,7 @@ class Expected:
 
 
 @dataclass
-class Seen:
+class StageStatus:
     """What `dvc status` says of one stage."""
 
     always: bool = False
@@ -36,6 +36,8 @@ class Seen:
 
 @dataclass
 class Verdict:
+    """Whether one stage would run, and why."""
+
     always: bool
     reasons: list[str]  # why it runs for certain
     after: list[str] = field(default_factory=list)  # stages whose new outputs would make it run
@@ -47,7 +49,7 @@ class Verdict:
 
 
 class DvcStatus:
-    """Runs beside the caller's own work. It is of the pipeline alone, so footage under `dvc add` is not hashed."""
+    """`dvc status`, run in the background. It covers only dvc.yaml, so footage under `dvc add` is not hashed."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
@@ -59,7 +61,7 @@ class DvcStatus:
             stderr=subprocess.PIPE,
         )
 
-    def stages(self, lock: Mapping[str, LockedStage]) -> dict[str, Seen]:
+    def stages(self, lock: Mapping[str, LockedStage]) -> dict[str, StageStatus]:
         """Every stage, in the order of dvc.yaml."""
         output, errors = self._process.communicate()
         if self._process.returncode:
@@ -70,11 +72,11 @@ class DvcStatus:
         known = dict.fromkeys([*lock, *changed])
         # One with `foreach` or `matrix` stands for several, called name@item.
         names = [name for each in declared for name in known if name.partition("@")[0] == each]
-        return {name: _seen(changed.get(name, [])) for name in names}
+        return {name: _parse_status(changed.get(name, [])) for name in names}
 
 
-def _seen(entries: list[Any]) -> Seen:
-    seen = Seen(always="always changed" in entries, command="changed command" in entries)
+def _parse_status(entries: list[Any]) -> StageStatus:
+    seen = StageStatus(always="always changed" in entries, command="changed command" in entries)
     for entry in entries:
         if isinstance(entry, dict):
             seen.deps |= {Path(path).as_posix(): state for path, state in entry.get("changed deps", {}).items()}
@@ -83,8 +85,9 @@ def _seen(entries: list[Any]) -> Seen:
 
 
 def judge_stages(
-    seen: Mapping[str, Seen], lock: Mapping[str, LockedStage], expected: Mapping[str, Expected]
+    seen: Mapping[str, StageStatus], lock: Mapping[str, LockedStage], expected: Mapping[str, Expected]
 ) -> dict[str, Verdict]:
+    """Each stage's verdict. `expected` has the files whose next content is known already."""
     writers = {path: name for name, stage in seen.items() for path in [*stage.outs, *_locked(lock, name).outs]}
     verdicts: dict[str, Verdict] = {}
 
@@ -95,8 +98,12 @@ def judge_stages(
     def judge(name: str) -> Verdict:
         if name in verdicts:
             return verdicts[name]
-        stage, locked = seen[name], _locked(lock, name)
-        verdict = verdicts[name] = Verdict(stage.always, ["its command has changed"] * stage.command)
+        stage = seen[name]
+        locked = _locked(lock, name)
+        verdict = Verdict(stage.always, [])
+        verdicts[name] = verdict
+        if stage.command:
+            verdict.reasons.append("its command has changed")
         if name not in lock:
             verdict.reasons = ["it has not run yet"]
             return verdict
@@ -116,7 +123,8 @@ def judge_stages(
                 verdict.reasons.append(f"{path} has changed")
         if stage.outs and not verdict.always:
             lost = [path for path, state in stage.outs.items() if state in ("not in cache", "new")]
-            verdict.reasons += [f"{lost[0]} is not in DVC's cache (`dvc pull` may fetch it)"] if lost else []
+            if lost:
+                verdict.reasons.append(f"{lost[0]} is not in DVC's cache (`dvc pull` may fetch it)")
             verdict.restores = not lost
         return verdict
 
@@ -128,7 +136,8 @@ def _locked(lock: Mapping[str, LockedStage], name: str) -> LockedStage:
 
 
 def describe_stages(verdicts: Mapping[str, Verdict]) -> str:
-    lines, width = [], max(map(len, verdicts), default=0)
+    lines = []
+    width = max(map(len, verdicts), default=0)
     for name, verdict in verdicts.items():
         if verdict.always:
             what = "runs every time"

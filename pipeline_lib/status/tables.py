@@ -9,37 +9,43 @@ import pyarrow as pa
 
 from pipeline_lib.config.load import flattened
 from pipeline_lib.dataset.changes import TABLE
-from pipeline_lib.dataset.curate import curate_files
-from pipeline_lib.dataset.measurer import Measurer
 from pipeline_lib.fileio import read_json, write_json
-from pipeline_lib.footage import scan_project
+from pipeline_lib.footage import curate_project, measurer_of, plan_project, scan_project
 from pipeline_lib.models.identity import ModelIdentity
 from pipeline_lib.project import Project
-from pipeline_lib.sampling.plan import plan_samples
 from pipeline_lib.stamps import STAGE_KEYS, stamp_of
 from pipeline_lib.status.stages import Expected
 from pipeline_lib.tables import CLIPS, FILES, LATENTS, SAMPLES, read_table, write_table
 from pipeline_lib.utils.dvc_files import LockedStage, local_copy
 from pipeline_lib.utils.hashing import file_md5
 
-_CLIPS, _SAMPLES, _LATENTS = "data/clips.parquet", "data/samples.parquet", "data/latents.parquet"
-_MOST_PIXELS = 10**9  # that are decoded for curation, which takes a few seconds
-_MOST_KEYS = 4
+_CLIPS = "data/clips.parquet"
+_SAMPLES = "data/samples.parquet"
+_LATENTS = "data/latents.parquet"
+_MAX_PIXELS = 10**9  # that are decoded for curation, which takes a few seconds
+_MAX_KEYS = 4
 
 
 class DryRun:
+    """A method for each stage. Each records in `expected` the MD5 that the stage's outputs would have."""
+
     def __init__(self, project: Project, lock: Mapping[str, LockedStage], scratch: Path) -> None:
-        self._project, self._lock, self._scratch = project, lock, scratch
+        self._project = project
+        self._lock = lock
+        self._scratch = scratch
         self.expected: dict[str, Expected] = {}
         self.uncurated = 0  # files that are counted as one whole clip each, since curating them would take long
 
     def prepare(self) -> None:
         for stage in STAGE_KEYS:
-            name, stamp = f"data/stamps/{stage}.json", stamp_of(self._project, self._project.root / "stages", stage)
+            name = f"data/stamps/{stage}.json"
+            stamp = stamp_of(self._project, self._project.root / "stages", stage)
             write_json(self._scratch / name, stamp)
+            change = "its params or code have changed"
             md5 = self._lock[stage].deps.get(name) if stage in self._lock else None
-            before = local_copy(self._project.root, name, md5) if md5 else None
-            self._expect(name, _stamp_change(read_json(before), stamp) if before else "its params or code have changed")
+            if md5 and (before := local_copy(self._project.root, name, md5)):
+                change = _stamp_change(read_json(before), stamp)
+            self._expect(name, change)
 
     def scan(self) -> pd.DataFrame:
         scan = scan_project(self._project)
@@ -48,29 +54,30 @@ class DryRun:
         return scan.files
 
     def curate(self, files: pd.DataFrame) -> pd.DataFrame:
-        if (clips := self._as_locked("curate", _CLIPS, CLIPS)) is not None:
+        if (clips := self._locked_table("curate", _CLIPS, CLIPS)) is not None:
             return clips
-        project, params = self._project, self._project.params
-        measurer = Measurer(project.sources, project.store, project.workers).under(params.curate)
+        project = self._project
+        measurer = measurer_of(project, retry=False)
         unmeasured = files[:0]
-        if params.curate.enabled:
+        if project.params.curate.enabled:
             unmeasured = measurer.missing(files[files["status"] == "ok"])
         distinct = unmeasured.drop_duplicates("sha256")
-        if (distinct["frames"] * distinct["height"] * distinct["width"]).sum() <= _MOST_PIXELS:
-            clips = curate_files(files, params.curate, params.data.seed, measurer)
+        if (distinct["frames"] * distinct["height"] * distinct["width"]).sum() <= _MAX_PIXELS:
+            clips = curate_project(project, files, measurer)
             self._expect_table(_CLIPS, clips, CLIPS, "the clips have changed")
             return clips
-        self.uncurated, measured = len(distinct), files.drop(unmeasured.index)
-        parts = [curate_files(unmeasured, params.curate, params.data.seed, None)]
+        self.uncurated = len(distinct)
+        measured = files.drop(unmeasured.index)
+        parts = [curate_project(project, unmeasured, None)]
         if (measured["status"] == "ok").any():
-            parts.append(curate_files(measured, params.curate, params.data.seed, measurer))
+            parts.append(curate_project(project, measured, measurer))
         return pd.concat(parts, ignore_index=True)
 
     def plan(self, clips: pd.DataFrame) -> pd.DataFrame:
-        if (samples := self._as_locked("plan", _SAMPLES, SAMPLES)) is not None:
+        if (samples := self._locked_table("plan", _SAMPLES, SAMPLES)) is not None:
             self._keep("plan", "outputs/plan.json")
             return samples
-        plan = plan_samples(clips, self._project.params.buckets, self._project.model.spec.grid)
+        plan = plan_project(self._project, clips)
         if not self.uncurated:
             self._expect_table(_SAMPLES, plan.samples, SAMPLES, "the samples have changed")
             self._expect_json("outputs/plan.json", plan.summary(), "the samples have changed")
@@ -82,8 +89,8 @@ class DryRun:
         if not self.uncurated:
             self._expect_table(_LATENTS, latents, LATENTS, "the latents table has changed")
 
-    def _as_locked(self, stage: str, name: str, schema: pa.Schema) -> pd.DataFrame | None:
-        """Its table, if DVC would skip the stage."""
+    def _locked_table(self, stage: str, name: str, schema: pa.Schema) -> pd.DataFrame | None:
+        """A stage's table as dvc.lock records it, if DVC would skip the stage."""
         locked = self._lock.get(stage, LockedStage({}, {}))
         is_skipped = all(path in self.expected and self.expected[path].md5 == md5 for path, md5 in locked.deps.items())
         if is_skipped and name in locked.outs and (path := local_copy(self._project.root, name, locked.outs[name])):
@@ -107,12 +114,13 @@ class DryRun:
 
 
 def _stamp_change(before: dict[str, Any], now: dict[str, Any]) -> str:
-    old, new = flattened(before["params"]), flattened(now["params"])
+    old = flattened(before["params"])
+    new = flattened(now["params"])
     keys = [key for key in new if old.get(key, new[key]) != new[key]]
     words = {"spec": "the model's configs", "origin": "what train.init_from names"}
     names = list(dict.fromkeys(words.get(key.partition(".")[0], key) for key in keys))
-    if len(names) > _MOST_KEYS:
-        names[_MOST_KEYS:] = [f"{len(names) - _MOST_KEYS} more"]
+    if len(names) > _MAX_KEYS:
+        names[_MAX_KEYS:] = [f"{len(names) - _MAX_KEYS} more"]
     if before["code"] != now["code"]:
         names.append("its code")
     return f"{', '.join(names) or 'its params'} changed"
