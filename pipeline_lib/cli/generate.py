@@ -16,28 +16,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         default=Path("outputs/model"),
         metavar="PATH",
-        help="an export or a ready LoRA (outputs/model)",
+        help="an export or a LoRA snapshot (outputs/model)",
     )
     add("--base", metavar="NAME", help="its base model's folder, hub id or transformer file, if that has moved")
 
-    add = parser.add_argument_group("what is given").add_argument
-    add("--first-image", type=Path, metavar="FILE", help="start from this picture")
-    add("--last-image", type=Path, metavar="FILE", help="end on this picture")
-    add("--extend", type=Path, metavar="VIDEO", help="go on from this video, which the output begins with")
+    add = parser.add_argument_group("conditioning frames").add_argument
+    add("--first-image", type=Path, metavar="FILE", help="image-to-video: start from this image")
+    add("--last-image", type=Path, metavar="FILE", help="end on this image")
+    add("--extend", type=Path, metavar="VIDEO", help="continue this video, which the output begins with")
     add("--context", type=whole(1), metavar="N", help="how many of its last frames the model sees (as trained)")
 
-    add = parser.add_argument_group("sampling").add_argument
-    add("--frames", type=whole(1), metavar="N", help="frames that the model makes, given ones included (as trained)")
+    add = parser.add_argument_group("inference").add_argument
+    add("--frames", type=whole(1), metavar="N", help="frames, conditioning frames included (as trained)")
     add("--height", type=whole(1), metavar="N", help="in pixels (as trained)")
     add("--width", type=whole(1), metavar="N", help="in pixels (as trained)")
-    add("--steps", type=whole(1, 1000), default=30, metavar="N", help="denoising steps (30)")
+    add("--steps", type=whole(1, 1000), default=30, metavar="N", help="inference steps (30)")
     add(
         "--guidance",
         type=number(1, 100),
         metavar="X",
-        help="1 turns it off (5 for Wan, 6 for CogVideoX, 2 for scratch)",
+        help="the CFG scale; 1 turns it off (5 for Wan, 6 for CogVideoX, 2 for scratch)",
     )
-    add("--negative-prompt", type=text, default="", metavar="TEXT", help="what guidance steers away from")
+    add("--negative-prompt", type=text, default="", metavar="TEXT", help="what CFG steers away from")
     add("--seed", type=whole(0), default=0, metavar="N", help="with the prompt, it decides the noise (0)")
 
     add = parser.add_argument_group("output").add_argument
@@ -56,6 +56,6 @@ def run(arguments: argparse.Namespace) -> None:
     from pipeline_lib.inference.generate import generate
     from pipeline_lib.inference.request import GenerationRequest
 
-    order = GenerationRequest(**{field.name: getattr(arguments, field.name) for field in fields(GenerationRequest)})
-    output.write(*generate(arguments.model, order, arguments.base))
+    request = GenerationRequest(**{field.name: getattr(arguments, field.name) for field in fields(GenerationRequest)})
+    output.write(*generate(arguments.model, request, arguments.base))
     say(f"Wrote {output.path}")

@@ -15,40 +15,57 @@ from pipeline_lib.fileio import check_project_path, user_path
 
 
 def init_project(folder: Path, preset: str = "demo", source: str | None = None) -> None:
-    is_committed, is_demo = make_project(folder, preset, source), preset == "demo" and not source
-    quoted = f'"{folder}"' if os.name == "nt" else shlex.quote(str(folder))
-    steps = [f"cd {quoted}"] * (folder.resolve() != Path.cwd()) + [f'git commit -m "{COMMIT_MESSAGE}"'] * (
-        not is_committed
-    )
-    footage = "" if source or is_demo else f" Put your videos and captions in {folder / 'data/raw'}."
-    steps += ["reelmill forecast"] * (not is_demo) + ["dvc repro"]
-    say(
-        f"Made {folder}.{footage} {'To run the demo' if is_demo else 'Then'}:"
-        + "".join(f"\n  {step}" for step in steps)
-    )
+    """`reelmill init`: make the project, and say which commands come next."""
+    is_committed = make_project(folder, preset, source)
+    is_demo = preset == "demo" and not source
+    commands = []
+    if folder.resolve() != Path.cwd():
+        quoted = f'"{folder}"' if os.name == "nt" else shlex.quote(str(folder))
+        commands.append(f"cd {quoted}")
+    if not is_committed:
+        commands.append(f'git commit -m "{COMMIT_MESSAGE}"')
+    if not is_demo:
+        commands.append("reelmill forecast")
+    commands.append("dvc repro")
+
+    if is_demo:
+        heading = f"Made {folder}. To run the demo:"
+    elif source:
+        heading = f"Made {folder}. Then:"
+    else:
+        heading = f"Made {folder}. Put your videos and captions in {folder / 'data/raw'}. Then:"
+    say("\n  ".join([heading, *commands]))
 
 
 def make_project(folder: Path, preset: str = "demo", source: str | None = None) -> bool:
-    """Returns whether it was committed."""
+    """Write a project's files and set up git and DVC. Returns whether the files were committed."""
     check_project_path(folder)
     if folder.exists() and not folder.is_dir():
         raise ReelmillError(f"{folder} is a file. Give a folder.")
     if shutil.which("git") is None:
         raise ReelmillError("git is not installed, and DVC needs it. Install git and run this again.")
-    place = _find_source(source, folder) if source else None
-    inner = place.relative_to(folder.resolve()) if place and folder.resolve() in place.parents else None
-    name = inner.as_posix() if inner else place.as_posix() if place else None
+    place = None  # of the footage
+    inner = None  # the same from the project's folder, if it is within that
+    name = None  # for data.source
+    if source:
+        place = _find_source(source, folder)
+        if folder.resolve() in place.parents:
+            inner = place.relative_to(folder.resolve())
+        name = (inner or place).as_posix()
     files = project_files(preset, "./demo" if name == "demo" else name)
-    _check_free(folder, files)
-    for own in (each for each in ("data", "outputs") if (folder / each).exists()):
-        say(f"From now on git ignores what is new in {folder / own}; see .gitignore.")
-    # Or `dvc exp run` would commit the footage. DVC must still see it, for `dvc add`.
-    if place and inner and (footage := inner if place.is_dir() else inner.parent) != Path():
-        files[".gitignore"] += f"/{_literal(footage.as_posix())}/\n".encode()
-    elif inner:
-        say(f"Add the footage that {inner} lists to .gitignore, or `dvc exp run` may commit it.")
+    _check_nothing_overwritten(folder, files)
+    for own in (folder / "data", folder / "outputs"):
+        if own.exists():
+            say(f"From now on git ignores what is new in {own}; see .gitignore.")
+    if place and inner:
+        # git must ignore the footage, or `dvc exp run` would commit it. DVC must still see it, for `dvc add`.
+        footage = inner if place.is_dir() else inner.parent
+        if footage != Path():
+            files[".gitignore"] += f"/{_escape_glob(footage.as_posix())}/\n".encode()
+        else:
+            say(f"Add the footage that {inner} lists to .gitignore, or `dvc exp run` may commit it.")
     for each, content in files.items():
-        _add(folder / each, content)
+        _write_or_append(folder / each, content)
     if not os.path.lexists(folder / "data/raw"):
         (folder / "data/raw").mkdir(parents=True)
     return start_tracking(folder, list(files))
@@ -67,8 +84,8 @@ def _find_source(source: str, folder: Path) -> Path:
     return place
 
 
-def _check_free(folder: Path, files: dict[str, bytes]) -> None:
-    """Of what is written now, and of what DVC deletes before a stage writes it."""
+def _check_nothing_overwritten(folder: Path, files: dict[str, bytes]) -> None:
+    """Refuse a folder that has a file which init writes, or one which DVC deletes before a stage writes it."""
     results = re.findall(r"(?:data|outputs)/[\w./]+\w", files["dvc.yaml"].decode())
     names = dict.fromkeys(name for name in (*files, "dvc.lock", *results) if name not in IGNORE_FILES)
     if taken := [name for name in names if os.path.lexists(folder / name)]:
@@ -76,12 +93,12 @@ def _check_free(folder: Path, files: dict[str, bytes]) -> None:
         raise ReelmillError(f"{cause}. Choose another; data.source can point anywhere.")
 
 
-def _literal(path: str) -> str:
+def _escape_glob(path: str) -> str:
     return "".join(f"\\{letter}" if letter in "\\*?[" else letter for letter in path)
 
 
-def _add(path: Path, content: bytes) -> None:
-    """A list of what to ignore that is there already gets the lines that it lacks."""
+def _write_or_append(path: Path, content: bytes) -> None:
+    """Write a file. An ignore file that is there already only gets the lines that it lacks."""
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.exists():
         known = path.read_bytes().splitlines()
@@ -96,21 +113,26 @@ _FALLBACK_IDENTITY = {"user.name": "Reelmill", "user.email": "reelmill@localhost
 
 
 def start_tracking(folder: Path, names: list[str]) -> bool:
-    """Returns whether it was committed. In a user's own repository that is left to them, as it is if it fails."""
+    """Set up git and DVC. Returns whether it committed, which in a user's own repository is left to them."""
     # 1 is for a file in a repository that does not ignore it.
     is_own = _run(folder, "git", "check-ignore", "--quiet", "dvc.yaml", check=False).returncode != 1
     if is_own:
         _run(folder, "git", "init", "--quiet")
     if not (folder / ".dvc").is_dir():
-        _run(folder, sys.executable, "-m", "dvc", "init", "--quiet", *["--subdir"] * (not (folder / ".git").exists()))
+        options = ["--quiet"]
+        if not (folder / ".git").exists():
+            options.append("--subdir")
+        _run(folder, sys.executable, "-m", "dvc", "init", *options)
         _run(folder, sys.executable, "-m", "dvc", "config", "core.analytics", "false")
         names.append(".dvc/config")
     _run(folder, "git", "add", "--force", "--", *names)
-    if is_own:  # `dvc exp run` commits, and needs a commit to start from.
-        for key, value in _FALLBACK_IDENTITY.items():
-            if _run(folder, "git", "config", key, check=False).returncode:
-                _run(folder, "git", "config", key, value)
-    return is_own and not _run(folder, "git", "commit", "--quiet", "--message", COMMIT_MESSAGE, check=False).returncode
+    if not is_own:
+        return False
+    # `dvc exp run` commits, and needs a commit to start from.
+    for key, value in _FALLBACK_IDENTITY.items():
+        if _run(folder, "git", "config", key, check=False).returncode:
+            _run(folder, "git", "config", key, value)
+    return _run(folder, "git", "commit", "--quiet", "--message", COMMIT_MESSAGE, check=False).returncode == 0
 
 
 def _run(folder: Path, *command: str, check: bool = True) -> subprocess.CompletedProcess[str]:

@@ -23,27 +23,31 @@ def _parser() -> argparse.ArgumentParser:
     init.add_argument("--source", type=text, metavar="PATH", help="your footage: a folder, manifest or tar (data/raw)")
 
     commands.add_parser("status", help="say what `dvc repro` would run and encode, and whether training would restart")
-    commands.add_parser("doctor", help="check this machine, its libraries and the project, and say how to mend them")
-    store.add_arguments(commands.add_parser("store", help="show, verify, prune, push or pull the store"))
+    commands.add_parser("doctor", help="check this machine, its libraries and the project, and say how to fix them")
+    store.add_arguments(
+        commands.add_parser("store", help="show, verify, prune, push or pull cached latents and checkpoints")
+    )
 
-    check = commands.add_parser("check", help="compare Reelmill with stock diffusers on a model's real weights")
+    check = commands.add_parser("check", help="compare Reelmill with upstream diffusers on a model's real weights")
     check.add_argument("model", nargs="?", metavar="MODEL", help="a diffusers folder or hub id (params.yaml's)")
 
-    generate.add_arguments(commands.add_parser("generate", help="make a video with an exported model"))
+    generate.add_arguments(commands.add_parser("generate", help="inference: generate a video with an exported model"))
 
     export = commands.add_parser("export", help="export any kept checkpoint of this project")
     export.add_argument("run", nargs="?", metavar="RUN", help="a run's key or folder, or a checkpoint (params.yaml's)")
     export.add_argument("--step", type=whole(1), metavar="N", help="which of its checkpoints (the newest)")
-    export.add_argument("--weights", choices=("auto", "raw", "ema"), default="auto", help="auto is ema if there is one")
+    export.add_argument(
+        "--weights", choices=("auto", "raw", "ema"), default="auto", help="auto is the EMA if there is one"
+    )
     export.add_argument("--merged", action="store_true", help="also write the transformer with the LoRA merged in")
     export.add_argument("-o", "--output", type=Path, metavar="DIR", help="a new folder (in outputs/exports)")
 
-    forecast = commands.add_parser("forecast", help="disk, memory, hours and cut captions, before any weights are read")
-    forecast.add_argument("--gpu-gib", type=number(1, 10_000), metavar="X", help="for cards of this size; no hours")
+    forecast = commands.add_parser("forecast", help="disk, VRAM, hours and truncated captions, without the weights")
+    forecast.add_argument("--gpu-gib", type=number(1, 10_000), metavar="X", help="for GPUs with this VRAM; no hours")
     forecast.add_argument("--gpus", type=whole(1), default=1, metavar="N", help="how many of those a node has (1)")
     forecast.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
 
-    bench.add_arguments(commands.add_parser("bench", help="time the tuned paths beside baselines, or prove a GPU"))
+    bench.add_arguments(commands.add_parser("bench", help="time the optimized paths against baselines, or test a GPU"))
     return parser
 
 

@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     prune.add_argument("--delete", action="store_true", help="delete that too; safe beside a running job")
     prune.add_argument("--runs", action="store_true", help="also the checkpoints of finished runs that are unused")
     for name, direction in {"push": "to", "pull": "from"}.items():
-        copy = actions.add_parser(name, help=f"copy what is lacking {direction} another place")
+        copy = actions.add_parser(name, help=f"copy what is missing {direction} another place")
         copy.add_argument("url", metavar="URL", help="a folder, or a URL that fsspec opens, such as s3://bucket/store")
         copy.add_argument("--runs", action="store_true", help="checkpoints too; pull those only from people you trust")
 
@@ -23,17 +23,18 @@ def run(arguments: argparse.Namespace) -> None:
     from pipeline_lib.maintenance import inventory, prune, sync
     from pipeline_lib.preflight import store_of
 
-    store = store_of(root := Path.cwd())
+    root = Path.cwd()
+    store = store_of(root)
     if arguments.action != "pull" and not store.latents.folder.is_dir():
         raise ReelmillError(f"there is no store at {store.folder}. Check runtime.store, or run `dvc repro extract`.")
-    if (
-        arguments.action == "push"
-        and "://" not in arguments.url
-        and user_path(arguments.url, root).resolve().is_relative_to(root)
-    ):
-        raise ReelmillError(f"{arguments.url} is within the project, where git would take it in. Give another place.")
-    if arguments.action in ("push", "pull"):
-        (sync.push if arguments.action == "push" else sync.pull)(store, arguments.url, arguments.runs)
+    if arguments.action == "push":
+        is_folder = "://" not in arguments.url
+        if is_folder and user_path(arguments.url, root).resolve().is_relative_to(root):
+            cause = f"{arguments.url} is within the project, where git would take it in"
+            raise ReelmillError(f"{cause}. Give another place.")
+        sync.push(store, arguments.url, arguments.runs)
+    elif arguments.action == "pull":
+        sync.pull(store, arguments.url, arguments.runs)
     elif arguments.action == "prune":
         store.create()
         prune.prune(store, root, arguments.delete, arguments.runs)

@@ -1,8 +1,6 @@
 """The files that a new project starts with."""
 
 import io
-import json
-import re
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +13,7 @@ IGNORE_FILES = (".gitignore", ".dvcignore")
 
 
 def project_files(preset: str, source: str | None) -> dict[str, bytes]:
-    """By their paths within the project."""
+    """The content of each file of a new project, by its path within the project."""
     scripts = (f"stages/{each.name}" for each in sorted(_TEMPLATE.glob("stages/*.py")))
     names = "dvc.yaml", "params.yaml", "slurm.sbatch", *IGNORE_FILES, *scripts
     files = {name: (_TEMPLATE / name).read_bytes() for name in names}
@@ -23,35 +21,53 @@ def project_files(preset: str, source: str | None) -> dict[str, bytes]:
         changes = PRESETS[preset] | {"data.source": source or "data/raw"}
         heading = f"# The preset {preset}. Every key, the most used first; one that is left out takes the demo's value."
         heading += "\n# The docs/ that are named here are in Reelmill's repository."
-        files["params.yaml"] = (heading + "\n\n" + _changed(files["params.yaml"].decode(), changes)).encode()
+        _, _, body = files["params.yaml"].decode().replace("\r\n", "\n").partition("\n\n")
+        files["params.yaml"] = f"{heading}\n\n{_with_changes(body, changes)}".encode()
     return files
 
 
-def _changed(params: str, changes: dict[str, Any]) -> str:
-    """Line by line, so that every comment stays where it is."""
-    lines, path = list[str](), list[str]()
-    for line in params.replace("\r\n", "\n").partition("\n\n")[2].splitlines():
-        if found := re.fullmatch(r"( *)(\w+):(.*?)( +# .*)?", line):
-            indent, key, _, comment = found.groups("")
-            path[len(indent) // 2 :] = [key]
-            if (name := ".".join(path)) in changes and name != "buckets.table":
-                line = f"{indent}{key}: {_inline(changes[name])}".ljust(25) + " " + comment.strip()
-        elif line.startswith("    - {") and "buckets.table" in changes:
-            if lines[-1].startswith("    - {"):
-                continue
-            lines += [f"    - {_inline(row)}" for row in changes["buckets.table"]]
-            continue
-        lines.append(line)
-    return "\n".join(lines) + "\n"
-
-
-def _inline(value: Any) -> str:
+def _with_changes(params: str, changes: dict[str, Any]) -> str:
+    """YAML text with new values at these dotted keys. Every comment stays where it is."""
     from ruamel.yaml import YAML  # The benchmark's model parts run without it.
+    from ruamel.yaml.representer import RoundTripRepresenter
 
-    if isinstance(value, list) and all(isinstance(each, str) for each in value):
-        return json.dumps(value, ensure_ascii=False)  # With ruamel.yaml's C parser, DVC cannot read [3:2] unquoted.
-    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
-    yaml.default_flow_style, yaml.width = True, 2**16
-    yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
-    yaml.dump([value], text)
-    return text.getvalue().strip()[1:-1]
+    class Representer(RoundTripRepresenter):
+        """Writes `null` out. It is a subclass because representers are registered for a whole class."""
+
+    Representer.add_representer(type(None), lambda self, _: self.represent_scalar("tag:yaml.org,2002:null", "null"))
+    yaml = YAML()
+    yaml.Representer = Representer
+    yaml.preserve_quotes = True
+    yaml.width = 2**16
+    yaml.indent(mapping=2, sequence=4, offset=2)
+
+    tree = yaml.load(params)
+    for dotted, value in changes.items():
+        *parents, key = dotted.split(".")
+        section = tree
+        for parent in parents:
+            section = section[parent]
+        if dotted == "buckets.table":  # In place, since the comments above its rows belong to the list.
+            section[key].clear()
+            section[key].extend(map(_on_one_line, value))
+        else:
+            section[key] = _on_one_line(value)
+    text = io.StringIO()
+    yaml.dump(tree, text)
+    return text.getvalue()
+
+
+def _on_one_line(value: Any) -> Any:
+    """A value for ruamel.yaml to write in flow style."""
+    from ruamel.yaml.comments import CommentedMap, CommentedSeq
+    from ruamel.yaml.scalarstring import DoubleQuotedScalarString
+
+    flow: CommentedMap | CommentedSeq
+    if isinstance(value, dict):
+        flow = CommentedMap(value)
+    elif isinstance(value, list):  # Quoted, since with ruamel.yaml's C parser DVC cannot read [3:2].
+        flow = CommentedSeq(DoubleQuotedScalarString(each) if isinstance(each, str) else each for each in value)
+    else:
+        return value
+    flow.fa.set_flow_style()
+    return flow

@@ -6,6 +6,8 @@ from collections.abc import Callable
 
 
 def whole(lowest: int, highest: int = 2**32 - 1) -> Callable[[str], int]:
+    """An argparse type for an integer within these bounds."""
+
     def parse(text: str) -> int:
         if not (text.isdecimal() and lowest <= int(text) <= highest):
             raise argparse.ArgumentTypeError(f"{text} is not a whole number from {lowest} to {highest}")
@@ -15,6 +17,8 @@ def whole(lowest: int, highest: int = 2**32 - 1) -> Callable[[str], int]:
 
 
 def number(lowest: float, highest: float) -> Callable[[str], float]:
+    """An argparse type for a float within these bounds."""
+
     def parse(text: str) -> float:
         try:
             value = float(text)
@@ -28,6 +32,7 @@ def number(lowest: float, highest: float) -> Callable[[str], float]:
 
 
 def text(value: str) -> str:
+    """An argparse type for text, which refuses bytes that are not UTF-8."""
     try:
         value.encode()
     except UnicodeEncodeError:

@@ -10,43 +10,50 @@ from matplotlib.axes import Axes
 from pipeline_lib.report.results import Results
 from pipeline_lib.utils.charts import BLUE, GREY, new_chart
 
-_MOST_POINTS, _MOST_BUCKETS = 2000, 10
+_MAX_POINTS = 2000
+_MAX_BUCKETS = 10
 _NOISE = "noise level (0 is clean, 1 is pure noise)"
 
 
 def loss_charts(results: Results) -> Iterator[Axes]:
-    base, on_the_way = results.evaluation["base_loss"], results.held_out
-    if base is not None and on_the_way:
+    base = results.evaluation["base_loss"]
+    by_step = results.validation_losses
+    if base is not None and by_step:
         axes = new_chart("Validation loss", "step")
-        axes.plot(list(on_the_way), list(on_the_way.values()), "o-", color=BLUE, label="in training")
+        axes.plot(list(by_step), list(by_step.values()), "o-", color=BLUE, label="in training")
         axes.locator_params(axis="x", integer=True)
-        if results.held_out_compares and base < 2 * max(on_the_way.values()):  # Otherwise it would flatten the curve.
+        # A base loss far above the others would flatten the curve.
+        if results.losses_are_comparable and base < 2 * max(by_step.values()):
             axes.axhline(base, color=GREY, linestyle="--", label="base")
         yield _with_legend(axes)
     log = results.log
-    span, every = max(1, len(log) // 40), 1 + len(log) // _MOST_POINTS
+    span = max(1, len(log) // 40)
+    every = 1 + len(log) // _MAX_POINTS
     axes = new_chart("Training loss", "step")
     axes.plot(log["step"][::every], log["loss"][::every], color=GREY, linewidth=0.6, label="each step")
     smooth = log["loss"].rolling(span, min_periods=1, center=True).mean()
     axes.plot(log["step"][::every], smooth[::every], color=BLUE, label=f"mean of {span}")
     axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
     yield _with_legend(axes)
-    if len(by_noise := results.loss_by_noise):
+    by_noise = results.loss_by_noise
+    if len(by_noise):
         axes = new_chart("Validation loss by timestep", _NOISE)
         for name, colour in (("base", GREY), ("trained", BLUE)):
             axes.plot(by_noise["sigma"], by_noise[name], "o-", color=colour, label=name)
         axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
         yield _with_legend(axes)
-    if len(by_bucket := results.loss_by_bucket[:_MOST_BUCKETS]):
+    by_bucket = results.loss_by_bucket[:_MAX_BUCKETS]
+    if len(by_bucket):
         axes = new_chart("Validation loss by bucket", "loss")
         for name, shift, colour in (("base", -0.2, GREY), ("trained", 0.2, BLUE)):
             axes.barh(by_bucket.index + shift, by_bucket[name], 0.4, color=colour, label=name)
         axes.set_yticks(by_bucket.index, by_bucket["bucket"])
         axes.invert_yaxis()
         yield _with_legend(axes)
-    if len(seen := results.training_losses):
+    seen = results.training_losses
+    if len(seen):
         axes = new_chart("Training loss by timestep and bucket, second half", _NOISE)
-        for bucket in seen.groupby("bucket")["samples"].sum().nlargest(_MOST_BUCKETS).index:
+        for bucket in seen.groupby("bucket")["samples"].sum().nlargest(_MAX_BUCKETS).index:
             rows = seen[seen["bucket"] == bucket]
             axes.plot(rows["level"], rows["loss"], "o-", markersize=3, label=bucket)
         axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
@@ -56,14 +63,14 @@ def loss_charts(results: Results) -> Iterator[Axes]:
 def bucket_map(results: Results) -> Axes:
     rows = pd.DataFrame(results.buckets["by_shape"])
     rows[["height", "width", "frames"]] = rows["shape"].str.split("×", expand=True).astype(int)
-    axes, lengths = new_chart("The buckets: a ring's area is its samples", "width", "height"), sorted({*rows["frames"]})
+    axes = new_chart("The buckets: a ring's area is its samples", "width", "height")
+    lengths = sorted({*rows["frames"]})
     for frames, colour in zip(lengths, colormaps["viridis"](np.linspace(0, 0.85, len(lengths))), strict=True):
         own = rows[rows["frames"] == frames]
         areas = 10 + 1200 * own["samples"] / rows["samples"].max()
         axes.scatter(own["width"], own["height"], areas, facecolors="none", edgecolors=[colour], linewidths=2)
-        axes.plot(
-            [], [], "o", markerfacecolor="none", color=colour, label="stills" if frames == 1 else f"{frames} frames"
-        )
+        label = "images" if frames == 1 else f"{frames} frames"
+        axes.plot([], [], "o", markerfacecolor="none", color=colour, label=label)
     axes.set(xlim=(0, 1.25 * rows["width"].max()), ylim=(0, 1.25 * rows["height"].max()))
     return _with_legend(axes)
 

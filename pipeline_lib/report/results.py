@@ -1,5 +1,6 @@
 """Gather what the stages found."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pipeline_lib.dataset.reasons import causes_of, is_about_caption
 from pipeline_lib.fileio import read_json
 from pipeline_lib.metrics import rounded, training_loss
 from pipeline_lib.project import Project
@@ -21,6 +23,8 @@ _UNREAD = ("captions", "sha256", "latent_key", "text_keys")
 
 @dataclass(frozen=True)
 class Results:
+    """All that the report shows, read from the stages' outputs."""
+
     outputs: Path
     files: int
     clips: pd.DataFrame  # those in use, with their split
@@ -36,55 +40,50 @@ class Results:
     samples: int  # of both splits
     loss_by_bucket: pd.DataFrame
     # These three are empty in a project whose stages are from before there was outputs/progress.
-    held_out: dict[int, float]  # by step
+    validation_losses: dict[int, float]  # by step
     training_losses: pd.DataFrame
     progress: dict[str, Any]
-    project: Project | None  # for thumbnails of its footage
+    source_folder: Callable[[str], Path] | None  # where a source's files are, for thumbnails
 
     @classmethod
     def read(cls, data: Path, outputs: Path, project: Project | None = None) -> "Results":
-        tables = {"files": FILES, "clips": CLIPS, "latents": LATENTS}
-        files, clips, latents = (read_table(data / f"{name}.parquet", each, _UNREAD) for name, each in tables.items())
-        plan, encoded = read_json(outputs / "plan.json"), latents["status"] == "ok"
+        """Read a finished pipeline's folders. Without the project, the report has no thumbnails."""
+        files = read_table(data / "files.parquet", FILES, _UNREAD)
+        clips = read_table(data / "clips.parquet", CLIPS, _UNREAD)
+        latents = read_table(data / "latents.parquet", LATENTS, _UNREAD)
+        plan = read_json(outputs / "plan.json")
+        scan = _optional_json(outputs / "scan.json")
+        encoded = latents["status"] == "ok"
         in_use = encoded.groupby([latents[name] for name in _CLIP]).transform("any")
-        rejected, filtered = files[files["status"] != "ok"], clips[~clips["kept"]]
-        copied = (" of " + filtered["duplicate_of"]).where(filtered["duplicate_of"] != "", "")
-        misfits = pd.DataFrame(plan["dropped"], columns=[*_ORIGIN, "reason"])
-        lost = [
-            rejected.assign(cause=_causes(rejected["reason"]), is_readable=rejected["reason"].str.contains("caption")),
-            filtered.assign(cause=_causes(filtered["reason"]), reason=filtered["reason"] + copied, is_readable=True),
-            latents[~in_use].drop_duplicates(_CLIP).assign(cause="failed to decode", start=0.0, is_readable=False),
-            misfits.assign(cause="fits no bucket (buckets.table)", is_readable=True),
-        ]
-        dropped = pd.concat([each.reindex(columns=_DROPPED) for each in lost]).fillna({"start": 0.0, "end": 0.0})
-        progress, scores = outputs / "progress/progress.json", _optional(outputs / "progress/held_out.csv")
-        scan = read_json(outputs / "scan.json") if (outputs / "scan.json").is_file() else {}
-        noted = {f"{name.replace('_', ' ')} (outputs/scan.json)": len(scan.get(name, ())) for name in _SCAN_NOTES}
+        notes = {
+            f"{name.replace('_', ' ')} (outputs/scan.json)": len(scan[name]) for name in _SCAN_NOTES if scan.get(name)
+        }
+        validation = _optional_csv(outputs / "progress/held_out.csv")
         return cls(
-            outputs,
-            len(files.drop_duplicates(_ORIGIN)),
-            latents[encoded].drop_duplicates(_CLIP),
-            dropped.sort_values(_ORIGIN),
-            latents[in_use & ~encoded].drop_duplicates(_CLIP),
-            {note: number for note, number in noted.items() if number} | plan["notes"],
-            read_json(outputs / "buckets.json"),
-            read_json(outputs / "preview/preview.json"),
-            pd.read_csv(outputs / "train/log.csv"),
-            read_json(outputs / "eval/summary.json"),
-            pd.read_csv(outputs / "eval/loss_by_noise.csv"),
-            read_json(outputs / "model/verified.json"),
-            latents["sample_id"][encoded].nunique(),
-            _optional(outputs / "eval/loss_by_bucket.csv"),
-            {row.step: row.loss for row in scores.itertuples()},
-            _optional(outputs / "progress/losses.csv"),
-            read_json(progress) if progress.is_file() else {},
-            project,
+            outputs=outputs,
+            files=len(files.drop_duplicates(_ORIGIN)),
+            clips=latents[encoded].drop_duplicates(_CLIP),
+            dropped=_dropped(files, clips, latents[~in_use], plan["dropped"]),
+            failed_windows=latents[in_use & ~encoded].drop_duplicates(_CLIP),
+            notes=notes | plan["notes"],
+            buckets=read_json(outputs / "buckets.json"),
+            preview=read_json(outputs / "preview/preview.json"),
+            log=pd.read_csv(outputs / "train/log.csv"),
+            evaluation=read_json(outputs / "eval/summary.json"),
+            loss_by_noise=pd.read_csv(outputs / "eval/loss_by_noise.csv"),
+            export=read_json(outputs / "model/verified.json"),
+            samples=latents["sample_id"][encoded].nunique(),
+            loss_by_bucket=_optional_csv(outputs / "eval/loss_by_bucket.csv"),
+            validation_losses={row.step: row.loss for row in validation.itertuples()},
+            training_losses=_optional_csv(outputs / "progress/losses.csv"),
+            progress=_optional_json(outputs / "progress/progress.json"),
+            source_folder=project.source_folder if project else None,
         )
 
     @property
-    def held_out_compares(self) -> bool:
-        """An edit to `evaluate` measures the ends again, but trains nothing."""
-        return not self.held_out or self.progress.get("measured_on") == self.evaluation.get("measured_on")
+    def losses_are_comparable(self) -> bool:
+        """Whether validation in training was measured as in `evaluate`, an edit to which trains nothing again."""
+        return not self.validation_losses or self.progress.get("measured_on") == self.evaluation.get("measured_on")
 
     def metrics(self) -> dict[str, float | None]:
         values = {
@@ -100,15 +99,33 @@ class Results:
         return {name: rounded(value) for name, value in values.items()}
 
 
-def of_each_cause(dropped: pd.DataFrame, most: int) -> pd.DataFrame:
-    """The causes take turns, so that a common one hides no other."""
-    return dropped.assign(turn=dropped.groupby("cause").cumcount().to_numpy()).sort_values("turn", kind="stable")[:most]
+def of_each_cause(dropped: pd.DataFrame, limit: int) -> pd.DataFrame:
+    """Up to `limit` dropped clips. Their causes take turns, so that a common one hides no other."""
+    turn = dropped.groupby("cause").cumcount().to_numpy()
+    return dropped.assign(turn=turn).sort_values("turn", kind="stable")[:limit]
 
 
-def _causes(reasons: pd.Series) -> pd.Series:
-    """Without the figures and the advice that follow."""
-    return reasons.str.replace(r"(?s)[:;].*", "", regex=True)
+def _dropped(
+    files: pd.DataFrame, clips: pd.DataFrame, undecodable: pd.DataFrame, without_bucket: list[dict[str, Any]]
+) -> pd.DataFrame:
+    """What scan, curate, extract and plan left out, in one table."""
+    rejected = files[files["status"] != "ok"]
+    filtered = clips[~clips["kept"]]
+    original = (" of " + filtered["duplicate_of"]).where(filtered["duplicate_of"] != "", "")
+    unplanned = pd.DataFrame(without_bucket, columns=[*_ORIGIN, "reason"])
+    parts = [
+        rejected.assign(cause=causes_of(rejected["reason"]), is_readable=is_about_caption(rejected["reason"])),
+        filtered.assign(cause=causes_of(filtered["reason"]), reason=filtered["reason"] + original, is_readable=True),
+        undecodable.drop_duplicates(_CLIP).assign(cause="failed to decode", start=0.0, is_readable=False),
+        unplanned.assign(cause="fits no bucket (buckets.table)", is_readable=True),
+    ]
+    dropped = pd.concat([each.reindex(columns=_DROPPED) for each in parts])
+    return dropped.fillna({"start": 0.0, "end": 0.0}).sort_values(_ORIGIN)
 
 
-def _optional(path: Path) -> pd.DataFrame:
+def _optional_json(path: Path) -> Any:
+    return read_json(path) if path.is_file() else {}
+
+
+def _optional_csv(path: Path) -> pd.DataFrame:
     return pd.read_csv(path) if path.is_file() else pd.DataFrame()

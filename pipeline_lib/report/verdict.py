@@ -2,41 +2,55 @@
 
 from dataclasses import dataclass
 
-# A rise counts past either share. The noise is fixed, so only the weights move the loss, but they wander a little.
-_OF_THE_BEST, _OF_THE_GAIN = 0.02, 0.25
+# A rise in the loss is overfitting once it passes either share. The noise is fixed, but the weights wander a little.
+_SHARE_OF_BEST_LOSS = 0.02
+_SHARE_OF_GAIN = 0.25
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """The box at the top of the report."""
+
     is_good: bool
     headline: str
     details: list[str]
 
 
-def judge(base: float | None, final: float | None, on_the_way: dict[int, float], compares: bool = True) -> Verdict:
-    """`compares` is whether the losses on the way were measured as the other two were."""
+def judge(base: float | None, final: float | None, by_step: dict[int, float], compares: bool = True) -> Verdict:
+    """The verdict on validation losses. `compares` is whether those `by_step` were measured as the other two were."""
     if base is None or final is None:
-        none = "No sample was held out (curate.holdout), so there is no validation loss."
-        return Verdict(False, none, ["Judge by the samples."])
-    fell, change = final < base, f"from {base:.4f} to {final:.4f}"
+        headline = "The validation split is empty (curate.holdout), so there is no validation loss."
+        return Verdict(False, headline, ["Judge by the generated videos."])
+    fell = final < base
     outcome = f"fell by {_share(1 - final / base)}," if fell else "did not fall: it went"
-    is_sound, details = _course(on_the_way, base if compares else None)
-    details += ["The losses on the way were measured under other keys of evaluate or export."] * (not compares)
-    return Verdict(fell and is_sound, f"Validation loss {outcome} {change}.", details)
+    is_good, details = _judge_curve(by_step, base if compares else None)
+    if not compares:
+        details.append("The validation losses during training were measured under other keys of evaluate or export.")
+    return Verdict(fell and is_good, f"Validation loss {outcome} from {base:.4f} to {final:.4f}.", details)
 
 
-def _course(losses: dict[int, float], base: float | None) -> tuple[bool, list[str]]:
+def _judge_curve(losses: dict[int, float], base: float | None) -> tuple[bool, list[str]]:
+    """Whether the validation loss beat the base model's without overfitting, and sentences that say so."""
     if len(losses) < 2:
         unknown = "It was measured only at the end, so the best step and any overfitting are not known."
         return True, [unknown, "For the next run, set runtime.evaluate_every below train.steps."]
-    best, last = min(losses, key=losses.__getitem__), max(losses)
-    where = f"It was best at step {best:,}" + (", the last." if best == last else f" ({losses[best]:.4f}).")
+    best = min(losses, key=losses.__getitem__)
+    last = max(losses)
+    if best == last:
+        where = f"It was best at step {best:,}, the last."
+    else:
+        where = f"It was best at step {best:,} ({losses[best]:.4f})."
     if base is not None and losses[best] >= base:
         return False, [where, "Even that is no better than the base model. Try another train.optimizer.lr."]
     if best == last:
         return True, [where, "It is not overfitting, and more train.steps may help."]
-    rise, export = losses[last] - losses[best], f"`reelmill export --step {best}` exports the best step."
-    if rise <= _OF_THE_BEST * losses[best] and (base is None or rise <= _OF_THE_GAIN * (base - losses[best])):
+
+    rise = losses[last] - losses[best]
+    allowed_rise = _SHARE_OF_BEST_LOSS * losses[best]
+    if base is not None:
+        allowed_rise = min(allowed_rise, _SHARE_OF_GAIN * (base - losses[best]))
+    export = f"`reelmill export --step {best}` exports the best step."
+    if rise <= allowed_rise:
         return True, [where, "It has levelled off since, and is not overfitting.", export]
     return False, [where, f"It has risen by {_share(rise / losses[best])} since, so it is overfitting.", export]
 
