@@ -16,7 +16,7 @@ from dvc.repo import Repo
 
 from pipeline_lib.cli.main import main
 from pipeline_lib.dataset import frame_analysis, measurer, probe_cache
-from pipeline_lib.dataset import probe as examine
+from pipeline_lib.dataset import probe as probing
 from pipeline_lib.dataset.scan import scan_sources
 from pipeline_lib.errors import ReelmillError, explain_os_error
 from pipeline_lib.extraction import decode
@@ -57,7 +57,7 @@ def test_only_a_crash_is_remembered_and_the_rest_is_tried_again(stage, tmp_path,
     workspace = Workspace(tmp_path / "project", SMALL | curation)
     footage(workspace.root, ("good", *TROUBLED))
     module, work, stand_in, limit, table = {
-        "scan": (examine, "_examine", decoders.troubled_examine, (examine, "probing_seconds"), "files"),
+        "scan": (probing, "_probe_one", decoders.troubled_probe, (probing, "probing_seconds"), "files"),
         "curate": (frame_analysis, "measure_scanned", decoders.troubled_measure, (measurer, "_seconds"), "clips"),
         "extract": (decode, "_decode", decoders.troubled_decode, (decode, "_seconds"), "latents"),
     }[stage]
@@ -126,7 +126,7 @@ def test_no_flipped_bit_in_the_hashes_of_weights_is_believed(tmp_path):
 
 
 def test_a_damaged_key_set_stops_pruning_and_is_not_read_as_other_keys(tmp_path):
-    references = Store(tmp_path).uses
+    references = Store(tmp_path).references
     references.claim(tmp_path, [digest("a")])
     [path] = references.folder.glob("*.npy")
     path.write_bytes(flipped(path.read_bytes(), 8 * path.stat().st_size - 8))

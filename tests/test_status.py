@@ -12,7 +12,7 @@ from pipeline_lib.dataset.changes import compare_files
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.project import Project
 from pipeline_lib.status import tables
-from pipeline_lib.status.stages import Seen, describe_stages, judge_stages
+from pipeline_lib.status.stages import StageStatus, describe_stages, judge_stages
 from pipeline_lib.store import Store
 from pipeline_lib.store.reservations import reserved
 from pipeline_lib.utils.dvc_files import LockedStage
@@ -67,7 +67,7 @@ def test_it_names_the_changes_counts_what_is_then_encoded_and_changes_no_output(
 
 
 def test_much_new_footage_is_estimated_and_not_decoded(workspace, monkeypatch, capsys):
-    monkeypatch.setattr(tables, "_MOST_PIXELS", 0)
+    monkeypatch.setattr(tables, "_MAX_PIXELS", 0)
     add_clip(workspace.raw, "new.mp4", 12)
     main(["status"])
     said = capsys.readouterr().out
@@ -95,10 +95,10 @@ def test_copies_of_one_content_are_paired_one_to_one(original):
 
 def test_an_output_that_is_only_checked_out_again_reruns_nothing_after_it():
     lock = {"first": LockedStage({}, {"a": "1"}), "second": LockedStage({"a": "1"}, {"b": "2"})}
-    second = Seen(deps={"a": "deleted"})
-    restored = judge_stages({"second": second, "first": Seen(outs={"a": "deleted"})}, lock, {})
+    second = StageStatus(deps={"a": "deleted"})
+    restored = judge_stages({"second": second, "first": StageStatus(outs={"a": "deleted"})}, lock, {})
     assert "second  up to date\n  first   its outputs are checked out again" in describe_stages(restored)
-    lost = judge_stages({"second": second, "first": Seen(outs={"a": "not in cache"})}, lock, {})
+    lost = judge_stages({"second": second, "first": StageStatus(outs={"a": "not in cache"})}, lock, {})
     assert lost["first"].reasons and lost["second"].after == ["first"]
 
 

@@ -172,8 +172,8 @@ def test_a_pushed_store_is_pulled_whole_and_nothing_is_copied_twice(own, url, tm
     with pytest.raises(SystemExit, match="holds no store"):
         main(["store", "pull", url])
     write_table(table := own.root / "data/latents.parquet", own.latents, LATENTS)
-    uses, held = Store(own.root / "data/store").uses, keys(own.root)
-    uses.link(table, uses.latest(own.root))
+    references, held = Store(own.root / "data/store").references, keys(own.root)
+    references.link(table, references.latest(own.root))
     main(["store", "push", url, "--runs"])
     shutil.rmtree(own.root / "data/store")
     main(["store", "pull", url, "--runs"])

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline_lib.dataset import probe as examine
+from pipeline_lib.dataset import probe
 from pipeline_lib.extraction import decode
 
 _SIGNALS = {"crashes": signal.SIGSEGV, "killed": signal.SIGKILL}
@@ -36,13 +36,13 @@ def black_frames(wanted):
     return np.zeros((window.frames, window.height, window.width, 3), np.uint8)
 
 
-def troubled_examine(item):
+def troubled_probe(item):
     misbehave(item[1])
-    return examine._examine(item)
+    return probe._probe_one(item)
 
 
 def troubled_measure(job):
     misbehave(job[0].path)
-    from pipeline_lib.dataset import measure  # Only now, or the time limit could pass during this import.
+    from pipeline_lib.dataset import frame_analysis  # Only now, or the time limit could pass during it.
 
-    return measure.measure_scanned(job)
+    return frame_analysis.measure_scanned(job)
