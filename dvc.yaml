@@ -3,7 +3,7 @@
 # when nothing has changed they write the same bytes, and what follows is skipped.
 stages:
   prepare:
-    desc: Check params.yaml and stamp each stage
+    desc: Check params.yaml, and fingerprint each stage's params and code
     cmd: python -m stages.prepare
     always_changed: true
     params:
@@ -16,33 +16,33 @@ stages:
     deps: [data/stamps/scan.json]
     outs: [data/files.parquet, outputs/scan.json]
   curate:
-    desc: Cut, crop, score and filter, and hold some out
+    desc: Split scenes, crop and filter, and choose the validation split
     cmd: python -m stages.curate
     deps: [data/stamps/curate.json, data/files.parquet]
     outs: [data/clips.parquet, outputs/metrics/curate.json]
   plan:
-    desc: List each window with every bucket that it can reach
+    desc: List the training samples and the buckets that each can use
     cmd: python -m stages.plan
     deps: [data/stamps/plan.json, data/clips.parquet]
     outs: [data/samples.parquet, outputs/plan.json, outputs/metrics/plan.json]
   extract:
-    desc: Encode the latents and embeddings that the store lacks
+    desc: Cache the VAE latents and text embeddings that are missing
     cmd: python -m stages.extract
     always_changed: true
     deps: [data/stamps/extract.json, data/samples.parquet]
     outs: [data/latents.parquet, data/model.json]
   preview:
-    desc: Show sources beside their reconstructions
+    desc: Show source clips beside their VAE reconstructions
     cmd: python -m stages.preview
     deps: [data/stamps/preview.json, data/latents.parquet, data/model.json]
     outs: [outputs/preview, outputs/metrics/preview.json]
   buckets:
-    desc: Count what training will see
+    desc: Count an epoch's samples, batches and tokens by bucket
     cmd: python -m stages.buckets
     deps: [data/stamps/buckets.json, data/latents.parquet]
     outs: [outputs/buckets.json, outputs/plots]
   train:
-    desc: Train, or go on from the last checkpoint
+    desc: Train, or resume from the last checkpoint
     cmd: python -m stages.train
     deps: [data/stamps/train.json, data/latents.parquet, data/model.json, outputs/buckets.json]
     # So that `dvc repro -s`, which skips `prepare`, sees an edit here. Other sections are not listed, because
@@ -51,12 +51,12 @@ stages:
     # No stage depends on outputs/progress, since it holds this machine's timings. The report shows it.
     outs: [outputs/train/weights, outputs/train/log.csv, outputs/progress, outputs/metrics/train.json]
   evaluate:
-    desc: Measure the validation loss, and sample
+    desc: Measure the validation loss, and generate videos
     cmd: python -m stages.evaluate
     deps: [data/stamps/evaluate.json, data/latents.parquet, data/model.json, outputs/train/weights]
     outs: [outputs/eval, outputs/metrics/evaluate.json]
   export:
-    desc: Write a model that stock diffusers loads, and check it
+    desc: Export the model or LoRA, and verify it with upstream diffusers
     cmd: python -m stages.export
     deps: [data/stamps/export.json, data/latents.parquet, data/model.json, outputs/train/weights]
     outs: [outputs/model]

@@ -1,202 +1,207 @@
-# Every key, the most used first. A key that is left out takes the value shown here; keep `train:` itself.
-# As it stands this runs the demo; `reelmill init --preset` writes the values for a real model.
+# Every key, the most used first. A key that is left out takes the value shown here, but `train:` must stay.
+# These values run the demo; `reelmill init --preset` writes the values for a real model.
 # The docs/ that are named here are in Reelmill's repository.
 
 data:
   source: demo            # demo, a folder, a manifest, a WebDataset tar, or a list of those; see docs/datasets.md
-  repeats: 1              # times that a source is seen in an epoch: one number, or a list with one per source
-  columns:                # of a manifest; null finds the usual names
-    media: null           # the file's path
-    caption: null         # its caption, or a list of them
-    start: null           # where in the file the clip begins: seconds, or h:mm:ss.s
-    end: null             # and where it ends
+  repeats: 1              # repeats per epoch (num_repeats): one number, or a list with one per source
+  columns:                # column names in a manifest; null detects the usual names
+    media: null           # the column with the file's path
+    caption: null         # the column with its caption, or a list of captions
+    start: null           # the column with the clip's start in the file: seconds, or h:mm:ss.s
+    end: null             # the column with its end
   encoding: null          # of captions and manifests that are not Unicode, such as cp932; null assumes cp1252
-  default_caption: null   # text for files without a caption; null leaves them out and lists them
+  default_caption: null   # caption for files that have none; null skips and lists them
   require_captions: false # true makes a file without a caption an error
-  trigger: ""             # a word to put before every caption that lacks it
-  caption_per_line: false # true makes each line of a caption a caption of its own; one is drawn each epoch
-  seed: 0                 # decides the held-out split and the cached degradations
+  trigger: ""             # trigger word, put before every caption that lacks it
+  caption_per_line: false # true treats each line as a separate caption; one is picked each epoch
+  seed: 0                 # seeds the validation split and the cached degradations
 
 model:
-  name: scratch           # scratch, or the diffusers folder or hub id of a Wan or CogVideoX model
+  name: scratch           # scratch, a Wan or CogVideoX diffusers folder or hub id, or a family from another package
   expert: auto            # which transformer of Wan 2.2 A14B to train: high_noise or low_noise; auto is high_noise
-  text_length: auto       # tokens of a caption that are read; auto is the model's own
-  files:                  # ComfyUI's .safetensors files, each read in place of that part of a Wan model.name
-    transformer: null     # from models/diffusion_models; of Wan 2.2 A14B, the high-noise one
-    transformer_2: null   # its low-noise one
+  text_length: auto       # caption length in tokens (max_sequence_length); auto is the model's own
+  files:                  # ComfyUI's .safetensors files; each replaces that component of a Wan model.name
+    transformer: null     # from models/diffusion_models; for Wan 2.2 A14B, the high-noise expert
+    transformer_2: null   # the low-noise expert of Wan 2.2 A14B
     vae: null             # from models/vae
     text_encoder: null    # from models/text_encoders
     image_encoder: null   # from models/clip_vision, for Wan 2.1 image-to-video
-  scratch:                # read only when name is scratch
+  scratch:                # the model to train from scratch; read only when name is scratch
     vae: builtin          # builtin, or the folder or hub id of an image, Wan or CogVideoX VAE, or of a pipeline
-    text_encoder: builtin # builtin, or likewise of a T5, UMT5 or CLIP text model
+    text_encoder: builtin # builtin, or the folder or hub id of a T5, UMT5 or CLIP text model, or of a pipeline
     layers: 3             # transformer blocks
     heads: 8              # attention heads
-    head_dim: 12          # width of a head; even
+    head_dim: 12          # width of each head; must be even
     ffn_dim: 256          # width of the feed-forward layers
 
 train:
-  method: full            # lora or full
-  steps: 1500             # optimizer steps; raising it continues the run if the schedule is constant
-  batches_per_step: 2     # micro-batches in a step, over all devices; at least runtime.processes / sp_size
+  method: full            # lora, or full to train every weight
+  steps: 1500             # optimizer steps, not epochs; raising it continues the run if the schedule is constant
+  batches_per_step: 2     # gradient accumulation, counted over all GPUs: the micro-batches in one step.
+                          # The effective batch size is this times a bucket's batch_size.
+                          # It must be at least runtime.processes / runtime.sp_size
   optimizer:
     name: adamw           # adam, adamw, adam8bit, adamw8bit or prodigy
     lr: 0.002             # peak learning rate; for Wan try 1e-4 (lora) or 1e-5 (full); 1 for prodigy
-    betas: [0.9, 0.99]    # decay of the two moments
-    eps: 1.0e-8           # added to the denominator
+    betas: [0.9, 0.99]    # decay rates of Adam's two moments
+    eps: 1.0e-8           # Adam's epsilon, added to the denominator
     weight_decay: 0.0     # adam adds it to the gradient, adamw decouples it; biases and norms get none
     prodigy:              # read only when name is prodigy
-      beta3: null         # decay of the step size's statistics; null is the root of the second beta
-      decouple: true      # weight decay as in adamw
-      use_bias_correction: false  # Adam's correction of the first steps
-      safeguard_warmup: false     # keep a warm-up from inflating the step size
-      d0: 1.0e-6          # the first step size
-      d_coef: 1.0         # multiplies the step size that is found; tune this, not lr
-      growth_rate: null   # the most that it may grow in a step, such as 1.02; null is no limit
-      slice_p: 1          # estimate from every Nth weight, to save memory; above 1 needs single or ddp
+      beta3: null         # decay of the step size's statistics; null is the square root of the second beta
+      decouple: true      # decoupled weight decay, as in adamw
+      use_bias_correction: false  # Adam's bias correction
+      safeguard_warmup: false     # stop warmup from inflating the step size
+      d0: 1.0e-6          # the initial step size
+      d_coef: 1.0         # multiplies the estimated step size; tune this, not lr
+      growth_rate: null   # the largest factor by which it may grow in a step, such as 1.02; null is no limit
+      slice_p: 1          # estimate from every Nth weight, to save memory; above 1 needs single or DDP
   lora:
-    rank: 32              # width of each adapter
-    alpha: 32             # the adapter is scaled by alpha / rank
-    targets: [to_q, to_k, to_v, to_out.0]  # endings of layer names; also net.0.proj, net.2
+    rank: 32              # LoRA rank (network_dim)
+    alpha: 32             # LoRA alpha (network_alpha); the adapter is scaled by alpha / rank
+    targets: [to_q, to_k, to_v, to_out.0]  # target modules, by suffix; feed-forward is net.0.proj, net.2
   schedule:
-    name: constant        # constant, or linear or cosine, which fall towards 0 at train.steps
-    warmup_steps: 50      # the rate rises from 0 over these
-  precision: auto         # auto, fp32, bf16 or fp16; auto is bf16 on a GPU that has it, fp32 on a CPU
-  tf32: true              # let a GPU use TF32 for fp32 products
-  fp8: false              # hold a LoRA's frozen weights in 8 bits: half the memory, and slightly lossy
-  loss_scale: 65536       # where fp16's loss scale starts; it halves on overflow
-  max_grad_norm: 1.0      # gradients are clipped to this norm; 0 turns that off
-  caption_dropout: 0.1    # share of samples that get the empty caption, which guidance needs
+    name: constant        # learning rate schedule: constant, or linear or cosine decay towards 0 at train.steps
+    warmup_steps: 50      # steps over which the learning rate rises from 0
+  precision: auto         # mixed precision: auto, fp32, bf16 or fp16; auto is bf16 on a GPU that has it, fp32 on a CPU
+  tf32: true              # allow TF32 for fp32 matmuls on a GPU
+  fp8: false              # quantise the frozen base weights of a LoRA to fp8: half the VRAM, and slightly lossy
+  loss_scale: 65536       # initial loss scale for fp16; it halves on overflow
+  max_grad_norm: 1.0      # gradient clipping, by global norm; 0 turns it off
+  caption_dropout: 0.1    # share of samples that get the empty caption, which classifier-free guidance (CFG) needs
   timesteps:
-    distribution: uniform # uniform or logit_normal
-    shift: auto           # above 1 favours noisier steps; auto is the model's own
+    distribution: uniform # timestep sampling: uniform or logit_normal
+    shift: auto           # flow shift; above 1 favours noisier timesteps; auto is the model's own
   ema:
-    enabled: true         # keep a moving average of the trained weights
-    decay: 0.9999         # reached gradually, so that short runs benefit too
-  masks:                  # which latent frames are given -> probability; see docs/conditioning.md
-    identity: 1.0         # none; it takes whatever the others leave
-    image_head: 0.0       # the first, as an image
-    image_tail: 0.0       # the last, as an image
-    image_head_tail: 0.0  # both
-    image_random: 0.0     # any one, as an image
-    quarter_head: 0.0     # a run of up to a quarter of them, at the start
-    quarter_tail: 0.0     # at the end
-    quarter_head_tail: 0.0  # at both ends
-    quarter_random: 0.0   # anywhere
-    v2v_head: 0.0         # the first half
+    enabled: true         # keep an exponential moving average (EMA) of the trained weights
+    decay: 0.9999         # EMA decay; it warms up to this value, so that short runs benefit too
+  masks:                  # the probability of each choice of conditioning frames; see docs/conditioning.md
+    identity: 1.0         # no conditioning frames (text-to-video); it takes the remaining probability
+    image_head: 0.0       # the first frame, as an image (image-to-video)
+    image_tail: 0.0       # the last frame, as an image
+    image_head_tail: 0.0  # the first and the last frame
+    image_random: 0.0     # any one frame, as an image
+    quarter_head: 0.0     # up to a quarter of the latent frames, at the start
+    quarter_tail: 0.0     # up to a quarter, at the end
+    quarter_head_tail: 0.0  # up to a quarter, at both ends
+    quarter_random: 0.0   # up to a quarter, consecutive, anywhere
+    v2v_head: 0.0         # the first half (video extension)
     v2v_tail: 0.0         # the second half
-    other: 0.0            # a run of any length, from either end
-    interpolate: 0.0      # every second one
-    random: 0.0           # each, with one probability drawn from 0.1 to 0.9
+    other: 0.0            # a span of any length, from either end
+    interpolate: 0.0      # every second latent frame
+    random: 0.0           # each latent frame independently, with one probability sampled from 0.1 to 0.9
     v2v_head_noisy: 0.0   # as v2v_head, but degraded
     other_noisy: 0.0      # as other, but degraded
-    none: 0.0             # another name for identity
-    i2v: 0.0              # for image_head
-    i2v_head: 0.0         # for image_head
-    i2v_tail: 0.0         # for image_tail
-    i2v_loop: 0.0         # for image_head_tail
-    intepolate: 0.0       # for interpolate, as Open-Sora spells it
-  degradations:           # of the frames that the two _noisy masks give; they stack
-    variants: 2           # degraded copies of each window that extract stores, for the first three
+    none: 0.0             # alias of identity
+    i2v: 0.0              # alias of image_head
+    i2v_head: 0.0         # alias of image_head
+    i2v_tail: 0.0         # alias of image_tail
+    i2v_loop: 0.0         # alias of image_head_tail
+    intepolate: 0.0       # alias of interpolate, as Open-Sora spells it
+  degradations:           # augmentations of the conditioning frames under the two _noisy masks; several may apply
+    variants: 2           # degraded copies that extract caches per window, for the first three degradations
     downsample_spatial:
-      probability: 0.5    # that a copy is shrunk and enlarged again
+      probability: 0.5    # chance that a copy is downscaled and upscaled again
       strength: [2, 4]    # the lowest and highest factor: 2, 4 or 8
     downsample_temporal:
-      probability: 0.5    # that it keeps every Nth frame, and repeats it
+      probability: 0.5    # chance that a copy keeps only every Nth frame, and repeats it
       strength: [2, 4]    # the lowest and highest N: 2, 4 or 8
     gaussian_pixel:
-      probability: 0.5    # that its pixels become (1 - s) * x + s * noise
+      probability: 0.5    # chance that a copy's pixels become (1 - s) * x + s * noise
       strength: [0.02, 0.2]  # the lowest and highest s
     gaussian_feature:
-      probability: 0.5    # the same for its latents, drawn afresh in training
+      probability: 0.5    # chance of the same on the latents, with new noise each time in training
       strength: [0.02, 0.2]  # the lowest and highest s
-  run_tag: ""             # change it to train afresh with the same settings
+  run_tag: ""             # change it to retrain with the same settings
   init_from: null         # start from an earlier run (its key, or a run, checkpoint or weights folder), or a LoRA file
-  init_optimizer: false   # also take that run's optimizer state
-  init_ema: false         # also take its moving average
+  init_optimizer: false   # also load that run's optimizer state
+  init_ema: false         # also load that run's EMA
 
 buckets:
   table:                  # a clip takes the largest row that it fills; rows with 1 frame hold images
     # resolution: side of a square of the same area. frames: 4k+1, or 8k+1 for CogVideoX.
-    # batch_size: samples in a micro-batch.
-    # keep_prob: chance, each epoch, that a clip stays here rather than fall to its next row.
+    # batch_size: samples (training examples) in a micro-batch, on one GPU.
+    # keep_prob: chance, each epoch, that a clip stays in this row instead of moving down to the next that it fits.
     - {resolution: 64, frames: 9, batch_size: 8, keep_prob: 1.0}
     - {resolution: 64, frames: 1, batch_size: 8, keep_prob: 1.0}
-  fps: 8                  # clips are resampled to this rate, and samples play at it; Wan uses 16
+  fps: 8                  # target frame rate: clips are resampled to it, and generated videos play at it; Wan uses 16
   frame_interval: null    # take every Nth frame instead of resampling to fps
-  max_windows: 4          # samples that a long clip may give, spread over its length
-  aspect_ratios: ["1:1", "4:3", "3:4", "16:9", "9:16"]  # width:height; a clip takes the nearest
+  max_windows: 4          # the most samples to take from one long clip, spread over its length
+  aspect_ratios: ["1:1", "4:3", "3:4", "16:9", "9:16"]  # aspect ratio buckets, as width:height
 
 curate:
-  holdout: 0.1            # share of source videos kept out of training to measure the loss
-  enabled: true           # false keeps every readable file whole; docs/curation.md explains the rest
-  split_scenes: true      # make each scene a clip of its own
-  cut_threshold: 3.0      # how many times more a frame must change than its neighbours, to be a cut
+  holdout: 0.1            # the validation split: the share of source files that are kept out of training
+  enabled: true           # false keeps every readable file whole; docs/curation.md explains the keys below
+  split_scenes: true      # scene detection: make each scene a separate clip
+  cut_threshold: 3.0      # a cut is a frame that changes this many times as much as its neighbours
   min_seconds: 0.2        # shorter pieces between cuts are dropped
-  drop_transitions: auto  # split scenes at fades, dissolves and wipes too; auto decodes no file again for that
-  crop_bars: true         # crop black bars
-  min_bar: 0.01           # thinner ones stay; a share of the picture's side
+  drop_transitions: auto  # also split at fades, dissolves and wipes; auto skips files that release 1 measured
+  crop_bars: true         # crop black bars (letterboxing)
+  min_bar: 0.01           # the thinnest bar to crop, as a share of the frame's height or width
   drop_static: true       # drop videos in which nothing moves
-  min_motion: 0.001       # the share of the picture that must change
+  min_motion: 0.001       # the share of the frame that must change
   drop_blurred: true      # drop clips without any sharp edge
-  min_sharpness: 0.1      # 0 is a smooth wash, and about 1 is sharp
+  min_sharpness: 0.1      # the sharpness that a clip must reach: 0 has no edges, and about 1 is sharp
   drop_dark: true         # drop clips that are dark all over
-  min_highlights: 0.1     # the level that their brightest parts must reach, from 0 to 1
+  min_highlights: 0.1     # the level that a clip's brightest pixels must reach, from 0 to 1
   drop_bright: true       # drop clips that are white all over
-  max_shadows: 0.92       # the level that their darkest parts must get down to
-  find_duplicates: true   # find re-encoded and resized copies, and keep them on one side of the split
-  duplicate_distance: 4.0 # how unlike two copies may be, in 8-bit levels
-  drop_duplicates: same_caption  # which copies are dropped, beside the largest: same_caption, all or none
+  max_shadows: 0.92       # the level that a clip's darkest pixels must not exceed, from 0 to 1
+  find_duplicates: true   # find re-encoded and resized copies, and keep them on one side of the validation split
+  duplicate_distance: 4.0 # how much two copies may differ, in 8-bit levels
+  drop_duplicates: same_caption  # which copies to drop, keeping the largest: same_caption, all or none
 
 evaluate:
-  prompts: auto           # a list of texts; auto takes the demo's own, or four of your captions
-  samples_per_prompt: 2   # 0 makes no samples
-  clips_per_mask: 2       # held-out clips that each trained mask is sampled on
-  base_samples: 4         # samples that the untrained model draws too, from the same noise
-  steps: 20               # denoising steps per sample
-  guidance: auto          # 1 turns guidance off; auto is 5 for Wan, 6 for CogVideoX and 2 for scratch
-  negative_prompt: ""     # what guidance steers away from
-  frames: null            # frames in a sample; null takes those of the fullest bucket
-  height: null            # likewise, in pixels
-  width: null             # likewise, in pixels
-  loss_timesteps: 8       # noise levels at which the held-out loss is measured
-  loss_samples: 64        # the most held-out samples that it is measured on
+  prompts: auto           # validation prompts, as a list; auto takes the demo's own, or four of your captions
+  samples_per_prompt: 2   # videos to generate for each prompt; 0 generates none
+  clips_per_mask: 2       # validation clips to generate a video from, for each trained mask
+  base_samples: 4         # how many of the videos the base model also generates, from the same noise
+  steps: 20               # inference (denoising) steps per video
+  guidance: auto          # the CFG scale; 1 turns CFG off; auto is 5 for Wan, 6 for CogVideoX and 2 for scratch
+  negative_prompt: ""     # the negative prompt for CFG
+  frames: null            # frames in a generated video; null takes the value of the fullest bucket
+  height: null            # its height in pixels; null takes the value of the fullest bucket
+  width: null             # its width in pixels; null takes the value of the fullest bucket
+  loss_timesteps: 8       # noise levels at which the validation loss is measured
+  loss_samples: 64        # the most validation samples to measure it on
 
-runtime:                  # where and how fast, never what: editing these reruns nothing
-  processes: auto         # one per device, over all nodes; auto takes every free GPU that can be used, or one CPU
-  plugin: auto            # auto, single, ddp, fsdp2, zero1, zero2, zero1-seq or zero2-seq; see docs/scaling.md
-  sp_size: 1              # devices that share one sequence; above 1 is for the -seq plugins
+runtime:                  # hardware, speed and logging: these do not change the model, and editing them reruns nothing
+  processes: auto         # world size: one per GPU, over all nodes; auto takes every free GPU it can use, or one CPU
+  plugin: auto            # the parallel strategy: auto, single, ddp, fsdp2, zero1 or zero2; see docs/scaling.md.
+                          # Adding -seq to one of the last four makes it require an sp_size above 1
+  sp_size: 1              # Ulysses sequence parallelism: GPUs that share one sample; for any plugin but single
   nodes: auto             # a list of hosts to reach by ssh; auto is this machine, or the nodes of its Slurm job
   zero:
-    reduce_bucket_size: 20000000  # gradient values that are sent at once
-    overlap_communication: true   # on a GPU, send them while the backward pass goes on
-  store: data/store       # folder for latents, embeddings and checkpoints
-  checkpoint_every: 500   # in steps
-  keep_checkpoints: 2     # the newest are kept, and so are the best and the last of a finished run
-  evaluate_every: 500     # steps between checkpoints that get a held-out loss, to find the best; or null
-  sample_every: 500       # steps between samples during training; or null
-  sample_count: 2         # how many: one for each of the first prompts of evaluate
+    reduce_bucket_size: 20000000  # ZeRO's communication bucket, in gradient elements
+    overlap_communication: true   # on a GPU, overlap gradient reduction with the backward pass
+  store: data/store       # the cache folder, for latents, text embeddings and checkpoints
+  checkpoint_every: 500   # steps between checkpoints
+  keep_checkpoints: 2     # how many of the newest to keep; the best and a finished run's last are kept too
+  evaluate_every: 500     # steps between validation losses, each with a checkpoint; null turns them off
+  sample_every: 500       # steps between validation videos during training; null turns them off
+  sample_count: 2         # how many videos each time: one for each of the first evaluate.prompts
   tensorboard: false      # also log to TensorBoard
   wandb: false            # also log to Weights & Biases
-  export_every: null      # steps between ready LoRA files, which are never deleted; or null
-  max_batch: null         # split larger micro-batches into pieces of this size, to save memory
-  tuned: auto             # auto compiles where that repays its time; true always; false runs stock diffusers
-  memory_gib: auto        # the most of each device that the three below plan with; auto is all that is free; see docs/memory.md
-  activation_checkpointing: auto  # recompute activations: auto as little as fits each bucket, true in every block, false
-  offload_activations: auto  # move what the blocks keep to the host: auto as little as fits, true all, false none
-  swap_blocks: auto       # blocks whose frozen weights wait on the host; auto is as few as fit
-  workers: auto           # processes that decode, in scan and curate, and per device in extract
-  retry_failed: false     # read again the files that failed to decode before
+  export_every: null      # steps between LoRA snapshots, which are never deleted; null turns them off
+  max_batch: null         # the most samples in one forward pass; larger micro-batches are split, to save VRAM
+  tuned: auto             # torch.compile and the fast VAE encoder: auto compiles only large jobs; true, all.
+                          # With false, upstream diffusers runs unmodified
+  memory_gib: auto        # VRAM per GPU for the next three keys to plan with; auto is all that is free.
+                          # See docs/memory.md
+  activation_checkpointing: auto  # gradient checkpointing: auto in as few blocks as fits, true in all, or false
+  offload_activations: auto  # offload activations to the CPU: auto as few as fits, true all, false none
+  swap_blocks: auto       # block swap: blocks whose frozen weights are offloaded to the CPU; auto is as few as fits
+  workers: auto           # video decoding processes: in total for scan and curate, and per GPU for extract
+  retry_failed: false     # try again the files that failed to decode before
 
-seed: 0                   # training's randomness: first weights, order, noise, timesteps, dropout
+seed: 0                   # seeds training: initial weights, data order, noise, timesteps and dropout
 
 extract:
-  precision: auto         # of the VAE and text encoder: auto, fp32 or bf16; auto is bf16 on a GPU that has it
-  tile: null              # encode larger frames in tiles of this side, such as 512: less memory, and lossy
+  precision: auto         # dtype of the VAE and text encoder: auto, fp32 or bf16; auto is bf16 on a GPU that has it
+  tile: null              # VAE tiling: encode larger frames in tiles of this size, such as 512; less VRAM, but lossy
 
 preview:
-  count: 4                # clips shown beside their reconstructions
+  count: 4                # clips to show beside their VAE reconstructions
 
 export:
-  weights: auto           # raw or ema, for evaluation and export alike; auto takes ema if there is one
+  weights: auto           # raw or ema, for both evaluation and export; auto takes the EMA if there is one
   merged: false           # with a LoRA, also write the transformer with the LoRA merged in

@@ -13,12 +13,14 @@ _TYPES = {
     "integer": "whole number",
     "number": "number",
     "string": "text",
+    "object": "mapping",
     "null": "`null`",
 }
 _OPENING = """# Params
 
-Every key of `params.yaml`. One that is left out takes its default, which is the demo's; `train:` itself must stay. This
-page is generated from the schema by `python -m tests.support.reference`.
+Every key of `params.yaml`. A key that is left out takes its default, which is the demo's value; `train:` itself must
+stay. [Migrating](migrating.md) maps other trainers' options to these keys. This page is generated from the schema and
+the comments in `params.yaml` by `python -m tests.support.reference`.
 """
 
 
@@ -36,7 +38,7 @@ def _takes(node, definitions):
         return f"two of: {_takes(node['prefixItems'][0], definitions)}"
     if "items" in node:
         return f"list of: {_takes(node['items'], definitions)}"
-    if "properties" in node:
+    if node.get("properties"):
         return "{" + ", ".join(node["properties"]) + "}"
     return " ".join(
         [_TYPES[node["type"]], *(f"{sign} {_number(node[key])}" for key, sign in _BOUNDS.items() if key in node)]
@@ -64,10 +66,13 @@ def reference():
             node, default = node["properties"][part], default[part]
             node = definitions[node["$ref"].rpartition("/")[2]] if "$ref" in node else node
         meaning = re.sub(r"docs/([\w-]+\.md)", r"[\1](\1)", meaning).replace("*", r"\*")
+        is_section = bool(node.get("properties"))
         if "." not in name:
-            lines += ["", f"## {name}", "", *[f"{meaning.capitalize()}.", ""] * bool(meaning and "properties" in node)]
+            lines += ["", f"## {name}", ""]
+            if meaning and is_section:
+                lines += [f"{meaning[0].upper()}{meaning[1:]}.", ""]
             lines += ["| Key | Default | Takes | Meaning |", "| --- | --- | --- | --- |"]
-        if "properties" not in node:
+        if not is_section:
             lines.append(f"| `{name}` | `{json.dumps(default)}` | {_takes(node, definitions)} | {meaning} |")
         elif meaning and "." in name:
             lines.append(f"| **`{name}`** | | | {meaning} |")
