@@ -72,6 +72,7 @@ train:
   timesteps:
     distribution: uniform # timestep sampling: uniform or logit_normal
     shift: auto           # flow shift; above 1 favours noisier timesteps; auto is the model's own
+  loss: null              # a custom loss function, as module:function; null is the built-in one; see docs/extending.md
   ema:
     enabled: true         # keep an exponential moving average (EMA) of the trained weights
     decay: 0.9999         # EMA decay; it warms up to this value, so that short runs benefit too
@@ -205,3 +206,5 @@ preview:
 export:
   weights: auto           # raw or ema, for both evaluation and export; auto takes the EMA if there is one
   merged: false           # with a LoRA, also write the transformer with the LoRA merged in
+
+custom: {}                # your own keys, which the train.loss function reads and `dvc exp run -S` can sweep
