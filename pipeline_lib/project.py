@@ -11,7 +11,7 @@ from pipeline_lib.config.checks import missing_packages
 from pipeline_lib.config.load import ParamsError, read_params
 from pipeline_lib.config.schema import Params
 from pipeline_lib.errors import KeyProblem
-from pipeline_lib.fileio import check_project_path, user_path
+from pipeline_lib.fileio import check_project_path, folder_of, user_path
 from pipeline_lib.models.constraints import model_problems
 from pipeline_lib.models.locate import LocatedModel, locate
 from pipeline_lib.preflight import (
@@ -89,8 +89,7 @@ class Project:
 
     def source_folder(self, source: str) -> Path:
         """What the `path` of such a row is relative to."""
-        place = self.source_place(source)
-        return place.parent if place.is_file() else place
+        return folder_of(self.source_place(source))
 
     @property
     def workers(self) -> int:

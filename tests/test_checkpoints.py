@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.testing import assert_close
 
-from pipeline_lib.checkpoint.dcp import ShardReader, write_shards
+from pipeline_lib.checkpoint.dcp import ShardReader, write_checkpoint_shards
 from pipeline_lib.checkpoint.folders import Checkpoint
 from pipeline_lib.checkpoint.reader import SavedState
 from pipeline_lib.checkpoint.shard import FlatShard
@@ -131,10 +131,10 @@ def test_training_goes_on_while_a_checkpoint_of_the_step_before_is_written(bench
         wait_for(
             lambda: "step 5 on cpu" in next(bench.root.glob("data/store/runs/*/logs/*.log")).read_text(), seconds=60
         )
-        return write_shards(*arguments)
+        return write_checkpoint_shards(*arguments)
 
     expected = bench.train({"train.steps": 3})
-    monkeypatch.setattr(checkpointer, "write_shards", slow_write)
+    monkeypatch.setattr(checkpointer, "write_checkpoint_shards", slow_write)
     bench.train({"runtime.checkpoint_every": 3})
     assert_same_run(expected, bench.train({"train.steps": 3}, fresh=False))
 
@@ -194,9 +194,9 @@ def test_a_second_start_of_a_run_waits_for_the_first_while_another_run_goes_ahea
         if not writing.is_set():
             writing.set()
             assert released.wait(100)
-        return write_shards(*arguments)
+        return write_checkpoint_shards(*arguments)
 
-    monkeypatch.setattr(checkpointer, "write_shards", held_write)
+    monkeypatch.setattr(checkpointer, "write_checkpoint_shards", held_write)
     folders = [bench.folder() for _ in range(2)]
     starts = [(bench.project({}), bench.latents, bench.identity, folder) for folder in folders]
     with ThreadPoolExecutor() as pool:
@@ -215,7 +215,7 @@ def test_a_second_start_of_a_run_waits_for_the_first_while_another_run_goes_ahea
 @given(st.integers(1, 40), st.lists(st.integers(0, 40), max_size=4))
 def test_what_was_saved_can_be_read_in_any_runs(tmp_path_factory, size, cuts):
     folder, values, found = tmp_path_factory.mktemp("shards"), torch.arange(float(size)), torch.zeros(size)
-    write_shards({"raw/a": FlatShard.whole(values)}, folder, None)
+    write_checkpoint_shards({"raw/a": FlatShard.whole(values)}, folder, None)
     saved = ShardReader(folder).part("raw/", {"raw/a": (size,)})
     for start, stop in pairwise([0, *sorted(cuts), size]):
         saved.fill({"a": FlatShard(found[start:stop], start, (size,))})

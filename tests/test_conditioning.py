@@ -17,8 +17,6 @@ from pipeline_lib.conditioning.encode import degrade
 from pipeline_lib.conditioning.visual import VisualConditioning
 from pipeline_lib.config.schema import Data, Degradations, Masks
 from pipeline_lib.extraction.extract import extract
-from pipeline_lib.extraction.jobs import extras_of
-from pipeline_lib.extraction.reader import ConditioningReader
 from pipeline_lib.fileio import read_json
 from pipeline_lib.inference.generate import condition
 from pipeline_lib.inference.request import Footage
@@ -29,20 +27,20 @@ from pipeline_lib.randomness import Draws
 from pipeline_lib.store.tensors import read_tensor
 from pipeline_lib.tables import usable_rows
 from pipeline_lib.training.data import BatchReader, SampleRef
+from pipeline_lib.training.loss import add_noise, mse_loss
 from pipeline_lib.training.run_key import RunKey
 from tests.support.footage import add_clip
 from tests.support.projects import load_project, planned_samples
-from tests.support.training import EVERY_MASK, assert_same_run
+from tests.support.stock import fed_to
+from tests.support.training import EVERY_MASK, assert_same_run, text_of
 
 ALWAYS = {f"train.degradations.{name}.probability": 1 for name in Degradations.model_fields if name != "variants"}
 NEVER = dict.fromkeys(ALWAYS, 0)
 
 
 def batch_of(bench, mask, settings=None, epoch=0, frames=17):
-    project = bench.project(settings or {})
     number = int(np.flatnonzero(bench.latents.frames == frames)[0])
-    given = ConditioningReader(project, bench.identity, MaskGenerator({mask: 1}))
-    reader = BatchReader(bench.latents, project.store, project.model.spec, given)
+    reader = BatchReader(bench.latents, bench.cache(settings or {}), MaskGenerator({mask: 1}))
     batch = reader.read([SampleRef(number, Draws(0, epoch, 0), 0.5, reader.text_key(number))])
     return batch, next(bench.latents.iloc[[number]].itertuples())
 
@@ -67,9 +65,9 @@ def test_training_gives_what_generate_makes_of_the_users_pictures(benches, name,
     head = frames[: run if mask == "v2v_head" else int("head" in mask or bool(spec.image))]
     footage = Footage(frames.shape[:3], frames[:0], head, frames[-1:] if "tail" in mask else frames[:0])
     theirs = condition(footage, open_family(project.model), spec, CPU, Draws(0, 0, 0))
-    inputs = batch.noise, torch.tensor([500.0]), batch.text.padded()
-    assert_close(batch.given.inputs(*inputs), theirs.inputs(*inputs), atol=1e-5, rtol=0)
-    assert not torch.equal(batch.given.inputs(*inputs)[0], batch.noise)
+    inputs = batch.noise, torch.tensor([500.0]), {}
+    assert_close(vars(batch.conditioning.inputs(*inputs)), vars(theirs.inputs(*inputs)), atol=1e-5, rtol=0)
+    assert not torch.equal(batch.conditioning.inputs(*inputs).latents, batch.noise)
 
 
 @pytest.mark.parametrize("name", ["wan2.1", "cog-2b"])
@@ -80,13 +78,13 @@ def test_a_first_run_or_a_lone_last_frame_has_seen_nothing_that_is_to_be_generat
     project = bench.project({})
     for epoch in range(40):
         batch, row = batch_of(bench, mask, epoch=epoch)
-        places = tuple(batch.given.frames[0].nonzero()[:, 0].tolist())
+        places = tuple(batch.conditioning.frame_mask[0].nonzero()[:, 0].tolist())
         if places not in seen and (places[0] == 0 or (places, mask) == ((4,), "other")):
             seen.add(places)
-            frames, variant = bench.frames(row), extras_of(project, bench.identity).variant(row.latent_key, 0)
+            frames, variant = bench.frames(row), bench.cache({}).keys.conditions.degraded_variant(row.latent_key, 0)
             frames = degrade(torch.from_numpy(frames), variant.degradation).numpy() if "noisy" in mask else frames
             expected = encoded(project, frames[4 * places[0] : 4 * places[-1] + 1])
-            assert_close(batch.given.latents[:, :, places], expected, atol=1e-5, rtol=0)
+            assert_close(batch.conditioning.latents[:, :, places], expected, atol=1e-5, rtol=0)
     assert {len(each) for each in seen} == ({1, 2, 3, 4} if name == "wan2.1" else {1, 3})
     assert ((4,) in seen) == (mask == "other")
 
@@ -97,11 +95,11 @@ def test_an_image_mask_gives_that_frame_encoded_alone_and_not_the_videos_latent(
     project, places = bench.project({}), set()
     for epoch in range(20):
         batch, row = batch_of(bench, "image_random", epoch=epoch)
-        [place], frames = batch.given.frames[0].nonzero()[0].tolist(), bench.frames(row)
+        [place], frames = batch.conditioning.frame_mask[0].nonzero()[0].tolist(), bench.frames(row)
         if place not in places:
             places.add(place)
             alone, within = encoded(project, frames[4 * place :][:1])[:, :, 0], encoded(project, frames)[:, :, place]
-            assert_close(batch.given.latents[:, :, place], alone, atol=1e-5, rtol=0)
+            assert_close(batch.conditioning.latents[:, :, place], alone, atol=1e-5, rtol=0)
             assert torch.allclose(alone, within, atol=1e-5) == ((name, place) == ("wan2.1", 0))
     assert places == set(range(5))
 
@@ -111,25 +109,31 @@ def test_given_frames_are_clean_and_carry_no_loss(benches, name):
     bench = benches(name, EVERY_MASK)
     (batch, _), noise_schedule = batch_of(bench, "v2v_head"), open_family(bench.project({}).model).noise_schedule
     half = 2  # Of CogVideoX 1.5, the first frame and its lead-in.
-    latents, timestep, _ = batch.inputs(noise_schedule, CPU)
-    assert_close(latents[:, :, :half], batch.given.latents[:, :, :half], atol=0, rtol=0)
+    noised = add_noise(batch, noise_schedule, CPU)
+    latents = noised.inputs.latents
+    denoiser = open_family(bench.project({}).model).denoiser(CPU, torch.float32, None, seed=0)
+    with fed_to(denoiser.transformer) as calls:
+        denoiser(noised.inputs)
+    timestep = calls[0]["timestep"]
+    if name == "wan2.1":  # It has one for each token.
+        timestep = timestep[:, :: timestep.shape[1] // 5]
+    assert_close(latents[:, :, :half], batch.conditioning.latents[:, :, :half], atol=0, rtol=0)
     assert_close(latents[:, :, half:], noise_schedule.noisy(batch.clean, batch.noise, batch.sigma)[:, :, half:])
     assert timestep.tolist() == ([[0, 0, 500, 500, 500]] if name == "wan2.1" else [500])
 
     prediction = noise_schedule.target(batch.clean, batch.noise, batch.sigma)
     prediction[:, :, :half] = torch.inf
     prediction[:, :, -1] += 3
-    assert batch.losses(lambda *_: prediction, noise_schedule, CPU).item() == pytest.approx(
-        9 / (3 if name == "wan2.1" else 4)
-    )
+    assert mse_loss(lambda _: {"video": prediction}, noised).item() == pytest.approx(9 / (3 if name == "wan2.1" else 4))
 
 
 def test_a_batch_may_mix_samples_with_and_without_given_frames():
-    one = VisualConditioning(torch.tensor([[True, False]]), torch.ones(1, 1, 2, 1, 1), timed=True)
-    latents, timestep, _ = VisualConditioning.join([VisualConditioning(timed=True), one]).inputs(
+    one = VisualConditioning(torch.tensor([[True, False]]), torch.ones(1, 1, 2, 1, 1))
+    inputs = VisualConditioning.join([VisualConditioning(), one]).inputs(
         torch.zeros(2, 1, 2, 1, 1), torch.ones(2), None
     )
-    assert (latents.flatten().tolist(), timestep.tolist()) == ([0, 0, 1, 0], [[1, 1], [0, 1]])
+    assert inputs.latents.flatten().tolist() == [0, 0, 1, 0]
+    assert inputs.frame_mask.tolist() == [[False, False], [True, False]]
 
 
 def test_each_degradation_does_what_it_says():
@@ -163,19 +167,21 @@ def test_a_noisy_mask_gives_a_stored_variant_and_keeps_the_target_clean(benches)
     bench = benches("wan2.1", ALWAYS | {"train.masks.v2v_head_noisy": 1})
     in_pixels = {"train.degradations.gaussian_feature.probability": 0}
     project, (plain, row) = bench.project(in_pixels), batch_of(bench, "v2v_head")
-    variants = [extras_of(project, bench.identity).variant(row.latent_key, number) for number in range(2)]
+    variants = [bench.cache({}).keys.conditions.degraded_variant(row.latent_key, number) for number in range(2)]
     pixels = [degrade(torch.from_numpy(bench.frames(row)), each.degradation).numpy() for each in variants]
     expected, seen = [encoded(project, each) for each in pixels], Counter()
     for epoch in range(12):
         batch, _ = batch_of(bench, "v2v_head_noisy", in_pixels, epoch)
         seen.update(
-            number for number, each in enumerate(expected) if torch.allclose(batch.given.latents, each, atol=1e-5)
+            number
+            for number, each in enumerate(expected)
+            if torch.allclose(batch.conditioning.latents, each, atol=1e-5)
         )
     assert (set(seen), seen.total()) == ({0, 1}, 12)
 
     in_latents = NEVER | {"train.degradations.gaussian_feature": {"probability": 1, "strength": 0.25}}
     batch, _ = batch_of(bench, "v2v_head_noisy", in_latents)
-    noise = (batch.given.latents - 0.75 * plain.given.latents) / 0.25
+    noise = (batch.conditioning.latents - 0.75 * plain.conditioning.latents) / 0.25
     assert [noise.mean(), noise.std()] == pytest.approx([0, 1], abs=0.06)
     assert_close((batch.clean, batch.noise), (plain.clean, plain.noise), atol=0, rtol=0)
 
@@ -203,7 +209,7 @@ def test_training_reads_no_vae_and_a_lost_extra_is_encoded_again(benches, tmp_pa
     bench = benches("wan2.1-i2v", EVERY_MASK).copy(tmp_path / "project")
     settings = {"train.steps": 8, "runtime.evaluate_every": 4}
     with monkeypatch.context() as patched:
-        for loader in ("codec", "image_encoder", "text_encoder"):
+        for loader in ("vae", "image_encoder", "text_encoder"):
             patched.delattr(f"pipeline_lib.models.wan.model.WanFamily.{loader}")
         expected = bench.train(settings)
 
@@ -263,7 +269,7 @@ def test_one_of_a_clips_captions_is_drawn_each_epoch(benches, tmp_path):
 
     lengths = [len(read_tensor(project.store.text, key)) for key in bench.latents.text_keys[0]]
     steps = bench.steps(settings, 100)
-    seen = Counter(torch.cat([batch.text.padded().any(-1).sum(1) for step in steps for batch in step.batches]).tolist())
+    seen = Counter(torch.cat([text_of(batch).any(-1).sum(1) for step in steps for batch in step.batches]).tolist())
     assert {length: number / seen.total() for length, number in seen.items()} == pytest.approx(
         dict.fromkeys([1, *lengths], 0.25), abs=0.07
     )

@@ -120,7 +120,7 @@ def test_all_errors_are_shown_at_once_each_with_the_nearest_valid_value(tmp_path
         ({"runtime.processes": 4}, "runtime.processes"),
         ({"runtime.processes": 2, "runtime.plugin": "single"}, "runtime.plugin"),
         ({"runtime.plugin": "zero2-seq"}, "runtime.plugin"),
-        ({"runtime.plugin": "fsdp2", "runtime.sp_size": 2}, "runtime.plugin"),
+        ({"runtime.plugin": "single", "runtime.sp_size": 2}, "runtime.plugin"),
         ({"runtime.processes": 3, "runtime.sp_size": 2}, "runtime.processes"),
         ({"runtime.processes": 8, "runtime.sp_size": 2}, "runtime.processes"),
         ({"runtime.nodes": ["-oProxyCommand=x"]}, "runtime.nodes[0]"),
@@ -191,7 +191,8 @@ def test_prodigy_draws_a_warning_at_a_low_rate_and_none_at_its_own(tmp_path, tin
 
 
 def test_a_missing_package_gives_the_line_that_installs_it(tmp_path, monkeypatch):
-    monkeypatch.setattr("pipeline_lib.config.checks.find_spec", lambda name: None)
+    for module in ("checks", "plugins"):
+        monkeypatch.setattr(f"pipeline_lib.config.{module}.find_spec", lambda name: None)
     found = problems(tmp_path, {"runtime.plugin": "zero2", "train.optimizer.name": "adam8bit"})
     assert "pip install" in found["train.optimizer.name"]
     arguments = found["runtime.plugin"].partition("python -m pip install --no-deps ")[2].replace('"', "'")

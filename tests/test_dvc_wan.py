@@ -69,7 +69,7 @@ def test_with_real_kernels_it_trains_the_same(trained, tmp_path):
     shutil.rmtree(workspace.root / "data/store")
     workspace.set({"runtime.tuned": True, "runtime.wandb": False})
     output = workspace.dvc("repro", "--force", "train")
-    assert re.search(r"compiled blocks, activation checkpointing .*, plugin zero2", output)
+    assert re.search(r"compiled blocks, gradient checkpointing .*, plugin zero2", output)
     assert "uncompiled" not in output
     assert "Warning" not in output
     assert encoder_paths(workspace) == {"tuned, compiled"}

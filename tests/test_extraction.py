@@ -81,14 +81,17 @@ def test_a_non_finite_latent_is_an_error_that_names_the_clip(tmp_path, tiny_wan,
     assert Store(tmp_path / "data/store").latents.keys() == []
 
 
-@pytest.mark.parametrize(("edit", "loaded"), [({"seed": 0, "caption": "new"}, "text_encoder"), ({"seed": 1}, "codec")])
+@pytest.mark.parametrize(("edit", "loaded"), [({"seed": 0, "caption": "new"}, "text_encoder"), ({"seed": 1}, "vae")])
 def test_a_model_is_loaded_only_if_it_has_something_to_encode(tmp_path, edit, loaded):
     add_clip(tmp_path / "data/raw", "a.png", 0, caption="old")
     extracted(tmp_path)
     add_clip(tmp_path / "data/raw", "a.png", **{"caption": "old"} | edit)
     with cProfile.Profile() as profile:
         extracted(tmp_path)
-    assert {name for file, _, name in pstats.Stats(profile).stats if file.endswith("family.py")} == {"__init__", loaded}
+    assert {name for file, _, name in pstats.Stats(profile).stats if file.endswith("scratch/model.py")} & {
+        "vae",
+        "text_encoder",
+    } == {loaded}
 
 
 def test_a_hub_model_is_read_from_the_cache_and_is_the_same_model_as_its_folder(tmp_path, tiny_wan, monkeypatch):

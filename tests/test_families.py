@@ -11,7 +11,6 @@ from torch.testing import assert_close
 from pipeline_lib.conditioning import MaskGenerator
 from pipeline_lib.conditioning.visual import VisualConditioning
 from pipeline_lib.export import probe_inputs
-from pipeline_lib.extraction.reader import ConditioningReader
 from pipeline_lib.fileio import read_json
 from pipeline_lib.inference.denoise import Conditions, Denoising, draws_for
 from pipeline_lib.models.lora.formats import read_adapters
@@ -19,8 +18,9 @@ from pipeline_lib.models.precision import CPU
 from pipeline_lib.models.registry import open_family
 from pipeline_lib.randomness import Draws, Purpose
 from pipeline_lib.training.data import BatchReader, SampleRef
+from pipeline_lib.training.loss import add_noise, mse_loss
 from tests.support.stock import Stock, fed_to
-from tests.support.training import LORA
+from tests.support.training import LORA, text_of
 from tests.support.variants import PRETRAINED
 
 EAGER = {"train.optimizer.lr": 0.02}
@@ -41,8 +41,7 @@ def test_the_transformer_is_fed_what_the_stock_pipeline_feeds_it(benches, name):
     denoiser = family.denoiser(CPU, torch.float32, project.params.train.lora, seed=0)
     shapes = set()
     for mask in project.masks.probabilities:
-        given = ConditioningReader(project, bench.identity, MaskGenerator({mask: 1}))
-        reader = BatchReader(bench.latents, project.store, spec, given)
+        reader = BatchReader(bench.latents, bench.cache(LORA), MaskGenerator({mask: 1}))
         stock = Stock(project, with_image=bool(spec.image) or mask == "image_head")
         for number, row in enumerate(bench.latents.itertuples()):
             if (row.path[:4] == "tall" and row.path != "tall-0.mp4") or (mask == "image_head" and row.frames == 1):
@@ -51,7 +50,7 @@ def test_the_transformer_is_fed_what_the_stock_pipeline_feeds_it(benches, name):
             draws, frames = Draws(0, 0, number), bench.frames(row)
             batch = reader.read([SampleRef(number, draws, 0.9, reader.text_key(number))])
             with fed_to(denoiser.transformer) as ours:
-                batch.losses(denoiser, family.noise_schedule, CPU)
+                mse_loss(denoiser, add_noise(batch, family.noise_schedule, CPU))
             noisy = family.noise_schedule.noisy(batch.clean, batch.noise, batch.sigma)
             theirs, decoded = stock.one_step(row.captions[0], frames, noisy, ending_at=batch.clean)
 
@@ -102,16 +101,16 @@ def test_the_comfyui_file_and_the_merged_weights_predict_as_the_lora_does(benche
     folder, project = bench.export(settings, bench.train(settings)), bench.project(settings)
     family, spec = open_family(project.model), project.model.spec
     inputs = probe_inputs(spec, family)
-    expected = family.load_export(folder, is_lora=True)(*inputs)
+    expected = family.load_export(folder, is_lora=True)(inputs)["video"]
     assert read_json(folder / "verified.json")["error"] < 1e-5
-    assert_close(family.load_export(folder / "merged", is_lora=False)(*inputs), expected, atol=1e-5, rtol=0)
+    assert_close(family.load_export(folder / "merged", is_lora=False)(inputs)["video"], expected, atol=1e-5, rtol=0)
 
     stock, file = Stock(project, with_image=bool(spec.image)), folder / "comfyui/lora.safetensors"
-    predict = family.denoiser_class.predictor_class(stock.expert, torch.float32)
-    assert (predict(*inputs) - expected).abs().max() > 1e-2
+    predict = family.denoiser_class(stock.expert, torch.float32)
+    assert (predict(inputs)["video"] - expected).abs().max() > 1e-2
     assert read_adapters(file, spec).keys() == spec.lora_layers.keys()
     stock.load_comfyui_lora(file)
-    assert_close(predict(*inputs), expected, atol=1e-5, rtol=0)
+    assert_close(predict(inputs)["video"], expected, atol=1e-5, rtol=0)
 
 
 @every_variant
@@ -121,8 +120,9 @@ def test_given_the_training_target_the_stock_scheduler_recovers_the_clean_latent
     clean, noise = torch.randn(2, 1, 4, 2, 4, 4, generator=torch.Generator().manual_seed(0))
     noise_schedule, visited = family.noise_schedule, []
 
-    def oracle(latents, timestep, text):
+    def oracle(inputs):
         """The target of the noise that would have made these latents."""
+        latents, timestep = inputs.latents, inputs.timestep
         flows = name.startswith("wan")
         sigma = sampler.sigmas[len(visited) :][:1] if flows else (timestep + 0.5) / 1000
         assert abs(noise_schedule.timestep(sigma) - timestep) <= flows
@@ -132,11 +132,11 @@ def test_given_the_training_target_the_stock_scheduler_recovers_the_clean_latent
         if not flows:
             assert_close(noise_schedule.noisy(clean, implied, sigma), scheduler.add_noise(clean, implied, timestep))
             assert_close(noise_schedule.target(clean, implied, sigma), scheduler.get_velocity(clean, implied, timestep))
-        return noise_schedule.target(clean, implied, sigma)
+        return {"video": noise_schedule.target(clean, implied, sigma)}
 
-    sampler = family.scheduler()
-    denoising = Denoising(sampler, noise, 5, [torch.Generator().manual_seed(0)])
-    denoising.run(oracle, Conditions(noise, noise, VisualConditioning(), guidance=1), down_to=0)
+    sampler = family.scheduler(5, noise.shape[1:], CPU)
+    denoising = Denoising(sampler, noise, [torch.Generator().manual_seed(0)])
+    denoising.run(oracle, Conditions({}, {}, VisualConditioning(), guidance=1), down_to=0)
     assert len(visited) == 5
     assert_close(denoising.latents, clean, atol=1e-4, rtol=0)
     if not isinstance(scheduler, diffusers.CogVideoXDPMScheduler):  # which adds noise of its own
@@ -156,7 +156,7 @@ def test_a_text_length_is_the_stock_pipelines_max_sequence_length(benches):
     for name in ("wan2.1", "cog-5b"):
         bench = benches(name, {"model.text_length": 12})
         project = bench.project({})
-        reader, stock = BatchReader(bench.latents, project.store, project.model.spec), Stock(project, False).pipeline
+        reader, stock = BatchReader(bench.latents, bench.cache({}), MaskGenerator({})), Stock(project, False).pipeline
         for number, row in enumerate(bench.latents.itertuples()):
-            text = reader.read([SampleRef(number, draws_for("", 0), 0.5, reader.text_key(number))]).text.padded()
+            text = text_of(reader.read([SampleRef(number, draws_for("", 0), 0.5, reader.text_key(number))]))
             assert_close(text, stock.encode_prompt(row.captions[0], max_sequence_length=12)[0], atol=1e-5, rtol=0)

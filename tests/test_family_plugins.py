@@ -10,13 +10,14 @@ from pipeline_lib.fileio import read_json
 from pipeline_lib.media.read import read_all
 from pipeline_lib.models.precision import CPU
 from pipeline_lib.models.registry import open_family
+from pipeline_lib.training.loss import add_noise, mse_loss
 from tests.support.training import EVERY_MASK, LORA, assert_same_run, log_of, on
 
 LAYOUTS = [("ddp", 2, 1), ("fsdp2", 2, 1), ("zero1", 2, 1), ("zero2", 2, 1), ("zero2-seq", 2, 2)]
 # Between them: timesteps per token, image channels and features, each kind of CogVideoX's positions, and a lead-in.
 CASES = [
     *((name, layout) for name in ("wan2.1-i2v", "cog-1.5-i2v") for layout in LAYOUTS),
-    *((name, layout) for name in ("cog-2b", "cog-5b-i2v") for layout in (("fsdp2", 2, 1), ("zero1-seq", 3, 3))),
+    *((name, layout) for name in ("cog-2b", "cog-5b-i2v") for layout in (("fsdp2", 2, 2), ("zero1-seq", 3, 3))),
 ]
 
 
@@ -57,7 +58,7 @@ def test_compiled_blocks_give_the_same_gradients_with_one_graph_for_all_shapes(b
         gradients = []
         for compiled in (True, False):
             denoiser.optimize(compiled=compiled, checkpointed=True)
-            loss = batch.losses(denoiser, family.noise_schedule, CPU).sum()
+            loss = mse_loss(denoiser, add_noise(batch, family.noise_schedule, CPU)).sum()
             gradients.append(torch.autograd.grad(loss, list(denoiser.trainable().values())))
         assert_close(*gradients, atol=1e-6, rtol=1e-3)
     assert traced() == 1

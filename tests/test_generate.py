@@ -98,7 +98,9 @@ def test_scratch_stores_what_the_stock_vae_and_text_model_give(benches, name):
     length, encoder = project.model.spec.text_length, open_family(project.model).text_encoder(CPU, torch.float32)
     for caption in ("a cat", "too long " * 99):
         tokens = tokenizer(caption, max_length=length, truncation=True, return_tensors="pt").input_ids
-        assert_close(encoder.encode(caption), text_model(tokens).last_hidden_state[0], atol=1e-5, rtol=0)
+        assert_close(
+            encoder.encode(caption)["prompt_embeds"], text_model(tokens).last_hidden_state[0], atol=1e-5, rtol=0
+        )
         assert encoder.truncates(caption) == (caption != "a cat")
 
 

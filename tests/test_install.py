@@ -43,7 +43,7 @@ def test_a_preset_is_right_for_its_model_keeps_the_comments_and_fits_its_card(na
     ]
     swapped = plan.placement(shapes).swapped
     for shape in shapes:
-        assert plan.footprint.in_training(shape, kept := plan.kept(shape, swapped), swapped) <= plan.room
+        assert plan.footprint.in_training(shape, kept := plan.checkpointing(shape, swapped), swapped) <= plan.room
         assert plan.footprint.on_host(shape, kept, swapped) < 26e9
 
 

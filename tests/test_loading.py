@@ -23,6 +23,7 @@ from tests.support import comfyui
 from tests.support.footage import add_clip
 from tests.support.hub import local_hub
 from tests.support.projects import load_project
+from tests.support.training import wan_inputs
 
 CPU = torch.device("cpu")
 
@@ -43,7 +44,7 @@ def test_in_bf16_the_adapters_and_the_time_embedding_stay_in_fp32(project):
         "q": transformer.blocks[0].attn1.to_q,
     }.items():
         layer.register_forward_hook(lambda _, __, output, name=name: seen.update({name: output.dtype}))
-    denoiser.module(torch.randn(1, 16, 1, 4, 4), torch.tensor([500.0]), torch.randn(1, 8, 16))
+    denoiser(wan_inputs(torch.randn(1, 16, 1, 4, 4), torch.tensor([500.0]), torch.randn(1, 8, 16)))
     assert seen == {"time": torch.float32, "q": torch.bfloat16}
 
 
@@ -155,7 +156,9 @@ def test_from_the_hub_only_what_is_needed_is_fetched(zoo, tmp_path, monkeypatch)
         project.model.download()
         assert {"pytorch_model.bin", "spiece.model"} <= set(fetched)
         assert not any("/" in name for name in fetched)
-        assert open_family(project.model).text_encoder(CPU, torch.float32).encode("a cat").shape[1] == 16
+        assert (
+            open_family(project.model).text_encoder(CPU, torch.float32).encode("a cat")["prompt_embeds"].shape[1] == 16
+        )
 
         for name, message in {"org/gated": "is gated.*hf auth login", "org/none": "nor a model on the hub"}.items():
             with pytest.raises(ParamsError, match=f"model.name: {name} .*{message}"):

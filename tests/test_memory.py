@@ -8,7 +8,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from pipeline_lib.training.model import placed_model
 from torch.testing import assert_close
 
 from pipeline_lib.bench.step import dummy_inputs, optimized_denoiser
@@ -18,7 +17,7 @@ from pipeline_lib.errors import ReelmillError
 from pipeline_lib.fileio import read_json
 from pipeline_lib.memory.activations import Activations
 from pipeline_lib.memory.plan import GIB, plan_memory
-from pipeline_lib.models.cost import BatchShape
+from pipeline_lib.models.cost import BatchShape, ComputeMode
 from pipeline_lib.models.optimizations.fp8 import from_fp8, to_fp8
 from pipeline_lib.models.optimizations.policy import CheckpointPolicy, WeightPlacement
 from pipeline_lib.models.precision import CPU
@@ -27,7 +26,7 @@ from pipeline_lib.parallel.worker import Worker
 from pipeline_lib.training.data import Batch
 from tests.support.cases import narrow_case
 from tests.support.tiny_wan import real_spec
-from tests.support.training import LORA, assert_same_run, log_of, on
+from tests.support.training import LORA, assert_same_run, log_of, on, parallel_model
 
 FRUGAL = {"runtime.offload_activations": True, "runtime.swap_blocks": 2}
 FP8 = LORA | {"train.fp8": True}
@@ -38,19 +37,24 @@ def one_pass(part, shape, checkpointing, placement=None, compiled=False, layers=
     case = narrow_case(part)
     case = replace(case, config=case.config | {"num_layers": layers})
     denoiser = optimized_denoiser(case, Setting(CPU, torch.float32, 1), compiled, placement or WeightPlacement())
-    denoiser.checkpointing, inputs, found = checkpointing, dummy_inputs(case.spec, shape, CPU)[:3], []
+    denoiser.checkpointing, inputs, found = checkpointing, dummy_inputs(case.spec, shape, CPU)[0], []
 
     def run():
-        found[:] = torch.autograd.grad(denoiser.module(*inputs).square().mean(), list(denoiser.trainable().values()))
+        found[:] = torch.autograd.grad(denoiser(inputs)["video"].square().mean(), list(denoiser.trainable().values()))
 
     run()
     held, rise = held_bytes(denoiser), rise_bytes(run, CPU)
-    return found, held, rise, Activations(case.spec, 4, on_gpu=False).in_training(BatchShape(1, *shape), checkpointing)
+    return (
+        found,
+        held,
+        rise,
+        Activations(case.spec, ComputeMode(4, on_gpu=False)).in_training(BatchShape(1, *shape), checkpointing),
+    )
 
 
 @pytest.mark.parametrize("part", ["step", "step-cogvideox"])
 @pytest.mark.parametrize(
-    "kept",
+    "checkpointing",
     [CheckpointPolicy(), CheckpointPolicy(keep_all=3), CheckpointPolicy(keep_all=6), CheckpointPolicy(offloaded=6)],
     ids=str,
 )
@@ -145,11 +149,13 @@ def test_a_limit_above_what_is_free_plans_for_what_is_free():
     assert replace(plan, footprint=replace(plan.footprint, params=params)).room == plan.room
 
 
-def test_the_first_pass_of_ddp_keeps_nothing(bench):
-    with placed_model(
-        bench.project(FP8), bench.identity, Worker(0, 1, CPU), "ddp", lambda: WeightPlacement(True)
-    ) as plugin:
-        assert plugin.denoiser.checkpointing == CheckpointPolicy()
+def test_no_plugin_runs_the_model_to_start_since_that_pass_would_have_no_memory_plan(bench):
+    calls = []
+    with torch.nn.modules.module.register_module_forward_pre_hook(lambda module, _: calls.append(module)):
+        for plugin in ("ddp", "fsdp2"):
+            with parallel_model(bench.project(FP8), Worker(0, 1, CPU), plugin, WeightPlacement(True)) as parallel:
+                assert parallel.model not in calls
+    assert calls
 
 
 def test_14b_is_planned_into_24_gib_with_swapping_only_for_a_long_clip():
@@ -167,11 +173,11 @@ def test_a_run_under_a_small_limit_says_what_it_chose_and_trains_the_same(bench,
     expected = bench.train(LORA)
     assert "checkpointing" not in capsys.readouterr().out
     assert_same_run(expected, bench.train(LORA | {"runtime.memory_gib": 1e-6}))
-    assert re.search(r"2 of 2 blocks swapped, activation checkpointing in (\d+) of \1 ", capsys.readouterr().out)
+    assert re.search(r"2 of 2 blocks swapped, gradient checkpointing in (\d+) of \1 ", capsys.readouterr().out)
 
 
 def test_running_out_of_memory_names_the_bucket_and_the_keys(bench, monkeypatch):
-    monkeypatch.setattr(Batch, "losses", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(Batch, "to", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(ReelmillError, match=r"ran out of memory in the bucket \d+×\d+×\d+.*train\.fp8: true \("):
         bench.train(LORA)
 

@@ -48,14 +48,14 @@ def test_each_optimizer_does_what_its_library_does_and_a_skipped_step_leaves_no_
     settings = SHARED | settings
     start, goal = torch.randn(2, 64, 80, generator=torch.Generator().manual_seed(0))
     ours, theirs = start.clone(), torch.nn.Parameter(start.clone())
-    rule = make_optimizer({"a.weight": FlatShard.whole(ours)}, OptimizerConfig(**settings), among_ranks=False)
+    optimizer = make_optimizer(OptimizerConfig(**settings), {"a.weight": FlatShard.whole(ours)}, among_ranks=False)
     reference = library([theirs], **{key: settings[key] for key in SHARED}, **settings.get("prodigy", {}))
     # From a large d0 the weights soon swing about the goal, and then rounding alone sets two runs apart.
     for _ in range(5 if "prodigy" in settings else 20):
-        rule.update([(ours - goal).flatten()], settings["lr"], GO_ON)
+        optimizer.update([(ours - goal).flatten()], GO_ON)
         # A step that is skipped, which the library never sees.
-        rule.update([torch.full([ours.numel()], torch.nan)], settings["lr"], SKIP)
-        rule.take_back()
+        optimizer.update([torch.full([ours.numel()], torch.nan)], SKIP)
+        optimizer.take_back()
         theirs.grad = theirs.detach() - goal
         reference.step()
     assert (ours - start).abs().mean() > 1e-3
@@ -65,10 +65,10 @@ def test_each_optimizer_does_what_its_library_does_and_a_skipped_step_leaves_no_
 def test_adam_in_8_bits_adds_its_decay_to_the_gradient_as_adam_does():
     def after(name):
         weights = torch.ones(64, 80)
-        rule = make_optimizer(
-            {"a.weight": FlatShard.whole(weights)}, OptimizerConfig(name=name, **SHARED), among_ranks=False
+        optimizer = make_optimizer(
+            OptimizerConfig(name=name, **SHARED), {"a.weight": FlatShard.whole(weights)}, among_ranks=False
         )
-        rule.update([torch.zeros(weights.numel())], 0.01, GO_ON)
+        optimizer.update([torch.zeros(weights.numel())], GO_ON)
         return weights.mean().item()
 
     assert [after("adam8bit"), after("adamw8bit")] == pytest.approx([after("adam"), after("adamw")])

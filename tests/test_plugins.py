@@ -10,7 +10,6 @@ import pandas as pd
 import pytest
 import torch
 from diffusers import WanTransformer3DModel
-from pipeline_lib.training.model import placed_model
 from torch._dynamo.utils import counters
 from torch.distributed.tensor import DTensor
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -20,25 +19,33 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from pipeline_lib.checkpoint.folders import Checkpoint
 from pipeline_lib.checkpoint.reader import SavedState
 from pipeline_lib.checkpoint.shard import FlatShard
-from pipeline_lib.config.plugins import choose_plugin
+from pipeline_lib.config.plugins import choose_plugin, inference_plugin
 from pipeline_lib.fileio import read_json
 from pipeline_lib.media.read import read_all
-from pipeline_lib.models import diffusers_family as family
-from pipeline_lib.models.optimizations.policy import WeightPlacement
+from pipeline_lib.models import family
 from pipeline_lib.models.wan.model import WanDenoiser
-from pipeline_lib.parallel.ema import Ema
 from pipeline_lib.parallel.local import launch
-from pipeline_lib.parallel.plugins import inference_plugin
 from pipeline_lib.parallel.ulysses import Ulysses
 from pipeline_lib.training.trainer import run_steps
 from tests.support.tiny_wan import real_spec, tiny_transformer
-from tests.support.training import LORA, assert_same_run, log_of, on, weights_of, without_kernels
+from tests.support.training import (
+    LORA,
+    assert_same_run,
+    log_of,
+    on,
+    parallel_model,
+    wan_inputs,
+    weights_of,
+    without_kernels,
+)
 
 CPU = torch.device("cpu")
 LAYOUTS = [
     *((plugin, 2, 1) for plugin in ("ddp", "fsdp2", "zero1", "zero2")),
     ("zero1-seq", 2, 2),
     ("zero2-seq", 2, 2),
+    ("fsdp2", 2, 2),
+    ("ddp-seq", 2, 2),
 ]
 # The buckets are so small that gradients are sent in many parts.
 DEMANDING = {"train.optimizer.weight_decay": 0.1, "runtime.zero.reduce_bucket_size": 500}
@@ -59,7 +66,7 @@ def named(each):
     [
         *product(LAYOUTS, [{}, LORA]),
         (("zero2-seq", 4, 2), {}),
-        (("zero2-seq", 4, 2), LORA),
+        (("fsdp2-seq", 4, 2), LORA),
         (("zero2-seq", 3, 3), {}),
         (("zero2-seq", 3, 3), LORA),
     ],
@@ -89,7 +96,7 @@ def run_compiled_steps(worker, job):
     assert counters["stats"]["unique_graphs"] == 2  # the trial of the compiler, and the block
 
 
-@pytest.mark.parametrize("layout", [("fsdp2", 2, 1), ("zero2-seq", 2, 2)], ids=str)
+@pytest.mark.parametrize("layout", [("fsdp2", 2, 2), ("zero2-seq", 2, 2)], ids=str)
 def test_compiled_blocks_can_be_sharded_and_can_share_tokens(bench, alone, layout, monkeypatch):
     expected = alone(LORA | DEMANDING)
     monkeypatch.setattr("pipeline_lib.training.run.run_steps", run_compiled_steps)
@@ -162,14 +169,17 @@ def test_a_pass_in_bf16_keeps_no_rounded_copy_of_the_model():
 
     denoiser.blocks[-1].register_forward_hook(lambda *_: live.extend(not each.expired() for each in copies))
     with torch.no_grad(), Watch():
-        denoiser.module(torch.randn(1, 16, 1, 4, 4), torch.ones(1), torch.randn(1, 5, 16))
+        denoiser(wan_inputs(torch.randn(1, 16, 1, 4, 4), torch.ones(1), torch.randn(1, 5, 16)))
     assert live == [False]
 
 
 def test_evaluation_shards_a_model_that_would_crowd_one_device(bench):
     params, spec = bench.project(on("zero2", 2)).params, real_spec()
     assert spec.block_weights == pytest.approx(1.4e9, rel=0.02)
-    assert [inference_plugin(params, spec, 2, gigabytes * 1e9) for gigabytes in (8, 24)] == ["fsdp2", "single"]
+    assert [inference_plugin(params, spec.block_weights, 2, gigabytes * 1e9) for gigabytes in (8, 24)] == [
+        "fsdp2",
+        "single",
+    ]
 
 
 def test_auto_takes_zero2_where_it_can(bench, monkeypatch):
@@ -178,17 +188,16 @@ def test_auto_takes_zero2_where_it_can(bench, monkeypatch):
 
     assert [choice(1), choice(2), choice(2, {"runtime.sp_size": 2})] == ["single", "zero2", "zero2-seq"]
     monkeypatch.setattr("pipeline_lib.config.plugins.find_spec", lambda name: None)
-    assert choice(2) == "ddp"
+    assert [choice(2), choice(2, {"runtime.sp_size": 2})] == ["ddp", "fsdp2-seq"]
 
 
-def held_by_a_rank(worker, job):
-    project, identity = job
-    opened, load = [], family.open_part
-    family.open_part = lambda *given: opened.append(1) or load(*given)
-    with placed_model(project, identity, worker, project.params.runtime.plugin, WeightPlacement) as plugin:
-        weights = list(plugin.denoiser.parameters())
+def held_by_a_rank(worker, project):
+    opened, load = [], family.open_component
+    family.open_component = lambda *given: opened.append(1) or load(*given)
+    with parallel_model(project, worker, project.params.runtime.plugin) as parallel:
+        weights = list(parallel.model.parameters())
         local = sum((each.to_local() if isinstance(each, DTensor) else each).numel() for each in weights)
-        average = Ema(plugin.masters, project.params.train.ema).pieces.values()
+        average = parallel.ema.shards.values()
         return {
             "read": len(opened),
             "weights": local / sum(each.numel() for each in weights),
@@ -198,7 +207,7 @@ def held_by_a_rank(worker, job):
 
 @pytest.mark.parametrize(("plugin", "readers", "weights"), [("fsdp2", [1, 0], 0.5), ("zero1", [1, 1], 1)])
 def test_the_average_is_sharded_and_under_fsdp2_so_is_the_frozen_model(bench, plugin, readers, weights):
-    job = bench.project(LORA | on(plugin, 2)), bench.identity
+    job = bench.project(LORA | on(plugin, 2))
     held = pd.DataFrame(launch(held_by_a_rank, [job] * 2, [CPU] * 2))
     assert held.read.tolist() == readers
     assert held.weights.tolist() == pytest.approx([weights] * 2, abs=0.01)

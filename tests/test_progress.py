@@ -53,7 +53,7 @@ def test_samples_are_decoded_while_the_run_goes_on(bench, monkeypatch):
     original = run._launch
     monkeypatch.setattr(run, "_launch", launch)
     monkeypatch.setattr(trackers, "_SECONDS", 0.5)
-    monkeypatch.setattr("pipeline_lib.training.validation_videos.InterimSamples.decode_the_rest", lambda self: None)
+    monkeypatch.setattr("pipeline_lib.training.validation_videos.ValidationVideos.decode_the_rest", lambda self: None)
     assert len(with_progress(bench, WATCHED)[1]["samples"]) == 4
 
 
@@ -109,7 +109,7 @@ def test_a_base_sample_is_the_stock_pipelines_from_the_same_noise(benches, name)
         (0.1, {10: 0.098, 20: 0.0999}, False, "risen by 1.9% since, so it is overfitting"),
         (1.0, {10: 1.1, 20: 1.3}, False, "no better than the base model"),
         (1.0, {20: 0.997}, True, "fell by 0.3%, from 1.0000 to 0.9970. It was measured only at the end"),
-        (None, {20: None}, False, "No sample was held out"),
+        (None, {20: None}, False, "The validation split is empty"),
     ],
 )
 def test_the_verdict(base, on_the_way, is_good, words):

@@ -9,12 +9,13 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 import torch
+from pipeline_lib.training.state import TrainingState
 
 from pipeline_lib import lifetime
 from pipeline_lib.checkpoint.folders import Checkpoints
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.parallel.local import launch
-from pipeline_lib.training.state import TrainingState
+from pipeline_lib.training import checkpointer
 from pipeline_lib.training.trainer import run_steps
 from tests.support.footage import add_mixed_footage
 from tests.support.projects import SMALL, Workspace, wait_for
@@ -48,8 +49,8 @@ def test_a_stop_cuts_the_held_out_loss_short_and_the_next_start_measures_it(benc
 
 
 def commit_slowly(worker, job):
-    commit = Checkpoints.commit
-    Checkpoints.commit = lambda *arguments: time.sleep(1) or commit(*arguments)
+    commit = checkpointer.commit_checkpoint
+    checkpointer.commit_checkpoint = lambda *arguments: time.sleep(1) or commit(*arguments)
     run_steps(worker, job)
     assert Checkpoints(job.run_folder).steps() == [6]
 

@@ -97,7 +97,7 @@ def test_a_models_bin_file_runs_no_code_and_whatever_it_holds_gets_a_message(tin
     next((model / role).glob("*.safetensors")).unlink()
     (file := model / role / f"{name}.bin").touch()
     family = open_family(load_project(tmp_path, {"model.name": model}).model)
-    load = family.codec if role == "vae" else family.text_encoder
+    load = family.vae if role == "vae" else family.text_encoder
     with pytest.raises(ReelmillError, match=f"{role} cannot be loaded: its .bin file"):
         load(CPU, torch.float32)
     for content, message in [

@@ -1,5 +1,3 @@
-from types import SimpleNamespace
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,6 +6,7 @@ from diffusers import WanTransformer3DModel
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
+from torch.nn import functional
 from torch.testing import assert_close
 
 from pipeline_lib.checkpoint.shard import FlatShard
@@ -16,7 +15,7 @@ from pipeline_lib.config.schema import Train
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.export import export, probe_inputs, verify
 from pipeline_lib.fileio import read_json
-from pipeline_lib.models.inputs import PackedText, pad_text
+from pipeline_lib.models.inputs import PackedText
 from pipeline_lib.models.registry import open_family
 from pipeline_lib.randomness import Draws
 from pipeline_lib.store.tensors import read_tensor, to_bytes
@@ -24,7 +23,7 @@ from pipeline_lib.tables import usable_rows
 from pipeline_lib.training.loss import sample_sigma
 from pipeline_lib.training.optimizers.base import learning_rate
 from pipeline_lib.utils.hashing import digest
-from tests.support.training import LORA, METHODS, assert_same_run, log_of, on, weights_of
+from tests.support.training import LORA, METHODS, assert_same_run, log_of, on, text_of, weights_of
 
 CPU = torch.device("cpu")
 
@@ -47,7 +46,7 @@ def test_training_is_plain_adamw_on_the_mean_loss_of_each_steps_samples(bench):
     for number, step in enumerate(bench.steps(settings, 6), 1):
         losses = []
         for batch in step.batches:
-            texts = batch.text.padded()
+            texts = text_of(batch)
             for clean, noise, sigma, text in zip(batch.clean, batch.noise, batch.sigma, texts, strict=True):
                 prediction = model(((1 - sigma) * clean + sigma * noise)[None], 1000 * sigma[None], text[None]).sample
                 losses.append(torch.nn.functional.mse_loss(prediction[0], noise - clean))
@@ -102,7 +101,7 @@ def test_a_run_that_ends_diverged_is_no_success(bench):
 @pytest.mark.parametrize("probability", [0, 0.3, 1])
 def test_captions_are_dropped_as_often_as_asked(bench, probability):
     steps = bench.steps({"train.caption_dropout": probability}, 60)
-    tokens = torch.cat([batch.text.padded().any(-1).sum(1) for step in steps for batch in step.batches])
+    tokens = torch.cat([text_of(batch).any(-1).sum(1) for step in steps for batch in step.batches])
     assert (tokens == 1).float().mean() == pytest.approx(probability, abs=0.08 * (0 < probability < 1))
 
 
@@ -177,13 +176,17 @@ def test_the_export_check_passes_a_true_export_and_fails_a_wrong_one(bench, meth
     )
     inputs = probe_inputs(project.model.spec, family)
     with pytest.raises(ReelmillError, match="predicts otherwise"):
-        verify(family, folder, bool(method), inputs, denoiser.module(*inputs).detach())
+        verify(family, folder, bool(method), inputs, denoiser(inputs)["video"].detach())
 
 
 @given(st.lists(st.integers(0, 7), min_size=1, max_size=5))
 def test_text_travels_as_it_is_stored_and_is_padded_on_the_device(lengths):
-    spec = SimpleNamespace(text_length=7)
     embeddings = [torch.randn(length, 3, generator=torch.Generator().manual_seed(0)).bfloat16() for length in lengths]
-    packed = PackedText.of(embeddings, spec)
+    packed = PackedText.of(embeddings, padded_length=7)
     assert packed.tokens.nbytes == sum(each.nbytes for each in embeddings)
-    assert torch.equal(packed.padded().float(), pad_text(embeddings, spec))
+    text = packed.padded()
+    assert torch.equal(
+        text.values, torch.stack([functional.pad(each, (0, 0, 0, 7 - len(each))) for each in embeddings])
+    )
+    assert text.lengths.tolist() == lengths
+    assert torch.equal(text.mask, text.values.any(-1))

@@ -10,7 +10,6 @@ import pytest
 import torch
 from functorch.compile import nop
 from peft import LoraConfig
-from pipeline_lib.training.optimizer import Optimizer
 from torch._dynamo.backends.common import aot_autograd
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -23,11 +22,11 @@ from pipeline_lib.models.optimizations.compile import Compiler
 from pipeline_lib.models.optimizations.policy import should_compile
 from pipeline_lib.models.precision import CPU
 from pipeline_lib.models.wan.model import WanDenoiser
-from pipeline_lib.training import trainer as loop
 from pipeline_lib.training.data import BatchReader
+from pipeline_lib.training.trainer import Trainer
 from tests.support.cases import narrow_case
 from tests.support.tiny_wan import real_spec, tiny_transformer
-from tests.support.training import EVERY_MASK, LORA
+from tests.support.training import EVERY_MASK, LORA, stock_arguments, wan_inputs
 
 
 def model_pair(lora):
@@ -42,14 +41,14 @@ def model_pair(lora):
 
 
 def inputs_of(batch, *shape):
-    return torch.randn(batch, 16, *shape), 1000 * torch.rand(batch), torch.randn(batch, 20, 16)
+    return wan_inputs(torch.randn(batch, 16, *shape), 1000 * torch.rand(batch), torch.randn(batch, 20, 16))
 
 
 def assert_gradients_match(ours, stock, shape):
     inputs = inputs_of(*shape)
-    mine = torch.autograd.grad(ours.module(*inputs).square().mean(), list(ours.trainable().values()))
+    mine = torch.autograd.grad(ours(inputs)["video"].square().mean(), list(ours.trainable().values()))
     trainable = [each for each in stock.parameters() if each.requires_grad]
-    theirs = torch.autograd.grad(stock(*inputs).sample.square().mean(), trainable)
+    theirs = torch.autograd.grad(stock(*stock_arguments(inputs)).sample.square().mean(), trainable)
     largest = max(each.abs().max() for each in theirs)
     assert largest > 0
     assert_close(mine, theirs, atol=1e-4 * min(1, float(largest)), rtol=0)
@@ -78,7 +77,7 @@ def test_full_gradients_match_stock(traced, capsys, compiled, checkpointed):
 def test_the_tuned_step_never_computes_attention_twice(traced, compiled, recomputed):
     ours, _ = model_pair(Lora(rank=4, alpha=6))
     ours.optimize(compiled=compiled, checkpointed=True)
-    loss = ours.module(*inputs_of(1, 3, 4, 6)).sum()
+    loss = ours(inputs_of(1, 3, 4, 6))["video"].sum()
     with torch.profiler.profile() as profile:
         loss.backward()
     names = [event.name for event in profile.events()]
@@ -215,8 +214,8 @@ def test_no_pass_and_no_update_reads_a_value_back(benches, name, monkeypatch):
         return run
 
     waits, calls = Waits(), []
-    monkeypatch.setattr(loop, "_accumulate", watched(loop._accumulate))
-    monkeypatch.setattr(Optimizer, "update", watched(Optimizer.update))
+    monkeypatch.setattr(Trainer, "accumulate_gradients", watched(Trainer.accumulate_gradients))
+    monkeypatch.setattr(Trainer, "update", watched(Trainer.update))
     benches(name, EVERY_MASK).train(LORA)
     assert (len(calls), waits.seen) == (6, [])
     with waits:

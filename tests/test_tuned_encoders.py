@@ -110,7 +110,7 @@ def test_a_batch_takes_about_what_was_reckoned_and_a_still_keeps_no_history(part
 
 def test_the_stock_cogvideox_vae_takes_a_gpus_batch_of_stills():
     meta, shape = torch.device("meta"), (1, 480, 720)
-    codec = PUBLISHED["vae-cogvideox"].codec(PUBLISHED["vae-cogvideox"].model(meta, torch.bfloat16))
+    codec = PUBLISHED["vae-cogvideox"].vae_class(PUBLISHED["vae-cogvideox"].model(meta, torch.bfloat16))
     pixels = torch.empty(batch_size(shape, "cuda"), *shape, 3, dtype=torch.uint8, device=meta)
     assert codec.encode(pixels).shape == (4, 32, 1, 60, 90)
 

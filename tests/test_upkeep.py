@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
@@ -18,11 +19,11 @@ from pipeline_lib.checkpoint.folders import META, Checkpoint
 from pipeline_lib.cli.main import main
 from pipeline_lib.fileio import write_text
 from pipeline_lib.maintenance import sync
-from pipeline_lib.models.wan import model as denoiser
+from pipeline_lib.models.wan.model import WanDenoiser
 from pipeline_lib.store import Store
 from pipeline_lib.store.pack import copy_items
 from pipeline_lib.tables import LATENTS, write_table
-from pipeline_lib.training import trainer as loop
+from pipeline_lib.training.trainer import Trainer
 from pipeline_lib.utils.hashing import file_sha256
 from tests.support.damage import room_for
 from tests.support.projects import git, set_params
@@ -87,10 +88,10 @@ def test_a_run_goes_on_unharmed_while_its_packs_are_rewritten(own, monkeypatch, 
             pruned.append(capsys.readouterr().out)
         return original(*arguments)
 
-    settings, original, pruned = OTHER_BUCKETS | {"train.steps": 12}, loop._accumulate, []
+    settings, original, pruned = OTHER_BUCKETS | {"train.steps": 12}, Trainer.accumulate_gradients, []
     latents = own.extract(settings)
     expected, packs = own.train(settings, latents), set(own.root.glob("data/store/latents/*.pack"))
-    monkeypatch.setattr(loop, "_accumulate", accumulate)
+    monkeypatch.setattr(Trainer, "accumulate_gradients", accumulate)
     assert_same_run(expected, own.train(settings, latents))
     assert "is kept: it is running" in pruned[0]
     assert not packs <= set(own.root.glob("data/store/latents/*.pack"))
@@ -309,9 +310,9 @@ def test_checking_a_model_finds_it_equal_to_stock(zoo, name, capsys):
 
 
 def test_checking_finds_a_transformer_that_is_fed_wrongly(tiny_wan, monkeypatch):
-    forward = denoiser.WanPredictor.forward
-    monkeypatch.setattr(denoiser.WanPredictor, "forward", lambda self, x, t, *rest: forward(self, x, t / 1000, *rest))
-    with torch.compiler.set_stance("force_eager"), pytest.raises(SystemExit, match="error: sample: more than"):
+    forward = WanDenoiser.forward
+    monkeypatch.setattr(WanDenoiser, "forward", lambda self, x: forward(self, replace(x, timestep=x.timestep / 1000)))
+    with torch.compiler.set_stance("force_eager"), pytest.raises(SystemExit, match="error: video: more than"):
         main(["check", str(tiny_wan)])
 
 

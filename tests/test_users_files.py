@@ -24,7 +24,7 @@ from pipeline_lib.models.registry import open_family
 from tests.support import comfyui
 from tests.support.projects import load_project, planned_samples
 from tests.support.tiny_wan import tiny_transformer
-from tests.support.training import LORA, assert_same_run, on
+from tests.support.training import LORA, assert_same_run, on, stock_arguments
 
 STILL = {"train.steps": 1, "train.optimizer.lr": 1e-30}
 
@@ -47,7 +47,7 @@ def predictions(project):
     family, dtype = open_family(project.model), torch.float32
     denoiser = family.denoiser(CPU, dtype, project.params.train.adapter, seed=0)
     text = family.text_encoder(CPU, dtype).encode("a cat")
-    return denoiser.module(*probe_inputs(project.model.spec, family)), text
+    return denoiser(probe_inputs(project.model.spec, family)), text
 
 
 @pytest.mark.parametrize("name", ["wan2.1-i2v", "wan2.2-5b", "wan2.2-i2v-low"])
@@ -64,7 +64,7 @@ def test_comfyuis_files_train_and_sample_as_the_diffusers_folder_does(benches, n
 
     # The same tensors stay in fp32.
     families = (open_family(each.model) for each in (project, original.project(LORA)))
-    ours, stock = (each.denoiser(CPU, torch.bfloat16, project.params.train.lora, 0).module for each in families)
+    ours, stock = (each.denoiser(CPU, torch.bfloat16, project.params.train.lora, 0) for each in families)
     assert_close(ours.state_dict(), stock.state_dict(), atol=0, rtol=0)
 
 
@@ -252,7 +252,12 @@ def test_a_run_starts_from_another_trainers_lora_at_its_strength(bench, foreign,
     inputs = probe_inputs(project.model.spec, family)
     for kind in ("raw", "ema"):
         folder = bench.export(settings | {"export.weights": kind}, trained)
-        assert_close(family.load_export(folder, True)(*inputs), foreign[0](*inputs).sample, atol=1e-5, rtol=0)
+        assert_close(
+            family.load_export(folder, True)(inputs)["video"],
+            foreign[0](*stock_arguments(inputs)).sample,
+            atol=1e-5,
+            rtol=0,
+        )
     # The ranks and layers that it lacks can still learn.
     assert all(
         each.any(1).all() for name, each in load_file(next(folder.glob("*.safetensors"))).items() if "_A" in name

@@ -4,15 +4,12 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-import pandas as pd
 import psutil
 
 from pipeline_lib.console import say, warn
-from pipeline_lib.dataset.curate import curate_files
-from pipeline_lib.dataset.measurer import Measurer
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.fileio import write_json
-from pipeline_lib.footage import scan_project
+from pipeline_lib.footage import plan_footage
 from pipeline_lib.forecast.machine import Machine
 from pipeline_lib.forecast.resources import Resources
 from pipeline_lib.forecast.summary import details, figures, summary
@@ -20,7 +17,6 @@ from pipeline_lib.forecast.workload import Workload
 from pipeline_lib.memory.plan import GIB
 from pipeline_lib.project import Project
 from pipeline_lib.sampling.display import announce_plan
-from pipeline_lib.sampling.plan import plan_samples
 
 
 def forecast(root: Path, gpu_gib: float | None, gpus: int, json_file: Path | None) -> None:
@@ -33,25 +29,17 @@ def forecast(root: Path, gpu_gib: float | None, gpus: int, json_file: Path | Non
     project.check_sources(root / "params.yaml")
     for warning in project.warnings():
         warn(warning)
-    workload = Workload(project.params, project.model, _planned(project))
-    found = (
-        figures(Resources(workload, Machine.of_cards(gpus, gpu_gib * GIB)))
-        if gpu_gib
-        else _on_this_machine(workload, project.source_folder)
-    )
+    # As the stages would, which then find the footage's probes and measures in the store.
+    plan = plan_footage(project)
+    announce_plan(plan.summary())
+    workload = Workload(project.params, project.model, plan.samples)
+    if gpu_gib:
+        found = figures(Resources(workload, Machine.of_cards(gpus, gpu_gib * GIB)))
+    else:
+        found = _on_this_machine(workload, project.source_folder)
     say(f"\n{details(found)}\n\nForecast: {summary(found)}")
     if json_file:
         write_json(json_file, found)
-
-
-def _planned(project: Project) -> pd.DataFrame:
-    """As the stages would, which then find the footage's probes and measures in the store."""
-    params, store, sources, retry = project.params, project.store, project.sources, project.params.runtime.retry_failed
-    files = scan_project(project).files
-    clips = curate_files(files, params.curate, params.data.seed, Measurer(sources, store, project.workers, retry))
-    plan = plan_samples(clips, params.buckets, project.model.spec.grid)
-    announce_plan(plan.summary())
-    return plan.samples
 
 
 def _on_this_machine(workload: Workload, source_folder: Callable[[str], Path]) -> dict[str, object]:

@@ -157,7 +157,7 @@ def _launch(job: TrainingJob) -> None:
         if job.videos:
             say(f"Every {pluralize(runtime.sample_every or 0, 'step')}, validation videos go to its folder samples/")
         if every := runtime.export_every:
-            say(f"Every {pluralize(every, 'step')}, a ready LoRA goes to {job.run_folder / LORA_FOLDER}")
+            say(f"Every {pluralize(every, 'step')}, a LoRA snapshot goes to {job.run_folder / LORA_FOLDER}")
         dp_size = launcher.size // runtime.sp_size
         if dp_size == batches and launcher.size + runtime.sp_size <= launcher.gpus:
             say("A higher train.batches_per_step would let more GPUs share a step.")

@@ -77,11 +77,11 @@ def test_the_choice_holds_in_the_backward_pass_and_when_a_block_is_computed_agai
     monkeypatch.setattr("pipeline_lib.models.denoiser.fastest_backend", lambda *arguments: name)
     case = case_for("step", Size.TINY)
     denoiser = optimized_denoiser(case, Setting(GPU, torch.bfloat16, 1), compiled)
-    denoiser.kept = CheckpointPolicy()
-    inputs = dummy_inputs(case.spec, case.shapes[0], GPU)[:3]
-    denoiser.module(*inputs).sum().backward()
+    denoiser.checkpointing = CheckpointPolicy()
+    inputs = dummy_inputs(case.spec, case.shapes[0], GPU)[0]
+    denoiser(inputs)["video"].sum().backward()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        denoiser.module(*inputs).sum().backward()
+        denoiser(inputs)["video"].sum().backward()
     kernels = {event.name for event in profile.events() if event.name.startswith("aten::_scaled_dot_product")}
     assert {each for each in kernels if "for_cpu" not in each} == {
         f"aten::_scaled_dot_product_{name}_attention",
@@ -95,9 +95,9 @@ def test_a_choice_from_the_cache_holds_in_a_process_whose_first_attention_puts_c
     monkeypatch.setattr(attention_backends, "time_backends", lambda *arguments: {"flash": 1.0})
     case = case_for("step", Size.TINY)
     denoiser = optimized_denoiser(case, Setting(GPU, torch.bfloat16, 1), compiled=False)
-    denoiser.kept = CheckpointPolicy()
-    inputs = dummy_inputs(case.spec, case.shapes[0], GPU)[:3]
+    denoiser.checkpointing = CheckpointPolicy()
+    inputs = dummy_inputs(case.spec, case.shapes[0], GPU)[0]
     native.library().put_cudnn_first_at_next_attention()
     with sdpa_kernel([*BACKENDS.values(), SDPBackend.MATH], set_priority=True):  # which puts the order back
-        denoiser.module(*inputs).sum().backward()  # Its checkpoints refuse a second pass with other kernels.
+        denoiser(inputs)["video"].sum().backward()  # Its checkpoints refuse a second pass with other kernels.
     assert all(each.grad.isfinite().all() for each in denoiser.trainable().values())

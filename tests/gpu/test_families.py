@@ -75,8 +75,8 @@ def test_generate_swaps_the_blocks_of_a_full_export_that_does_not_fit(bench, mon
     options = ["generate", "a cat", "--model", str(export), "--steps", "2", "--frames", "5", "--output"]
     main([*options, str(tmp_path / "whole.mp4")])
 
-    swapped, stow = set(), BlockSwapper.stow
-    monkeypatch.setattr(BlockSwapper, "stow", lambda self, *given: swapped.add(given[0]) or stow(self, *given))
+    swapped, offload = set(), BlockSwapper.offload
+    monkeypatch.setattr(BlockSwapper, "offload", lambda self, *given: swapped.add(given[0]) or offload(self, *given))
     monkeypatch.setattr("pipeline_lib.inference.generate.usable_bytes", lambda device: 1)
     main([*options, str(tmp_path / "swapped.mp4")])
     assert swapped == {0, 1}

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from pipeline_lib.errors import ReelmillError
-from pipeline_lib.training import trainer as loop
+from pipeline_lib.training.trainer import Trainer
 from tests.support.training import LORA, assert_same_run, on
 
 ONE_GPU = on("single", 1) | {"train.precision": "fp32"}
@@ -18,19 +18,19 @@ def fail_in(monkeypatch):
     """Let the GPU run out of memory halfway through some backward passes, which are counted from 1."""
 
     def arrange(passes):
-        numbers, accumulate = count(1), loop._accumulate
+        numbers, accumulate = count(1), Trainer.accumulate_gradients
 
         def fail(gradient):
             if next(numbers) in passes:
                 torch.empty(2**50, dtype=torch.uint8, device="cuda")
 
-        def accumulate_and_fail(loaded, state):
+        def accumulate_and_fail(trainer, data):
             # By then the last block has its gradients, and the first has none.
-            weights = list(state.plugin.denoiser.trainable().values())
+            weights = list(trainer.model.trainable().values())
             with weights[len(weights) // 2].register_hook(fail):
-                return accumulate(loaded, state)
+                return accumulate(trainer, data)
 
-        monkeypatch.setattr(loop, "_accumulate", accumulate_and_fail)
+        monkeypatch.setattr(Trainer, "accumulate_gradients", accumulate_and_fail)
 
     return arrange
 
@@ -41,7 +41,7 @@ def test_the_step_is_taken_again_and_the_run_says_so(bench, method, fail_in, tol
     fail_in({5})  # the second pass of the second step
     assert_same_run(expected, bench.train(ONE_GPU | method), tolerance)
     [said] = [line for line in capsys.readouterr().out.splitlines() if "ran out" in line]
-    assert re.search(r"Step 2 ran out of GPU memory in the bucket .* activation checkpointing .* step again", said)
+    assert re.search(r"Step 2 ran out of GPU memory in the bucket .* gradient checkpointing .* step again", said)
 
 
 def test_blocks_are_swapped_in_mid_run_when_nothing_else_is_left(bench, fail_in, tolerance, capsys):

@@ -9,9 +9,8 @@ import torch
 from diffusers.models.transformers.transformer_wan import WanAttention
 
 from pipeline_lib.fileio import read_json
-from pipeline_lib.models.optimizations.policy import WeightPlacement
 from pipeline_lib.parallel.local import launch
-from pipeline_lib.training.model import placed_model
+from pipeline_lib.training.model_setup import process_groups
 from tests.support.training import LORA, assert_same_run, log_of, on
 from tests.support.waits import STEP_WAIT, WARM_UP_WAIT, assert_one_wait_a_step
 from tests.test_optimizers import SETTINGS as OPTIMIZERS
@@ -21,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("quick_launches")
 ALONE = ("single", 1, 1)
 LAYOUTS = [
     *((plugin, 2, 1) for plugin in ("ddp", "fsdp2", "zero1", "zero2")),
-    ("zero1-seq", 2, 2),
+    ("fsdp2-seq", 2, 2),
     ("zero2-seq", 2, 2),
 ]
 FP32 = {"train.precision": "fp32", "runtime.zero.reduce_bucket_size": 500}
@@ -49,23 +48,18 @@ def test_each_plugin_trains_the_model_that_one_gpu_does(bench, alone, method, la
         assert sum(WARM_UP_WAIT in each[: each.index(STEP_WAIT)] for each in places if STEP_WAIT in each) == 2
 
 
-def exchanges_before_the_plan(worker, job):
-    counts = []
-    with patch("torch.distributed.all_to_all_single", wraps=torch.distributed.all_to_all_single) as exchange:
-
-        def plan():
-            counts.append(exchange.call_count)
-            return WeightPlacement()
-
-        with placed_model(*job, worker, "zero2-seq", plan):
-            return counts[0]
+def exchanges_before_the_plan(worker, sp_size):
+    with (
+        patch("torch.distributed.all_to_all_single", wraps=torch.distributed.all_to_all_single) as exchange,
+        process_groups(worker, "zero2-seq", sp_size),
+    ):
+        return exchange.call_count
 
 
 @pytest.mark.two_gpus
-def test_ranks_that_share_a_sequence_use_their_group_before_memory_is_planned(bench):
-    job = bench.project(on("zero2-seq", 2, 2)), bench.identity
+def test_ranks_that_share_a_sequence_use_their_group_before_memory_is_planned():
     gpus = [torch.device("cuda", index) for index in range(2)]
-    assert launch(exchanges_before_the_plan, [job] * 2, gpus) == [1, 1]
+    assert launch(exchanges_before_the_plan, [2] * 2, gpus) == [1, 1]
 
 
 @pytest.mark.two_gpus

@@ -21,6 +21,7 @@ from pipeline_lib.models.registry import open_family
 from pipeline_lib.models.wan.spec import wan_latents
 from pipeline_lib.parallel.device_stats import rise_bytes
 from pipeline_lib.training.data import dummy_batch
+from pipeline_lib.training.loss import add_noise
 from tests.simulated_gpu.allocator import CachingAllocator, OutOfMemory, in_any_order
 from tests.simulated_gpu.dry_run import card_of, dry_run, real_inductor
 from tests.support.published import preset_project
@@ -95,7 +96,7 @@ def test_the_other_expert_of_a14b_is_swapped_under_fsdp2_too(tmp_path):
         with without_values():
             family = open_family(project.model).with_random_weights(layers=1000)
             denoiser = family.denoiser(GPU, torch.bfloat16, project.params.train.adapter, 0, placement)
-            denoiser.module(*dummy_batch(project.model.spec, shape).inputs(family.noise_schedule, GPU))
+            denoiser(add_noise(dummy_batch(project.model.spec, shape), family.noise_schedule, GPU).inputs)
         del denoiser
         gc.collect()
     assert placement.swapped > 0

@@ -7,9 +7,10 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
-from pipeline_lib.training.state import training_state
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from pipeline_lib.conditioning.cached import trained_masks
+from pipeline_lib.config.plugins import choose_plugin
 from pipeline_lib.forecast.machine import Machine
 from pipeline_lib.forecast.resources import Resources
 from pipeline_lib.forecast.workload import Workload
@@ -18,8 +19,10 @@ from pipeline_lib.models.cost import BatchShape
 from pipeline_lib.models.registry import open_family
 from pipeline_lib.parallel.worker import Worker
 from pipeline_lib.sampling.steps import Position
-from pipeline_lib.training import trainer as loop
-from pipeline_lib.training.data import LoadedStep, dummy_batch
+from pipeline_lib.training.data import StepData, dummy_batch
+from pipeline_lib.training.job import TrainingJob
+from pipeline_lib.training.model_setup import process_groups
+from pipeline_lib.training.trainer import Trainer
 from tests.simulated_gpu.dry_run import card_of, dry_run
 from tests.support.published import one_sample_a_row
 
@@ -57,7 +60,11 @@ def dry_training(project, gib, processes=1):
     forecast = Resources(work, Machine.of_cards(processes, gib * GIB)).buckets
     shapes = largest_batches(work.stream, project.params)
     worker = Worker(0, processes, GPU)
-    job = SimpleNamespace(project=project, identity=None, resume=None)
+    cache = SimpleNamespace(spec=project.model.spec, store=None, keys=SimpleNamespace(of_caption=str))
+    rows = work.samples.assign(latent_key="", text_keys="")
+    fields = {"identity": None, "validation": None, "run_folder": None, "log_file": None, "labels": {}}
+    job = TrainingJob(params=project.params, model=project.model, cache=cache, rows=rows, **fields)
+    plugin, _ = choose_plugin(project.params, processes)
     gc.collect()
     with card_of(gib), dry_run() as trace, without_values():
 
@@ -66,34 +73,33 @@ def dry_training(project, gib, processes=1):
             trace.clear()
             return section
 
-        with training_state(job, worker, work.stream) as state:
-            one_step(state, shapes[0])
-            start, buckets, plan = taken(), [], state.memory._plan
+        with process_groups(worker, plugin, project.params.runtime.sp_size) as ulysses:
+            trainer = Trainer(job, worker, ulysses)
+            one_step(trainer, shapes[0])
+            start, buckets, plan = taken(), [], trainer.memory.plan
             for shape, foretold in zip(shapes, forecast, strict=True):
                 torch.cuda.reset_peak_memory_stats()
-                one_step(state, shape)
-                checkpointing = state.memory.checkpointing(shape)
-                planned = plan.footprint.in_training(shape, checkpointing, state.memory.placement.swapped)
+                one_step(trainer, shape)
+                checkpointing = trainer.memory.checkpointing(shape)
+                planned = plan.footprint.in_training(shape, checkpointing, trainer.memory.placement.swapped)
                 peak = torch.cuda.max_memory_allocated()
                 buckets.append(Measured(shape, str(checkpointing), planned, foretold["peak_bytes"], peak, taken()))
-            is_compiled = state.plugin.denoiser.is_compiled
-        del state
+            is_compiled = trainer.model.is_compiled
+        del trainer
         gc.collect()
         return DryRun(plan.room, is_compiled, start, buckets, taken())
 
 
-def one_step(state, shape):
-    project = state.job.project
-    batch = dummy_batch(project.model.spec, shape)
-    if project.masks.gives_frames and batch.clean.shape[2] > 1:
+def one_step(trainer, shape):
+    params = trainer.job.params
+    batch = dummy_batch(trainer.job.model.spec, shape)
+    if trained_masks(params).gives_frames and batch.clean.shape[2] > 1:
         first = (torch.arange(batch.clean.shape[2]) == 0).repeat(shape.samples, 1)
-        given = replace(batch.given, frames=first, latents=batch.clean, timed=project.model.spec.frame_timesteps)
-        batch = replace(batch, given=given)
+        batch = replace(batch, conditioning=replace(batch.conditioning, frame_mask=first, latents=batch.clean))
     # From the second pass on, gradients are held throughout. A third would add nothing.
-    passes = min(2, project.params.train.batches_per_step // state.worker.world_size)
-    loaded = LoadedStep([batch] * passes, passes, shape.samples, Position(), [shape])
-    loop._update(1, loop._accumulate(loaded, state), loaded, state, wants_to_stop=False)
-    state.optimizer.finish_step(1.0, 1.0)
+    passes = min(2, params.train.batches_per_step // trainer.worker.world_size)
+    data = StepData([batch] * passes, passes, shape.samples, Position(), [shape])
+    trainer.update(1, trainer.accumulate_gradients(data), wants_to_stop=False)
 
 
 @contextmanager
@@ -109,9 +115,9 @@ def without_values():
             torch.distributed.destroy_process_group()
 
     replacements = {
-        "pipeline_lib.training.model.open_family": lambda model: open_family(model).with_random_weights(layers=1000),
+        "pipeline_lib.training.trainer.open_family": lambda model: open_family(model).with_random_weights(layers=1000),
         "torch.nn.init.kaiming_uniform_": lambda weight, **options: weight,  # A scratch model is drawn on the CPU.
-        "pipeline_lib.project.Project.check_identity": lambda project, identity: None,
+        "pipeline_lib.training.trainer.check_identity": lambda *arguments: None,
         "pipeline_lib.parallel.worker.Worker.process_group": ranks_that_send_nothing,
         "pipeline_lib.parallel.worker.Worker.all_reduce_min": lambda worker, value: value,
         "pipeline_lib.parallel.readback.Readback.wait": lambda readback: [1.0, 1.0, 0.0],

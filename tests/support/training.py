@@ -1,6 +1,7 @@
 """Training runs through the library, and how to compare them."""
 
 import shutil
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
@@ -16,15 +17,22 @@ from pipeline_lib.conditioning.masks import ALIASES
 from pipeline_lib.config.schema import Masks
 from pipeline_lib.evaluation.evaluate import evaluate
 from pipeline_lib.export import export
+from pipeline_lib.extraction.cache_keys import CacheKeys
 from pipeline_lib.extraction.extract import extract
-from pipeline_lib.extraction.jobs import caption_keys
-from pipeline_lib.extraction.reader import ConditioningReader
+from pipeline_lib.extraction.reader import CacheReader
 from pipeline_lib.fileio import read_json
 from pipeline_lib.inference.videos import VideoGenerator
 from pipeline_lib.media.read import read_window
-from pipeline_lib.sampling.steps import Position, StepStream
+from pipeline_lib.models.inputs import ModelInputs, TextEmbedding
+from pipeline_lib.models.optimizations.policy import ON_DEVICE
+from pipeline_lib.models.precision import CPU
+from pipeline_lib.models.registry import open_family
+from pipeline_lib.models.spec import PROMPT_EMBEDS
+from pipeline_lib.parallel.worker import ParallelDims
+from pipeline_lib.sampling.steps import Position
 from pipeline_lib.tables import usable_rows
 from pipeline_lib.training.data import StepLoader
+from pipeline_lib.training.model_setup import load_denoiser, parallelize_for_training, process_groups
 from pipeline_lib.training.run import train
 from pipeline_lib.window import Window
 from tests.support.footage import add_clip, add_mixed_footage
@@ -140,12 +148,35 @@ class Bench:
     def meta(self, checkpoint=None):
         return Checkpoint.read(checkpoint or self.checkpoints()[-1]).meta
 
+    def cache(self, settings):
+        project = self.project(settings)
+        return CacheReader(project.store, CacheKeys(project.params, project.model.spec, self.identity))
+
     def steps(self, settings, number):
-        project, rows = self.project(settings), usable_rows(self.latents, "train")
-        stream = StepStream(rows, project.model.spec.flops, project.params.seed)
-        empty = caption_keys({""}, project, self.identity)[""]
-        given = ConditioningReader(project, self.identity, project.masks)
-        return StepLoader(project, rows, empty, stream, given=given).steps(Position(), number)
+        rows, params = usable_rows(self.latents, "train"), self.project(settings).params
+        return StepLoader(rows, self.cache(settings), params, ParallelDims(), CPU).steps(Position(), number)
+
+
+def text_of(batch):
+    return batch.text[PROMPT_EMBEDS].padded().values
+
+
+def wan_inputs(latents, timestep, text):
+    lengths = torch.full([len(text)], text.shape[1])
+    return ModelInputs(latents=latents, timestep=timestep, text={PROMPT_EMBEDS: TextEmbedding(text, lengths)})
+
+
+def stock_arguments(inputs):
+    """Those of diffusers' Wan transformer."""
+    return inputs.latents, inputs.timestep, inputs.text[PROMPT_EMBEDS].values
+
+
+@contextmanager
+def parallel_model(project, worker, plugin, placement=ON_DEVICE):
+    """As the trainer sets one up."""
+    with process_groups(worker, plugin, project.params.runtime.sp_size) as ulysses:
+        denoiser = load_denoiser(open_family(project.model), project.params, worker, plugin, placement)
+        yield parallelize_for_training(denoiser, project.params, plugin, worker.device, ulysses)
 
 
 def weights_of(folder):
