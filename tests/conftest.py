@@ -54,6 +54,7 @@ _SLOW = (
     "families",
     "stopping",
     "cluster",
+    "examples",
     "family_plugins",
     "generate",
     "conditioning",

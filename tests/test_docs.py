@@ -47,7 +47,8 @@ def test_the_library_examples_run():
     names = {}
     for example in blocks("docs/library.md", "python"):
         exec(example, names)
-    assert names["state"]["offset"] == 1
+    assert names["result"].updated
+    assert names["state"]["offset"] > 0
     assert len(names["mask"].generated) == 21
 
 

@@ -79,7 +79,7 @@ def test_any_kept_checkpoint_is_exported_under_its_own_params(bench, tmp_path, m
     bench.project(settings)
     main(["export"])
     assert (bench.root / f"outputs/exports/{run[:8]}-6-ema/{LORA_FILE}").is_file()
-    assert bench.project(settings | {"train.init_from": f"outputs/exports/{run[:8]}-6-ema"}).origin.lora_file
+    assert bench.project(settings | {"train.init_from": f"outputs/exports/{run[:8]}-6-ema"}).init_from.lora_file
     (tmp_path / "base").rename(tmp_path / "moved")
     set_params(bench.root / "params.yaml", {"model.name": "scratch", "train.method": "full"})
     for arguments, message in [

@@ -39,6 +39,7 @@ def test_the_transformer_is_fed_what_the_stock_pipeline_feeds_it(benches, name):
     project = bench.project(LORA)
     spec, family = project.model.spec, open_family(project.model)
     denoiser = family.denoiser(CPU, torch.float32, project.params.train.lora, seed=0)
+    assert denoiser.blocks == list(getattr(denoiser.transformer, spec.blocks_name))  # and no list within a layer
     shapes = set()
     for mask in project.masks.probabilities:
         reader = BatchReader(bench.latents, bench.cache(LORA), MaskGenerator({mask: 1}))

@@ -5,6 +5,9 @@ import shutil
 
 import pytest
 import torch
+from diffusers.pipelines.wan.pipeline_wan import prompt_clean
+from hypothesis import given
+from hypothesis import strategies as st
 
 from pipeline_lib.cli.main import main
 from pipeline_lib.extraction.extract import extract
@@ -13,6 +16,7 @@ from pipeline_lib.forecast.summary import announce_forecast
 from pipeline_lib.forecast.workload import token_counts
 from pipeline_lib.models.precision import CPU
 from pipeline_lib.models.registry import open_family
+from pipeline_lib.models.wan.spec import clean_prompt
 from tests.support.projects import load_project, planned_samples
 from tests.support.published import one_sample_a_row, preset_project
 from tests.support.training import CAPTIONS, EVERY_MASK, LORA
@@ -85,3 +89,11 @@ def test_plan_warns_of_frames_too_large_for_24_gb_and_names_a_tile(resolution, w
     assert bool(tile) == warns
     if warns:
         assert "extract.tile" not in said_with({"extract.tile": int(tile[1])})
+
+
+@given(
+    st.text()
+    | st.lists(st.sampled_from(["a", " ", "\x1c", "\x1b[0m", "\n", "&amp;", "Ã©", "\x7f", "\xa0"])).map("".join)
+)
+def test_a_prompt_is_cleaned_as_wans_pipeline_cleans_it(caption):
+    assert clean_prompt(caption) == prompt_clean(caption)

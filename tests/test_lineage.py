@@ -107,7 +107,7 @@ def test_a_start_that_cannot_work_is_refused(bench):
         ({"train.init_from": "data/raw"}, "train.init_from: .* neither"),
         ({"train.lora.alpha": 4}, "train.lora.alpha: .* Nearest valid: 6"),
         ({"train.method": "full"}, "train.method: .* Nearest valid: .lora"),
-        ({"train.init_ema": True}, "train.init_ema: .* no moving average"),
+        ({"train.init_ema": True}, "train.init_ema: .* no EMA"),
         ({"train.init_optimizer": True, "train.optimizer.name": "prodigy"}, "train.init_optimizer: prodigy cannot"),
         ({"train.init_optimizer": True, "train.init_from": earlier / "weights"}, "train.init_optimizer: .* alone"),
     ]:

@@ -68,7 +68,7 @@ def test_incomplete_weights_are_an_error_and_not_random_numbers(tmp_path, tiny_w
         ("cog-2b", {"train.method": "lora", "train.lora.targets": "ffn.net.2"}, "Nearest valid: ff.net.2"),
         ("cog-5b-i2v", {"buckets.table": [{"resolution": 64, "frames": 9}]}, r"resolution: .* Nearest valid: 40"),
         ("cog-5b-i2v", {"evaluate.width": 64}, "evaluate.width: .* Nearest valid: 48"),
-        ("wan2.1-i2v", {"buckets.table": [{"resolution": 32, "frames": 1}]}, "buckets.table: .* nothing from stills"),
+        ("wan2.1-i2v", {"buckets.table": [{"resolution": 32, "frames": 1}]}, "buckets.table: .* nothing from images"),
         ("wan2.1-i2v", {"model.text_length": 100}, "model.text_length: .* exactly 512"),
         ("wan2.1-i2v", {"train.method": "lora", "train.lora.targets": "add_k_proj"}, "Add add_v_proj"),
         ("wan2.2-5b", {"evaluate.height": 48}, "evaluate.height: .* multiples of 32"),
@@ -111,7 +111,7 @@ def test_plan_lists_what_an_image_to_video_model_of_one_size_cannot_use(zoo, tmp
     plan = plan_samples(clips, project.params.buckets, project.model.spec.grid)
     assert plan.samples[["path", "frames", "height", "width"]].to_numpy().tolist() == [["a.mp4", 9, 32, 48]]
     reasons = [each["reason"] for each in plan.dropped]
-    assert all(part in reason for part, reason in zip(("from stills", "needs 9", "only 48×32"), reasons, strict=True))
+    assert all(part in reason for part, reason in zip(("from images", "needs 9", "only 48×32"), reasons, strict=True))
 
     with pytest.raises(ReelmillError, match="Replace stages/"):  # as a project's older script would plan
         extract(project, plan_samples(clips, project.params.buckets, Grid(4, 16)).samples)

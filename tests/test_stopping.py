@@ -9,7 +9,6 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 import torch
-from pipeline_lib.training.state import TrainingState
 
 from pipeline_lib import lifetime
 from pipeline_lib.checkpoint.folders import Checkpoints
@@ -17,6 +16,7 @@ from pipeline_lib.errors import ReelmillError
 from pipeline_lib.parallel.local import launch
 from pipeline_lib.training import checkpointer
 from pipeline_lib.training.trainer import run_steps
+from pipeline_lib.training.validation import ValidationSet
 from tests.support.footage import add_mixed_footage
 from tests.support.projects import SMALL, Workspace, wait_for
 from tests.support.training import assert_same_run, on
@@ -30,9 +30,9 @@ def running(work):
 
 
 def stop_while_measuring(worker, job):
-    evaluate = TrainingState.evaluate
+    losses = ValidationSet.losses
     if worker.rank == 1:
-        TrainingState.evaluate = lambda *arguments: signal.raise_signal(signal.SIGTERM) or evaluate(*arguments)
+        ValidationSet.losses = lambda *given, **named: signal.raise_signal(signal.SIGTERM) or losses(*given, **named)
     return run_steps(worker, job)
 
 

@@ -1,18 +1,30 @@
 """Find the repeated blocks of any transformer: the units that are checkpointed, compiled, offloaded and sharded."""
 
+from collections.abc import Iterator
+
 from torch import nn
 
 
-def find_blocks(model: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
-    """The members of its outermost `nn.ModuleList`s, by name."""
-    blocks = {}
-    for name, child in model.named_children():
-        is_container = isinstance(child, nn.ModuleList | nn.ModuleDict)
-        if isinstance(model, nn.ModuleList) and not is_container:
-            blocks[prefix + name] = child
+def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
+    """By name, the members of the `nn.ModuleList`s that lie nearest to the top. Deeper lists are parts of layers."""
+    level = {"": model}
+    while level:
+        lists = {prefix: module for prefix, module in level.items() if isinstance(module, nn.ModuleList)}
+        if blocks := {name: block for prefix, each in lists.items() for name, block in _members(each, prefix)}:
+            return blocks
+        level = {
+            f"{prefix}{name}.": child for prefix, module in level.items() for name, child in module.named_children()
+        }
+    return {}
+
+
+def _members(container: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+    """Containers are never called, so those within are opened too."""
+    for name, child in container.named_children():
+        if isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield from _members(child, f"{prefix}{name}.")
         else:
-            blocks |= find_blocks(child, f"{prefix}{name}.")
-    return blocks
+            yield prefix + name, child
 
 
 def block_linears(model: nn.Module) -> dict[str, int]:

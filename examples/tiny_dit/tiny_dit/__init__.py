@@ -1,0 +1,1 @@
+"""A small DiT that Reelmill trains as `model.name: tiny_dit`."""
