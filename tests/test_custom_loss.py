@@ -1,5 +1,7 @@
 """`train.loss` and the section `custom`."""
 
+import sys
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -41,7 +43,8 @@ def too_few(model, batch): ...
 
 
 @pytest.fixture
-def own(bench, tmp_path):
+def own(bench, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path[:])
     own = bench.copy(tmp_path / "project")
     (own.root / "mine.py").write_text(LOSSES)
     (own.root / "helpers").mkdir()
@@ -132,6 +135,19 @@ def test_code_that_changes_after_its_key_was_made_is_not_run(own):
     (own.root / "helpers/base.py").write_text("FACTOR = 3\n")
     with pytest.raises(ReelmillError, match="has just changed"):
         code.load()
+
+
+def test_an_experiments_copy_goes_before_the_workspace_which_fills_its_gaps(own, tmp_path, monkeypatch):
+    (copy := tmp_path / "copy").mkdir()
+    (copy / "mine.py").write_text("from helpers.weights import FACTOR\nQUEUED = FACTOR\n")
+    monkeypatch.syspath_prepend(copy)  # as `python -m` does
+    assert UserCode.find("mine", [copy, own.root]).load().QUEUED == 2
+
+
+def test_a_module_that_another_hides_is_refused(own):
+    (own.root / "statistics.py").write_text("")
+    with pytest.raises(ReelmillError, match="hidden by another module named statistics"):
+        UserCode.find("statistics", [own.root]).load()
 
 
 VALUES = st.recursive(

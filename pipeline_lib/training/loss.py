@@ -15,7 +15,7 @@ from torch import Tensor
 
 import pipeline_lib
 from pipeline_lib.conditioning.masking import masked_loss
-from pipeline_lib.errors import ReelmillError, first_line
+from pipeline_lib.errors import ReelmillError
 from pipeline_lib.models.inputs import ModelInputs, Predict, Prediction
 from pipeline_lib.models.noise_schedule import NoiseSchedule
 from pipeline_lib.models.spec import ALL_SIGMAS
@@ -140,5 +140,5 @@ class CustomLoss:
             fix = "If that is a key of `custom`, add it to params.yaml."
         elif not frames:
             fix = "It must be a function of (model, batch, custom)."
-        cause = f"{type(error).__name__}: {first_line(error)}"
+        cause = traceback.format_exception_only(error)[0].splitlines()[0].rstrip(".")
         return ReelmillError(f"train.loss ({self._name}) {what}{where}: {cause}. {fix}")

@@ -59,14 +59,20 @@ class UserCode:
         """Import it afresh, since this process may hold an older version."""
         if _digest_of(self.files) != self.digest:
             raise ReelmillError(f"{self.files[self.module]}, or code that it imports, has just changed. Run again.")
-        sys.path[:0] = [str(folder) for folder in self.folders if str(folder) not in sys.path]
+        first = [str(folder) for folder in self.folders]
+        sys.path[:] = first + [folder for folder in sys.path if folder not in first]
         for name, path in self.files.items():
-            if any(path.is_relative_to(folder) for folder in self.folders):
+            if any(path.is_relative_to(folder) for folder in self.folders) and name not in sys.stdlib_module_names:
                 sys.modules.pop(name, None)
                 # Python takes compiled code for current if the size and the second of the last edit are the same.
                 Path(importlib.util.cache_from_source(str(path))).unlink(missing_ok=True)
         importlib.invalidate_caches()
-        return importlib.import_module(self.module)
+        module = importlib.import_module(self.module)
+        for name, path in self.files.items():
+            imported = getattr(sys.modules.get(name), "__file__", str(path))
+            if not (imported and path.samefile(imported)):
+                raise ReelmillError(f"{path} is hidden by another module named {name}, in {imported}. Rename it.")
+        return module
 
 
 def _file_of(module: str, folders: Sequence[Path]) -> Path | None:
