@@ -1,4 +1,4 @@
-"""Sources beside what their stored latents decode to: the best that a trained model could draw."""
+"""Source clips beside the VAE's reconstructions of them: the best that a trained model could generate."""
 
 import math
 from functools import partial

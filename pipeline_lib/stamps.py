@@ -1,4 +1,4 @@
-"""One stamp per stage: the params that it uses and a hash of the code that it runs.
+"""One stamp (a fingerprint) per stage: the params that it uses and a hash of the code that it runs.
 
 A stage cannot rely on `params:` in dvc.yaml alone, because DVC records params when a stage ends, and
 would take an edit made meanwhile for the value that was used.
@@ -78,12 +78,10 @@ def outdated_stages(scripts: Path) -> str | None:
         for (script, word), what in _LATER_FEATURES.items()
         if (scripts / script).is_file() and word not in (scripts / script).read_text("utf-8", "replace")
     ]
+    if not lacking:
+        return None
     fix = "For those, replace stages/ and dvc.yaml with what `reelmill init` writes."
-    return (
-        f"stages/ is from an earlier Reelmill. It works as it did, so {'; and '.join(lacking)}. {fix}"
-        if lacking
-        else None
-    )
+    return f"stages/ is from an earlier Reelmill. It works as it did, so {'; and '.join(lacking)}. {fix}"
 
 
 def write_stamps(project: Project, folder: Path, scripts: Path) -> None:
@@ -122,10 +120,11 @@ def _params(project: Project, stage: str) -> dict[str, Any]:
 
 
 def code_hash(script: Path) -> str:
-    """Of a script and all that it imports, at any depth, from its own package and this library."""
+    """The hash of a script and all that it imports, at any depth, from its own package and this library."""
     roots = ((script.parent.name, str(script.parent)), (_LIBRARY.name, str(_LIBRARY)))
     hashes: dict[str, str] = {}
-    waiting, seen = [f"{script.parent.name}.{script.stem}"], set()
+    waiting = [f"{script.parent.name}.{script.stem}"]
+    seen = set()
     while waiting:
         if (name := waiting.pop()) not in seen and (module := _read_module(name, roots)):
             hashes[name], imports = module
@@ -143,13 +142,17 @@ def _read_module(name: str, roots: tuple[tuple[str, str], ...]) -> tuple[str, li
     base = "/".join([root, *inner])
     if not (stem := next((each for each in (f"{base}/__init__", base) if os.access(f"{each}.py", os.F_OK)), None)):
         return None
-    source, template = Path(f"{stem}.py").read_bytes(), Path(f"{stem}.html")
+    source = Path(f"{stem}.py").read_bytes()
+    template = Path(f"{stem}.html")
     content = source + (template.read_bytes() if template.is_file() else b"")
     return hashlib.sha256(content.replace(b"\r\n", b"\n")).hexdigest(), list(_imports(source.decode(errors="replace")))
 
 
 def _imports(source: str) -> Iterator[str]:
-    """And a few words that are no modules. Parsing every file would add half a second to a run with nothing to do."""
+    """The modules that `source` imports, and a few words that are none.
+
+    Parsing every file properly would add half a second to a run with nothing to do.
+    """
     for module, names in _IMPORT.findall(source):
         yield module
         yield from (f"{module}.{name}".lstrip(".") for name in re.findall(r"[\w.]+", names))

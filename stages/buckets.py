@@ -1,4 +1,4 @@
-"""Count what training will see."""
+"""Count the samples, tokens and FLOPs that training will see in each bucket."""
 
 from pipeline_lib.console import say
 from pipeline_lib.fileio import write_json

@@ -1,4 +1,4 @@
-"""Cut the files into clips, crop, score and filter them, and hold some out."""
+"""Cut the files into clips, crop, score and filter them, and split off a validation set."""
 
 from pipeline_lib.dataset.curate import curate_files
 from pipeline_lib.dataset.measurer import Measurer

@@ -1,4 +1,4 @@
-"""Measure the validation loss before and after training, and sample."""
+"""Measure the validation loss before and after training, and generate videos."""
 
 from pipeline_lib.evaluation.evaluate import evaluate
 from pipeline_lib.fileio import read_json

@@ -1,4 +1,4 @@
-"""Write a model that stock diffusers loads, and check that it does."""
+"""Export a model that diffusers loads, and check that it does."""
 
 from pipeline_lib.export import export
 from pipeline_lib.models.identity import ModelIdentity

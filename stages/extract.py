@@ -1,4 +1,4 @@
-"""Encode the latents and embeddings that the store lacks."""
+"""Cache the VAE latents and text embeddings that the store lacks."""
 
 from pipeline_lib.extraction.tables import extract_tables
 from stages.common import DATA, MODEL_JSON, STAMPS, stage

@@ -1,4 +1,4 @@
-"""Show a few sources beside their reconstructions."""
+"""Show a few source clips beside the VAE's reconstructions of them."""
 
 from pipeline_lib.fileio import read_json
 from pipeline_lib.metrics import write_stage_metrics

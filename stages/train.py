@@ -1,4 +1,4 @@
-"""Train, or go on from the run's last checkpoint."""
+"""Train, or resume from the run's last checkpoint."""
 
 import pandas as pd
 

@@ -1,4 +1,4 @@
-"""Time the tuned paths beside stock diffusers in one run, with random weights."""
+"""Time the fast and compiled paths beside upstream diffusers in one run, with random weights."""
 
 import os
 

@@ -51,7 +51,7 @@ class Case:
     shapes: tuple[Shape, ...]
 
     def model(self, device: torch.device, dtype: torch.dtype, placement: WeightPlacement = ON_DEVICE) -> Any:
-        """The same random weights each time."""
+        """The model, with the same random weights each time."""
         return assemble(random_source(self.kind, self.config, device), dtype, device, placement)
 
     def work(self, what: str, shape: Shape) -> str:
@@ -70,11 +70,12 @@ class StepCase(Case):
 
     @property
     def spec(self) -> ModelSpec:
-        """Enough of one for shapes, FLOPs and activations."""
+        """A spec that is complete enough for shapes, FLOPs and activations."""
         config = self.config
         is_wan = self.kind is WanTransformer3DModel
         width = config["num_attention_heads"] * config["attention_head_dim"]
-        return (WanSpec if is_wan else CogVideoXSpec)(
+        spec_class = WanSpec if is_wan else CogVideoXSpec
+        return spec_class(
             family=self.name,
             temporal_compression=4,
             frame_multiple=4,
@@ -103,11 +104,8 @@ _IMAGE = {
     "block_out_channels": [128, 256, 512, 512],
     "layers_per_block": 2,
 }
-_WAN, _COGVIDEOX = (WanTransformer3DModel, WanDenoiser), (CogVideoXTransformer3DModel, CogVideoXDenoiser)
-_WAN_1_3B, _WAN_14B = (
-    _sizes(30, 12, 128, ffn_dim=8960, text_dim=4096),
-    _sizes(40, 40, 128, ffn_dim=13824, text_dim=4096),
-)
+_WAN_1_3B = _sizes(30, 12, 128, ffn_dim=8960, text_dim=4096)
+_WAN_14B = _sizes(40, 40, 128, ffn_dim=13824, text_dim=4096)
 _COGVIDEOX_2B = _sizes(30, 30, 64, text_embed_dim=4096)
 
 PUBLISHED: dict[str, Any] = {
@@ -115,9 +113,11 @@ PUBLISHED: dict[str, Any] = {
     "vae-wan22": VaeCase("Wan 2.2", AutoencoderKLWan, _WAN_22, ((49, 704, 1280),), WanVAE),
     "vae-cogvideox": VaeCase("CogVideoX", AutoencoderKLCogVideoX, {}, ((49, 480, 720),), CogVideoXVAE),
     "vae-image": VaeCase("SD", AutoencoderKL, _IMAGE, ((32, 512, 512),), ImageVAE),
-    "step": StepCase("Wan", _WAN[0], _WAN_1_3B, ((17, 480, 832), (81, 480, 832)), _WAN[1]),
-    "step-cogvideox": StepCase("CogVideoX", _COGVIDEOX[0], _COGVIDEOX_2B, ((49, 480, 720),), _COGVIDEOX[1]),
-    "memory": StepCase("Wan", _WAN[0], _WAN_14B, ((33, 480, 832),), _WAN[1]),
+    "step": StepCase("Wan", WanTransformer3DModel, _WAN_1_3B, ((17, 480, 832), (81, 480, 832)), WanDenoiser),
+    "step-cogvideox": StepCase(
+        "CogVideoX", CogVideoXTransformer3DModel, _COGVIDEOX_2B, ((49, 480, 720),), CogVideoXDenoiser
+    ),
+    "memory": StepCase("Wan", WanTransformer3DModel, _WAN_14B, ((33, 480, 832),), WanDenoiser),
 }
 _CHANGES: dict[Size, dict[str, tuple[dict[str, Any], tuple[Shape, ...]]]] = {
     Size.REDUCED: {

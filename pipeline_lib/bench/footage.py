@@ -1,4 +1,4 @@
-"""Made-up footage for the benchmark, encoded as cameras and sites do: H.264 with B-frames."""
+"""Synthetic footage for the benchmark, encoded as cameras and sites do: H.264 with B-frames."""
 
 from fractions import Fraction
 from pathlib import Path
@@ -8,12 +8,14 @@ import numpy as np
 from PIL import Image
 
 FPS = 30
-_LOOP_S, _BT601 = 2, 6
+_LOOP_S = 2
+_BT601 = 6
 
 
 def write_footage(path: Path, seconds: int, height: int, width: int) -> Path:
     """A pan over detail of several sizes. Two seconds are encoded, and repeated."""
-    rng, loop = np.random.default_rng(0), path.with_suffix(".loop.mp4")
+    rng = np.random.default_rng(0)
+    loop = path.with_suffix(".loop.mp4")
     size = width + 4 * FPS * _LOOP_S, height
     layers = (
         rng.integers(256, size=(height // cell + 1, size[0] // cell + 1, 3), dtype=np.uint8) for cell in (96, 24, 6)
@@ -24,12 +26,13 @@ def write_footage(path: Path, seconds: int, height: int, width: int) -> Path:
     )
     with av.open(str(loop), "w") as container:
         stream = container.add_stream("libx264", FPS, {"preset": "veryfast", "crf": "20"})
-        stream.height, stream.width, stream.pix_fmt = height, width, "yuv420p"
+        stream.height = height
+        stream.width = width
+        stream.pix_fmt = "yuv420p"
         stream.codec_context.colorspace = _BT601  # which is what PyAV converts with
         for number in range(FPS * _LOOP_S):
-            picture = np.asarray(scene)[:, 3 * number : 3 * number + width] + 2 * rng.standard_normal(
-                (height, width, 1), np.float32
-            )
+            noise = 2 * rng.standard_normal((height, width, 1), np.float32)
+            picture = np.asarray(scene)[:, 3 * number : 3 * number + width] + noise
             container.mux(stream.encode(av.VideoFrame.from_ndarray(picture.clip(0, 255).astype(np.uint8))))
         container.mux(stream.encode())
     with av.open(str(path), "w") as target:
@@ -39,7 +42,9 @@ def write_footage(path: Path, seconds: int, height: int, width: int) -> Path:
                 for packet in source.demux():
                     if packet.pts is not None and packet.dts is not None:
                         later = round(Fraction(turn * _LOOP_S) / packet.time_base)
-                        packet.pts, packet.dts, packet.stream = packet.pts + later, packet.dts + later, copy
+                        packet.pts += later
+                        packet.dts += later
+                        packet.stream = copy
                         target.mux(packet)
     loop.unlink()
     return path
@@ -51,7 +56,7 @@ def distinct_copy(content: bytes, number: int) -> bytes:
 
 
 def write_stills(folder: Path, number: int) -> None:
-    """Tiny and all different, each with a caption of its own."""
+    """Write tiny images that all differ, each with a caption of its own."""
     rng = np.random.default_rng(0)
     for each in range(number):
         path = folder / f"{each // 1000:03}" / f"{each:06}.png"
@@ -61,5 +66,5 @@ def write_stills(folder: Path, number: int) -> None:
 
 
 def caption(number: int) -> str:
-    """Of a usual length."""
+    """A distinct caption of a usual length."""
     return f"Clip {number}: " + "a slow pan across a quiet street at dusk, " * 5

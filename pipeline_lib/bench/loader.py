@@ -19,20 +19,24 @@ from pipeline_lib.sampling.steps import Position
 from pipeline_lib.tables import LATENTS, read_table, usable_rows
 from pipeline_lib.training.data import StepLoader
 
-_WARM_STEPS, _MOST_STEPS, _MOST_SECONDS = 5, 200, 60
+_WARM_STEPS = 5
+_MOST_STEPS = 200
+_MOST_SECONDS = 60
 
 
 @dataclass(frozen=True)
 class Loading:
     rank: int
     batches: int
-    seconds_per_batch: float | None  # the mean; None for a rank that was dealt no batch
+    seconds_per_batch: float | None  # the mean; None for a rank that was assigned no batch
 
 
 def bench_loader(root: Path) -> list[Loading]:
     project = Project.load(root / "params.yaml", root)
-    latents, identity = read_table(root / "data/latents.parquet", LATENTS), ModelIdentity.read(root / "data/model.json")
-    runtime, job = project.params.runtime, (project, usable_rows(latents, "train"), identity)
+    latents = read_table(root / "data/latents.parquet", LATENTS)
+    identity = ModelIdentity.read(root / "data/model.json")
+    runtime = project.params.runtime
+    job = (project, usable_rows(latents, "train"), identity)
     most = most_processes(project.params, project.params.train.batches_per_step * runtime.sp_size)
 
     def load() -> list[Loading]:
@@ -48,14 +52,17 @@ def _load(worker: Worker, job: tuple[Project, pd.DataFrame, ModelIdentity]) -> L
     cache = CacheReader(project.store, CacheKeys(params, project.model.spec, identity))
     dims = ParallelDims(worker.rank, worker.world_size, params.runtime.sp_size)
     loader = StepLoader(rows, cache, params, dims, worker.device)
-    batches, started, seconds = 0, time.perf_counter(), 0.0
+    batches = 0
+    seconds = 0.0
+    started = time.perf_counter()
     # A few more than are timed, so that it still reads ahead at the end, as it did at the start.
     with closing(loader.steps(Position(), 2 * _WARM_STEPS + _MOST_STEPS)) as steps:
         for number, step in enumerate(steps, 1 - _WARM_STEPS):
             if number <= 0:
                 started = time.perf_counter()
                 continue
-            batches, seconds = batches + len(step.batches), time.perf_counter() - started
+            batches += len(step.batches)
+            seconds = time.perf_counter() - started
             if number == _MOST_STEPS or seconds > _MOST_SECONDS:
                 break
     return Loading(worker.rank, batches, seconds / batches if batches else None)

@@ -1,4 +1,4 @@
-"""What each way of saving memory saves, and what it costs in time and accuracy."""
+"""The VRAM that fp8, offloading, block swap and VAE tiling save, and what they cost in time and accuracy."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -18,9 +18,12 @@ _WHOLE_BYTES = 45 * 2**30  # for a step with nothing saved
 
 
 def bench_frugal_step(case: StepCase, setting: Setting, compiled: bool = True) -> Iterator[Timing]:
-    """One model at a time. The first that fits the device is the baseline."""
-    setting, spec, [shape] = replace(setting, repeats=min(setting.repeats, _MOST_REPEATS)), case.spec, case.shapes
-    inputs, layers = dummy_inputs(spec, shape, setting.device), spec.layers
+    """Time a step with each memory setting, one model at a time. The first that fits the device is the baseline."""
+    setting = replace(setting, repeats=min(setting.repeats, _MOST_REPEATS))
+    spec = case.spec
+    [shape] = case.shapes
+    inputs = dummy_inputs(spec, shape, setting.device)
+    layers = spec.layers
     paths = {
         "all on the device": (WeightPlacement(), CheckpointPolicy()),
         "fp8, offloaded": (WeightPlacement(fp8=True), CheckpointPolicy(offloaded=layers)),
@@ -35,7 +38,9 @@ def bench_frugal_step(case: StepCase, setting: Setting, compiled: bool = True) -
         gradients = way.run()  # After which the blocks are where they are between steps.
         way = way_of(name, denoiser, checkpointing, inputs)
         [timing] = compare(case.work("step", shape), [way], setting, spec.flops(*shape))
-        baseline, expected = first = first or (timing, gradients)
+        if first is None:
+            first = (timing, gradients)
+        baseline, expected = first
         error = largest_error(gradients, expected)
         yield replace(timing, speedup=baseline.median_ms / timing.median_ms, error=error)
         del denoiser, way
@@ -43,13 +48,16 @@ def bench_frugal_step(case: StepCase, setting: Setting, compiled: bool = True) -
 
 
 def bench_tiles(case: VaeCase, setting: Setting) -> Iterator[Timing]:
-    """Of frames half as high and wide again as the case's."""
-    [(_, height, width)], vae = case.shapes, case.model(setting.device, setting.dtype)
-    shape, side = (9, 3 * height // 2, 3 * width // 2), height // 32 * 32
-    pixels, codec = dummy_pixels(shape, setting.device), case.vae_class(vae)
-    codec.optimize("auto", flops=0)
+    """Time tiled encoding beside whole frames, which are half as high and wide again as the case's."""
+    [(_, height, width)] = case.shapes
+    model = case.model(setting.device, setting.dtype)
+    shape = (9, 3 * height // 2, 3 * width // 2)
+    side = height // 32 * 32
+    pixels = dummy_pixels(shape, setting.device)
+    vae = case.vae_class(model)
+    vae.optimize("auto", flops=0)
     ways = [
-        Way("whole frames", lambda: codec.encode(pixels), held_bytes(vae)),
-        Way(f"tiles of {side}", lambda: tiled(codec.encode, side, 8)(pixels), held_bytes(vae)),
+        Way("whole frames", lambda: vae.encode(pixels), held_bytes(model)),
+        Way(f"tiles of {side}", lambda: tiled(vae.encode, side, 8)(pixels), held_bytes(model)),
     ]
     yield from compare(case.work("VAE", shape), ways, setting, exact_moments(case, pixels)[1])

@@ -1,4 +1,4 @@
-"""A made-up project: a Wan pipeline with random weights, and MP4s that each fill its one bucket."""
+"""A synthetic project: a Wan pipeline with random weights, and MP4s that each fill its one bucket."""
 
 import json
 import math
@@ -29,8 +29,10 @@ _TINY_TEXT_ENCODER = {"vocab_size": len(_PIECES), "d_kv": 8, "d_ff": 32, "num_la
 
 
 def made_up_project(folder: Path, setting: Setting, shape: Shape, clips: int) -> tuple[Project, pd.DataFrame]:
-    """And its samples. The footage is 2.25 times as high as the bucket, as 1080p is for 480p."""
-    (frames, height, width), model, raw = shape, folder.parent / "wan", folder / "raw"
+    """A project and its samples. The footage is 2.25 times as high as the bucket, as 1080p is for 480p."""
+    frames, height, width = shape
+    model = folder.parent / "wan"
+    raw = folder / "raw"
     case = case_for("step", setting.size)
     if not model.exists():
         save_random_wan(model, case, setting)
@@ -55,7 +57,7 @@ def made_up_project(folder: Path, setting: Setting, shape: Shape, clips: int) ->
 
 
 def save_random_wan(folder: Path, case: StepCase, setting: Setting, text_encoder: dict[str, int] | None = None) -> None:
-    """As a diffusers folder. Without sizes for it, the text encoder has the real width and is otherwise tiny."""
+    """Write a diffusers folder. Without sizes for it, the text encoder has the real width and is otherwise tiny."""
     vae = case_for("vae", setting.size)
     sizes = (text_encoder or _TINY_TEXT_ENCODER) | {"d_model": case.config["text_dim"]}
     _save_random(UMT5EncoderModel, sizes, folder / "text_encoder", setting)
@@ -68,7 +70,7 @@ def save_random_wan(folder: Path, case: StepCase, setting: Setting, text_encoder
 
 
 def _save_random(kind: Any, config: dict[str, Any], folder: Path, setting: Setting) -> None:
-    """A file at a time, so that a 14B model needs little memory."""
+    """Write random weights a shard at a time, so that a 14B model needs little memory."""
     source = random_source(kind, config, setting.device)
     is_diffusers = hasattr(kind, "from_config")
     stem = "diffusion_pytorch_model" if is_diffusers else "model"

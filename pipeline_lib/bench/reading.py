@@ -21,13 +21,15 @@ from pipeline_lib.store import Store
 from pipeline_lib.utils.hardware import usable_cores
 from pipeline_lib.window import Window
 
-_HEIGHT, _WIDTH = 1080, 1920
+_HEIGHT = 1080
+_WIDTH = 1920
 _MOST_WORKERS = 8
 
 
 def bench_scan(folder: Path, files_each: int = 8, seconds: int = 30) -> Comparison:
-    """With an empty store, and the start of its workers. Both read from the page cache, on the same cores."""
-    workers, raw = min(usable_cores(), _MOST_WORKERS), folder / "raw"
+    """Time a scan into an empty store, with its workers' start. Both ways read the page cache, on the same cores."""
+    workers = min(usable_cores(), _MOST_WORKERS)
+    raw = folder / "raw"
     raw.mkdir()
     original = write_footage(folder / "scan.mp4", seconds, _HEIGHT, _WIDTH)
     paths = [shutil.copyfile(original, raw / f"{number}.mp4") for number in range(files_each * workers)]
@@ -49,7 +51,7 @@ def bench_scan(folder: Path, files_each: int = 8, seconds: int = 30) -> Comparis
 
 
 def bench_decode(folder: Path, repeats: int, frames: int = 81) -> Comparison:
-    """Each on one thread, as extraction runs one such process for each core."""
+    """Time decoding a window on one thread, as extraction runs one such process for each core."""
     window = Window("seconds", 0, 1 / 16, frames, 480, 832)
     path = write_footage(folder / "decode.mp4", frames // 16 + 3, _HEIGHT, _WIDTH)
 
@@ -78,7 +80,8 @@ def _with_imageio(path: Path, window: Window) -> np.ndarray:
     """float [T, H, W, 3]. It stops at the last frame that is wanted, and resizes only those."""
     wanted = np.ceil(np.arange(window.frames) * window.step * FPS - 0.501).astype(int)  # the nearest, or the earlier
     size = window.height, round(_WIDTH * window.height / _HEIGHT)
-    resized, left = [], (size[1] - window.width) // 2
+    left = (size[1] - window.width) // 2
+    resized = []
     for number, frame in zip(range(wanted[-1] + 1), iio.imiter(path, plugin="pyav", thread_count=1), strict=False):
         if number in wanted:
             picture = torch.from_numpy(frame).permute(2, 0, 1)[None].float()

@@ -35,7 +35,8 @@ def run_in(folder: Path, *arguments: str) -> str:
 
 def bench_repro(folder: Path, repeats: int, make_project: Callable[[Path], object], files: int = 20_000) -> Comparison:
     """The baseline is the least that DVC takes: a project of one stage that is up to date."""
-    ours, least = folder / "ours", folder / "least"
+    ours = folder / "ours"
+    least = folder / "least"
     for project in (ours, least):
         make_project(project)
     (least / "dvc.yaml").write_text(_ONE_STAGE)

@@ -105,7 +105,7 @@ def _run_others(
 
 @contextmanager
 def _saving(figures: dict[str, Any], json_file: Path | None) -> Iterator[None]:
-    """Also before the start, so that a bad path costs no time, and after a failure, which then costs no figures."""
+    """Write the figures at the start, so that a bad path costs no time, and at the end, even after a failure."""
     if json_file:
         write_json(json_file, figures)
     try:

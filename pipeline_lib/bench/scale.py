@@ -51,7 +51,8 @@ def bench_scale(
     seconds: Sequence[int] = (60, 600),
 ) -> Iterator[Cost]:
     for number in rows:
-        make_project(project := folder / str(number))
+        project = folder / str(number)
+        make_project(project)
         (project / "params.yaml").write_text(_PARAMS)
         _write_dataset(project / "data/raw", number)
         run_in(project, "stages.prepare")
@@ -74,7 +75,9 @@ def _write_dataset(folder: Path, rows: int) -> None:
         writer = csv.writer(file)
         writer.writerow(["path", "text"])
         for row in range(rows):
-            name, first = (f"videos/{row // _LINKS_EACH:04}/{each:08}.mp4" for each in (row, row - row % _LINKS_EACH))
+            subfolder = f"videos/{row // _LINKS_EACH:04}"
+            name = f"{subfolder}/{row:08}.mp4"
+            first = f"{subfolder}/{row - row % _LINKS_EACH:08}.mp4"
             if name != first:
                 os.link(folder / first, folder / name)
             else:

@@ -1,4 +1,4 @@
-"""The trainer's own schedule for a million made-up clips, on ranks that are simulated."""
+"""The trainer's own schedule for a million synthetic clips, on ranks that are simulated."""
 
 import math
 from collections import defaultdict
@@ -20,8 +20,10 @@ from pipeline_lib.sampling.statistics import passes_of, waiting_share
 from pipeline_lib.sampling.steps import Position, StepStream
 
 CLIPS = 1_000_000
-_RANKS, _BATCHES_EACH = (8, 64, 512), (1, 4)
-_FPS, _STILLS = 16, 0.15
+_RANKS = (8, 64, 512)
+_BATCHES_EACH = (1, 4)
+_FPS = 16
+_IMAGE_SHARE = 0.15
 # Height, width and share of the footage.
 _SOURCES = (
     (1080, 1920, 0.3),
@@ -54,7 +56,7 @@ class Waiting:
     ranks: int
     batches_each: int  # micro-batches per rank and step
     scheduled: float  # share of device time
-    at_random: float  # the same, with the same micro-batches dealt in a random order
+    at_random: float  # the same, with the same micro-batches assigned in a random order
 
 
 def made_up_stream(clips: int = CLIPS) -> StepStream:
@@ -66,7 +68,7 @@ def made_up_stream(clips: int = CLIPS) -> StepStream:
 
 
 def bench_epoch(stream: StepStream, repeats: int) -> Iterator[Comparison]:
-    """Each until its first step is ready."""
+    """Time the start of an epoch, and a resume late in one, each until its first step is ready."""
     [by_rows], [batches] = medians_in_turns(1, lambda: _row_by_row(stream.epochs, epoch=0))
     late = Position(1000, len(batches) * 9 // 10)
     starts = (partial(lambda start: next(stream.steps(8, start)), start) for start in (Position(), late))
@@ -77,11 +79,13 @@ def bench_epoch(stream: StepStream, repeats: int) -> Iterator[Comparison]:
 
 
 def _row_by_row(epochs: Epochs, epoch: int) -> list[list[int]]:
-    """With the same promise as ours, that a sample's draws depend on its id and on no other sample."""
-    choices, landed = defaultdict(list), defaultdict(list)
+    """The baseline: an epoch's batches by a Python loop. As in ours, a sample's draws depend on its id alone."""
+    choices = defaultdict(list)
+    landed = defaultdict(list)
     for row, (sample, bucket) in enumerate(zip(epochs.ids.tolist(), epochs.buckets.tolist(), strict=True)):
         choices[sample].append((row, bucket))
-    keep_probs, sizes = epochs.keep_probs.tolist(), epochs.batch_sizes.tolist()
+    keep_probs = epochs.keep_probs.tolist()
+    sizes = epochs.batch_sizes.tolist()
     for sample, own in choices.items():
         rng = Draws(epochs.seed, epoch, sample).rng(Purpose.KEEP)
         row, bucket = next((each for each in own if rng.random() < keep_probs[each[1]]), own[-1])
@@ -95,7 +99,7 @@ def _row_by_row(epochs: Epochs, epoch: int) -> list[list[int]]:
 
 
 def bench_waiting(stream: StepStream) -> Iterator[Waiting]:
-    """Over one epoch, and the step that joins it to the next."""
+    """The share of time that ranks wait for each other, over one epoch and the step that joins it to the next."""
     rng = np.random.default_rng(0)
     in_epoch = len(stream.epochs.batches(0))
     for ranks in _RANKS:
@@ -107,10 +111,10 @@ def bench_waiting(stream: StepStream) -> Iterator[Waiting]:
 
 
 def _mixed_clips(number: int, rng: np.random.Generator) -> pd.DataFrame:
-    """Rows of the clips table: stills, and videos with a median length of 4.5 s."""
+    """Rows of the clips table: images, and videos with a median length of 4.5 s."""
     sources = np.array(_SOURCES)
     height, width = sources[rng.choice(len(sources), number, p=sources[:, 2]), :2].astype(np.int64).T
-    is_image = rng.random(number) < _STILLS
+    is_image = rng.random(number) < _IMAGE_SHARE
     seconds = np.where(is_image, 0, rng.lognormal(math.log(4.5), 0.7, number))
     names = [f"{each:016x}" for each in rng.integers(2**63, size=number).tolist()]
     shapes = {"height": height, "width": width, "is_image": is_image, "frames": (seconds * 30).astype(np.int64) + 1}

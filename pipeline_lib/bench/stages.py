@@ -33,7 +33,7 @@ _ROUNDS = 2
 
 
 def bench_extract(folder: Path, setting: Setting) -> Comparison:
-    """From an empty store, with the loading of the models and the start of the decoders. Compiling is left out."""
+    """Time extraction into an empty store, with loading the models and starting the decoders, but not compiling."""
     with silenced():
         shape = case_for("vae", setting.size).shapes[0]
         project, samples = made_up_project(folder / "extract", setting, shape, _CLIPS[setting.size])
@@ -41,8 +41,8 @@ def bench_extract(folder: Path, setting: Setting) -> Comparison:
         vae.optimize(project.params.runtime.tuned, flops=0)
         alone = partial(vae.encode, dummy_pixels(_shape_of(samples), setting.device))
         extract(project, samples[:2])
-        for shelf in ("latents", "text"):
-            shutil.rmtree(project.store.folder / shelf)
+        for subfolder in ("latents", "text"):
+            shutil.rmtree(project.store.folder / subfolder)
         before = in_turns(2 + setting.repeats, alone)[0][0][2:]
         [seconds], _ = medians_in_turns(1, lambda: extract(replace(project), samples))
         after = in_turns(setting.repeats, alone)[0][0]
@@ -70,8 +70,10 @@ def bench_loop(folder: Path, setting: Setting) -> Comparison:
 
 
 def _bare_seconds(project: Project, latents: pd.DataFrame, setting: Setting) -> float:
-    """With the blocks run as the trainer runs them. The host waits only at the end."""
-    device, spec, shape = setting.device, project.model.spec, _shape_of(latents)
+    """Time bare steps, with the blocks run as the trainer runs them. The host waits only at the end."""
+    device = setting.device
+    spec = project.model.spec
+    shape = _shape_of(latents)
     warm_steps, steps = _STEPS[setting.size]
     free_gpu_memory()
     memory = MemoryManager(project.params, spec, Worker(0, 1, device), StepStream(latents, spec.flops, 0))

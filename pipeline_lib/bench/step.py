@@ -28,25 +28,23 @@ Step = Callable[[ModelInputs, Tensor], Tensor]
 
 def bench_step(case: StepCase, setting: Setting, compiled: bool = True) -> Iterator[Timing]:
     allow_tf32(False)
-    device, dtype, spec = setting.device, setting.dtype, case.spec
+    device = setting.device
+    dtype = setting.dtype
+    spec = case.spec
     exact = exact_gradients(case, setting)
-    (stock, stock_bytes), ours = stock_step(case, device, dtype), optimized_denoiser(case, setting, compiled)
+    stock, stock_bytes = stock_step(case, device, dtype)
+    ours = optimized_denoiser(case, setting, compiled)
     activations = Activations(spec, ComputeMode(dtype.itemsize, device.type == "cuda", compiled=compiled))
-    ladder = [CheckpointPolicy(whole, spec.layers - whole) for whole in range(spec.layers, -1, -1)]
-    room, label = _ROOM * usable_bytes(device), "compiled" if compiled else "eager"
+    policies = [CheckpointPolicy(whole, spec.layers - whole) for whole in range(spec.layers, -1, -1)]
+    room = _ROOM * usable_bytes(device)
+    label = "compiled" if compiled else "eager"
     for shape in case.shapes:
         inputs = dummy_inputs(spec, shape, device)
-        most = next(
-            (
-                checkpointing
-                for checkpointing in ladder
-                if activations.in_training(BatchShape(1, *shape), checkpointing) <= room
-            ),
-            ladder[-1],
-        )
+        fitting = [each for each in policies if activations.in_training(BatchShape(1, *shape), each) <= room]
+        most = fitting[0] if fitting else policies[-1]
         ways = [
             Way("stock", partial(stock, *inputs), stock_bytes),
-            way_of(label, ours, ladder[-1], inputs),
+            way_of(label, ours, policies[-1], inputs),
             way_of(f"{label}, {most.keep_all} keep all", ours, most, inputs),
         ]
         reference = exact if shape == case.shapes[0] else None
@@ -54,7 +52,7 @@ def bench_step(case: StepCase, setting: Setting, compiled: bool = True) -> Itera
 
 
 def exact_gradients(case: StepCase, setting: Setting) -> Tensor | None:
-    """For the first shape alone, since fp32 attention on a long clip takes minutes."""
+    """diffusers' gradients in fp32, for the first shape alone, since fp32 attention on a long clip takes minutes."""
     if setting.dtype == torch.float32:
         return None
     inputs = dummy_inputs(case.spec, case.shapes[0], setting.device)
@@ -64,8 +62,9 @@ def exact_gradients(case: StepCase, setting: Setting) -> Tensor | None:
 
 
 def stock_step(case: StepCase, device: torch.device, dtype: torch.dtype) -> tuple[Step, int]:
-    """As diffusers' own training scripts have it: fp32 adapters, autocast, full checkpointing. And its bytes."""
-    model, lora = case.model(device, dtype), case.lora
+    """A step as in diffusers' scripts (fp32 adapters, autocast, gradient checkpointing), and the bytes it holds."""
+    model = case.model(device, dtype)
+    lora = case.lora
     model.add_adapter(LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=list(lora.targets)))
     model.enable_gradient_checkpointing()
     adapters = seeded([each for each in model.parameters() if each.requires_grad])
@@ -102,14 +101,13 @@ def way_of(name: str, denoiser: Denoiser, checkpointing: CheckpointPolicy, input
 
 
 def dummy_inputs(spec: ModelSpec, shape: Shape, device: torch.device) -> tuple[ModelInputs, Tensor]:
-    """And a target."""
+    """Random inputs for a step, and a target."""
     generator = torch.Generator().manual_seed(0)
     noisy, target = torch.randn(2, 1, *spec.latent_shape(*shape), generator=generator).to(device)
     text = torch.randn(1, spec.text_length, spec.text_dim, generator=generator).to(device)
     embedding = TextEmbedding(text, torch.tensor([spec.text_length], device=device))
-    return ModelInputs(
-        latents=noisy, timestep=torch.tensor([500.0], device=device), text={PROMPT_EMBEDS: embedding}
-    ), target
+    timestep = torch.tensor([500.0], device=device)
+    return ModelInputs(latents=noisy, timestep=timestep, text={PROMPT_EMBEDS: embedding}), target
 
 
 def stepper(predict: Predict, parameters: list[nn.Parameter]) -> Step:

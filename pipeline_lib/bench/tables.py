@@ -15,7 +15,7 @@ class Table:
     cells: Callable[[Any], Sequence[str]]
 
     def show(self, rows: Iterable[Any], figures: dict[str, Any]) -> None:
-        """Under the rows that `figures` has already, to which it adds them."""
+        """Print the rows under those that `figures` has already, and add them to it."""
         if self.key not in figures:
             say("\n" + self.layout.format(*self.headings))
         shown = figures.setdefault(self.key, [])
@@ -40,14 +40,13 @@ def _timing(row: Any) -> list[str]:
 
 def _comparison(row: Any) -> list[str]:
     ratio = row.seconds / row.baseline_seconds
-    told = (
-        f"{ratio:.1f}× as long"
-        if ratio > 2
-        else f"{1 / ratio:.0%} of its rate"
-        if ratio > 0.5
-        else f"{1 / ratio:.1f}× as fast"
-    )
-    return [row.work, f"{row.seconds:.2f}", row.baseline, f"{row.baseline_seconds:.2f}", told]
+    if ratio > 2:
+        verdict = f"{ratio:.1f}× as long"
+    elif ratio > 0.5:
+        verdict = f"{1 / ratio:.0%} of its rate"
+    else:
+        verdict = f"{1 / ratio:.1f}× as fast"
+    return [row.work, f"{row.seconds:.2f}", row.baseline, f"{row.baseline_seconds:.2f}", verdict]
 
 
 TIMINGS = Table(

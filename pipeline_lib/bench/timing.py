@@ -43,7 +43,7 @@ class Timing:
     error_fp32: float | None  # root mean square difference from stock's in fp32, relative to its own; not in fp32
     first_call_s: float  # with any compiling
     peak_gib: float  # of the tensors, with the weights
-    limit_share: float  # of the FLOPs a second that large products or convolutions reach here
+    limit_share: float  # of the FLOPs a second that large matmuls or convolutions reach here
     mfu: float  # of the stated peak, for a GPU that is known
 
 
@@ -86,12 +86,12 @@ def compare(
 
 
 def largest_error(found: Tensor, expected: Tensor) -> float | None:
-    """Relative to the largest expected value."""
+    """The largest difference, relative to the largest expected value."""
     return _if_finite((found - expected).abs().max() / expected.abs().max())
 
 
 def _if_finite(error: Tensor) -> float | None:
-    """JSON has no NaN."""
+    """The error as a float, or None if it is not finite, since JSON has no NaN."""
     return float(error) if error.isfinite() else None
 
 

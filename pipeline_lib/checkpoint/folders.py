@@ -1,4 +1,7 @@
-"""The checkpoints of one run: folders that appear whole, each with the hashes of its files. See docs/store.md."""
+"""A run's checkpoints and its history of validation losses.
+
+A checkpoint is a folder that appears atomically, with the hashes of its files. See docs/store.md.
+"""
 
 import csv
 import math
@@ -17,8 +20,12 @@ from pipeline_lib.fileio import PARTIAL_SUFFIX, check_format, partial_path, publ
 from pipeline_lib.utils.hashing import digest, file_sha256
 
 FORMAT_VERSION = 2
-META, LOG = "checkpoint.json", "log.csv"
-LORA_FOLDER, RECORD, VALIDATION_FILE = "loras", "run.json", "held_out.json"  # in a run's folder
+META = "checkpoint.json"
+LOG = "log.csv"
+# These three are in a run's folder.
+LORA_FOLDER = "loras"
+RECORD = "run.json"
+VALIDATION_FILE = "held_out.json"
 _CHECKPOINT_FILE = re.compile(r"checkpoint\.json|\.metadata|__\d+_\d+\.distcp")
 _PART = r"\.?\w[\w.-]*"
 _OWN_FILE = re.compile(f"({_PART}/)?{_PART}", re.ASCII)  # Format 1 has a folder for each kind of tensor.
@@ -34,7 +41,8 @@ class Checkpoint:
         """None if its description is missing or damaged. Its other files are not looked at."""
         try:
             meta = dict(read_json(folder / META))
-            version, checksum = meta["format_version"], meta.pop("checksum", None)
+            version = meta["format_version"]
+            checksum = meta.pop("checksum", None)
             if not all(map(_OWN_FILE.fullmatch, meta.get("files", ()))):  # It may be a stranger's.
                 return None
             if version == 1 and checksum is None:
@@ -60,7 +68,7 @@ class Checkpoint:
 
 
 class Checkpoints:
-    """Only the holder of the run's lock may change them."""
+    """The checkpoints in a run's folder. Only the holder of the run's lock may change them."""
 
     def __init__(self, run_folder: Path) -> None:
         self._folder = run_folder
@@ -74,13 +82,14 @@ class Checkpoints:
             if (checkpoint := Checkpoint.read(folder)) and checkpoint.is_sound():
                 return checkpoint
             # Under its own name it would count as one of those to keep, in the place of a sound one.
-            remove(aside := folder.with_suffix(".damaged"))
+            aside = folder.with_suffix(".damaged")
+            remove(aside)
             folder.rename(aside)
             say(f"{folder} is damaged, so the run goes on from before it. You can delete {aside.name}.")
         return None
 
     def steps(self, at_most: float = math.inf) -> list[int]:
-        """The newest first."""
+        """The steps that have a checkpoint, the newest first."""
         found = (int(folder.name[5:]) for folder in self._folder.glob("step-" + "[0-9]" * 9))
         return sorted((step for step in found if step <= at_most), reverse=True)
 
@@ -118,7 +127,7 @@ def check_replaceable(folder: Path) -> None:
 
 
 def _from_version_1(meta: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Its tensors are in safetensors files, under the same names."""
+    """A format 1 description in the current form. Its tensors are in safetensors files, under the same names."""
     with (folder / LOG).open(newline="") as log:
         updates = sum(math.isfinite(float(row["grad_norm"])) for row in csv.DictReader(log))
     old = meta["loss_scale"]
@@ -139,7 +148,7 @@ class ValidationHistory:
 
     @property
     def losses(self) -> dict[int, float]:
-        """By step."""
+        """The validation losses, by step."""
         return self._by_key().get(self.key, {})
 
     def add(self, step: int, loss: float) -> None:

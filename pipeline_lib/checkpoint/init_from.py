@@ -67,7 +67,7 @@ class InitSource:
         return not self.lora_file and (self.folder / "ema").is_dir()
 
     def digest(self, store: Store) -> str:
-        """Of its content, wherever that lies."""
+        """The hash of its content, wherever that lies."""
         if self.checkpoint:
             return digest(self.checkpoint.meta["files"])
         cache = store.file_cache("weights", self.folder)
@@ -95,7 +95,8 @@ def mismatches(
     params: Params, earlier: Mapping[str, Any] | None, has_ema: bool, is_pretrained: bool
 ) -> Iterator[Problem]:
     """`earlier` is a checkpoint's settings. A folder of weights has none, and is checked as it loads."""
-    train, now = params.train, flattened(params.model_dump(mode="json"))
+    train = params.train
+    now = flattened(params.model_dump(mode="json"))
     if train.init_ema and not has_ema:
         yield Problem(("train", "init_ema"), "train.init_from has no EMA. Nearest valid: false")
     if earlier is None:
@@ -110,7 +111,8 @@ def mismatches(
     if not is_pretrained:
         shared.append("model.scratch.")
     if train.init_optimizer:
-        name, was = train.optimizer.name, earlier["train.optimizer.name"]
+        name = train.optimizer.name
+        was = earlier["train.optimizer.name"]
         if (name == "prodigy") != (was == "prodigy"):
             message = f"{name} cannot take over the state of {was}, which train.init_from used. Nearest valid: false"
             yield Problem(("train", "init_optimizer"), message)

@@ -15,7 +15,7 @@ _KINDS = ("raw", "ema", "optimizer", "buffers")
 class SavedTensors(Protocol):
     @property
     def shapes(self) -> Shapes:
-        """Empty if there are none."""
+        """Each tensor's shape, by name. Empty if there are none."""
 
     def fill(self, shards: FlatShards) -> None:
         """Read into each shard its slice of the tensor of that name."""

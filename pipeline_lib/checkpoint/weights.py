@@ -60,7 +60,7 @@ def load_into(shards: FlatShards, folder: Path) -> None:
 def write_weights(
     shapes: Shapes, fill: Callable[[FlatShards], None], folder: Path, shard_bytes: int = 4 * 2**30
 ) -> None:
-    """In fp32, with one file's worth in memory at a time."""
+    """Write sharded safetensors in fp32, with one file's worth in memory at a time."""
     shards: list[list[str]] = []
     room = 0
     for name in sorted(shapes):

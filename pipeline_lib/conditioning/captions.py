@@ -12,16 +12,22 @@ def training_captions(captions: Iterable[str], settings: Data) -> list[str]:
         lines = [line.strip() for caption in captions for line in caption.split("\n")]
         captions = [line for line in lines if line] or [""]
     trigger = settings.trigger.strip()
-    return [each if has_trigger(each, trigger) else f"{trigger}, {each}" if each else trigger for each in captions]
+    return [_with_trigger(each, trigger) for each in captions]
+
+
+def _with_trigger(caption: str, trigger: str) -> str:
+    if has_trigger(caption, trigger):
+        return caption
+    return f"{trigger}, {caption}" if caption else trigger
 
 
 def has_trigger(text: str, trigger: str) -> bool:
-    """As a whole word, in the same letter case: a text encoder tells Cat from cat."""
+    """Whether the trigger is there as a whole word, in the same letter case: a text encoder tells Cat from cat."""
     return not trigger or bool(re.search(rf"(?<!\w){re.escape(trigger)}(?!\w)", text))
 
 
 def draw_caption(draws: Draws, captions: int, dropout: float) -> int | None:
-    """Its number, or None for the empty caption, which teaches the unconditional prediction that guidance needs."""
+    """The index of this epoch's caption, or None for caption dropout, which teaches what CFG needs."""
     if draws.rng(Purpose.CAPTION_DROPOUT).random() < dropout:
         return None
     return int(draws.rng(Purpose.CAPTION).integers(captions)) if captions > 1 else 0

@@ -18,7 +18,9 @@ from pipeline_lib.errors import Location, Problem
 Conflict = tuple[Problem, *tuple[Location, ...]]
 """A problem, and the other keys that it rests on."""
 
-_PLUGIN, _PROCESSES, _SP_SIZE = (("runtime", key) for key in ("plugin", "processes", "sp_size"))
+_PLUGIN = ("runtime", "plugin")
+_PROCESSES = ("runtime", "processes")
+_SP_SIZE = ("runtime", "sp_size")
 
 
 def conflicts(params: Params) -> Iterator[Conflict]:
@@ -49,7 +51,8 @@ def _in_data(params: Params) -> Iterator[Conflict]:
 
 
 def _in_training(params: Params) -> Iterator[Conflict]:
-    train, ema = params.train, ("train", "ema")
+    train = params.train
+    ema = ("train", "ema")
     if params.model.name == SCRATCH and train.method == "lora":
         message = "lora adapts trained weights, and model.name is scratch. Nearest valid: full"
         yield Problem(("train", "method"), message), ("model",)
@@ -67,7 +70,8 @@ def _in_training(params: Params) -> Iterator[Conflict]:
 
 
 def _in_masks(params: Params) -> Iterator[Conflict]:
-    masks, degradations = params.train.masks, params.train.degradations
+    masks = params.train.masks
+    degradations = params.train.degradations
     total = math.fsum(masks.model_dump(exclude={"identity", "none"}).values())
     if total > 1 + 1e-6:
         message = f"the masks other than identity add up to {total:.6g}. Lower them to a sum of 1 at most"
@@ -79,7 +83,8 @@ def _in_masks(params: Params) -> Iterator[Conflict]:
 
 
 def _in_memory(params: Params) -> Iterator[Conflict]:
-    runtime, method = params.runtime, ("train", "method")
+    runtime = params.runtime
+    method = ("train", "method")
     swaps = runtime.swap_blocks not in ("auto", 0)
     if params.train.method == "full":
         cause = "it is for frozen weights, and train.method is full"
@@ -96,7 +101,9 @@ def _in_memory(params: Params) -> Iterator[Conflict]:
 
 
 def _in_plugin(params: Params) -> Iterator[Conflict]:
-    plugin, processes, sp_size = params.runtime.plugin, params.runtime.processes, params.runtime.sp_size
+    plugin = params.runtime.plugin
+    processes = params.runtime.processes
+    sp_size = params.runtime.sp_size
     if plugin.endswith("-seq") and sp_size == 1:
         message = f"{plugin} needs a runtime.sp_size above 1. Nearest valid: {plugin.removesuffix('-seq')}"
         yield Problem(_PLUGIN, message), _SP_SIZE
@@ -114,7 +121,9 @@ def _in_plugin(params: Params) -> Iterator[Conflict]:
 
 
 def _in_processes(params: Params) -> Iterator[Conflict]:
-    processes, sp_size, batches = params.runtime.processes, params.runtime.sp_size, params.train.batches_per_step
+    processes = params.runtime.processes
+    sp_size = params.runtime.sp_size
+    batches = params.train.batches_per_step
     if processes == "auto":
         return
     if processes % sp_size:
@@ -131,7 +140,8 @@ def _in_processes(params: Params) -> Iterator[Conflict]:
 
 
 def missing_packages(params: Params) -> Iterator[Problem]:
-    runtime, optimizer = params.runtime, params.train.optimizer.name
+    runtime = params.runtime
+    optimizer = params.train.optimizer.name
     if runtime.plugin != "auto" and traits_of(runtime.plugin).is_zero and not has_colossalai():
         yield Problem(_PLUGIN, f"{runtime.plugin} needs ColossalAI. Install it: {INSTALL_COLOSSALAI}")
     if optimizer.endswith("8bit") and not find_spec("bitsandbytes"):

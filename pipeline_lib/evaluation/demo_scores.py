@@ -1,4 +1,4 @@
-"""Judge the demo's samples by their written MP4s."""
+"""Judge the demo's generated videos by their written MP4s."""
 
 from pathlib import Path
 
@@ -20,7 +20,7 @@ def follows_caption(requests: list[VideoRequest], folder: Path) -> dict[str, flo
 
 
 def continues_image(requests: list[VideoRequest], folder: Path, footage: Path) -> dict[str, float] | None:
-    """The share of held-out first frames after which the shape is where the real clip's is, and of its colour."""
+    """The share of validation first frames after which the shape is where the real clip's is, and of its colour."""
     verdicts = [
         demo.judge_continuation(
             read_all(folder / each.files["mp4"]), read_window(footage / each.clip.path, each.clip.window)

@@ -25,10 +25,8 @@ def export_checkpoint(root: Path, run: str | None, step: int | None, settings: E
     """`root` is the project's folder. Without a `run`, that of its params; without a `step`, its newest."""
     current = load_params(root / "params.yaml")
     checkpoint = _find(root, Store(user_path(current.runtime.store, root)), run, step)
-    (project, identity), saved = (
-        _project(root, current, checkpoint, settings),
-        SavedState.open(checkpoint.folder, checkpoint),
-    )
+    project, identity = _project(root, current, checkpoint, settings)
+    saved = SavedState.open(checkpoint.folder, checkpoint)
     kind = "ema" if settings.weights != "raw" and saved.ema.shapes else "raw"
     if settings.weights not in ("auto", kind):
         raise ReelmillError(f"{checkpoint.folder} has no EMA. Leave out --weights.")
@@ -37,36 +35,35 @@ def export_checkpoint(root: Path, run: str | None, step: int | None, settings: E
         raise ReelmillError(f"{folder} is not an empty folder. Delete it, or give another --output.")
     say(f"Exporting {checkpoint.folder}")
     tensors = saved.ema if kind == "ema" else saved.raw
-    write_export(
-        project,
-        identity,
-        Trained(tensors, checkpoint.folder, kind, checkpoint.step, checkpoint.meta.get("data")),
-        folder.absolute(),
-    )
+    trained = Trained(tensors, checkpoint.folder, kind, checkpoint.step, checkpoint.meta.get("data"))
+    write_export(project, identity, trained, folder.absolute())
 
 
 def _find(root: Path, store: Store, run: str | None, step: int | None) -> Checkpoint:
     run = run or _own_run(root)
-    named = [user_path(run, root), *sorted(store.runs.glob(f"{glob.escape(Path(run).name)}*"))]
-    folder = (named[1] if len(named) == 2 and not named[0].exists() else named[0]).absolute()
+    folder = user_path(run, root).absolute()
+    matches = list(store.runs.glob(f"{glob.escape(Path(run).name)}*"))
+    if len(matches) == 1 and not folder.exists():
+        folder = matches[0].absolute()
     if (folder / META).exists() and step is None:
-        return _sound(folder)
+        return _read_verified(folder)
     checkpoints = Checkpoints(folder.parent if (folder / META).exists() else folder)
     if not (steps := checkpoints.steps()):
         raise ReelmillError(f"{run} is no run with a checkpoint. Run `dvc repro`, or name a folder in {store.runs}.")
     if step is not None and step not in steps:
         raise ReelmillError(f"{folder} has no step {step}. Those that it kept: {', '.join(map(str, steps[::-1]))}")
-    return _sound(checkpoints.folder_of(step or steps[0]))
+    return _read_verified(checkpoints.folder_of(step or steps[0]))
 
 
 def _own_run(root: Path) -> str:
     """The run that was trained last may be another: DVC skips a stage that it has seen, and stores are shared."""
-    project, data = Project.load(root / "params.yaml", root), root / "data"
+    project = Project.load(root / "params.yaml", root)
+    data = root / "data"
     rows = usable_rows(read_table(data / "latents.parquet", LATENTS), "train")
     return str(project.store.run_folder(RunKey.of(project, rows, ModelIdentity.read(data / "model.json")).key))
 
 
-def _sound(folder: Path) -> Checkpoint:
+def _read_verified(folder: Path) -> Checkpoint:
     checkpoint = Checkpoint.read(folder)
     if not (checkpoint and checkpoint.is_sound()):
         raise ReelmillError(f"{folder} is damaged. Give another --step.")

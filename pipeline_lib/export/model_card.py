@@ -27,15 +27,17 @@ def model_card(
     kind: str,
     data: dict[str, Any] | None,
 ) -> str:
-    """`classes` names the stock pipeline and transformer, and `kind` the weights: raw or ema."""
-    params, base = project.params, _inline(project.params.model.name)
+    """`classes` names diffusers' pipeline and transformer, and `kind` the weights: raw or ema."""
+    params = project.params
+    base = _inline(params.model.name)
     title = "A video model trained from scratch"
     if classes:
         title = f"A {'LoRA' if manifest.is_lora else 'fine-tune'} of {base}"
     if file := _base_file(project):
         title += f", in the weights of {_inline(file.name)}"
     facts = [f"Trained with Reelmill {__version__} for {step:,} steps, at {manifest.fps:g} frames a second."]
-    facts += ["These are the EMA weights."] * (kind == "ema")
+    if kind == "ema":
+        facts.append("These are the EMA weights.")
     if (sigmas := project.model.spec.sigmas) != ALL_SIGMAS:
         facts.append(f"It is for the {'high' if sigmas[0] else 'low'}-noise expert alone.")
     if manifest.trigger:
@@ -44,8 +46,11 @@ def model_card(
         facts.append(f"It was trained with these frame masks: {', '.join(manifest.masks)}.")
 
     command = ["reelmill", "generate", _prompt(manifest), "--model", "THIS_FOLDER"]
-    command += ["--first-image", "first.png"] * bool(project.model.spec.image)
-    use = [_fenced(_snippet(project, manifest, *classes), "python")] if classes else []
+    if project.model.spec.image:
+        command += ["--first-image", "first.png"]
+    use = []
+    if classes:
+        use.append(_fenced(_snippet(project, manifest, *classes), "python"))
     if file and manifest.is_lora and not params.export.merged:
         use.append(
             f"That loads the transformer of {base}, which gives the trained model only if {_inline(file.name)} is a "
@@ -57,47 +62,51 @@ def model_card(
     if manifest.is_lora and params.export.merged:
         use.append("`merged/transformer` is the base model's transformer with the LoRA added in.")
 
-    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
+    text = io.StringIO()
+    yaml = YAML(typ="safe", pure=True)
     yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
     yaml.dump(params.model_dump(mode="json", include=set(CARD_SECTIONS)), text)
     sections = [_front_matter(project, manifest), f"# {title}", " ".join(facts), "## Use", *use]
-    sections += ["## Data", *_data(data)] if data else []
+    if data:
+        sections += ["## Data", *_data(data)]
     return "\n\n".join([*sections, "## Params", _fenced(text.getvalue().strip(), "yaml")]) + "\n"
 
 
 def _front_matter(project: Project, manifest: ExportManifest) -> str:
     model = project.model
+    base_model = None
+    if model.is_pretrained and not _base_file(project):
+        base_model = model.components["transformer"].repository.hub_id
     fields = {
-        "base_model": model.is_pretrained
-        and not _base_file(project)
-        and model.components["transformer"].repository.hub_id,
-        "library_name": model.is_pretrained and "diffusers",
+        "base_model": base_model,
+        "library_name": "diffusers" if model.is_pretrained else None,
         "pipeline_tag": "image-to-video" if model.spec.image else "text-to-video",
-        "tags": ["reelmill", *["lora"] * manifest.is_lora],
+        "tags": ["reelmill", "lora"] if manifest.is_lora else ["reelmill"],
         "instance_prompt": manifest.trigger,
     }
     return "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in fields.items() if value), "---"])
 
 
 def _snippet(project: Project, manifest: ExportManifest, pipeline: str, transformer: str) -> str:
-    spec, (frames, height, width) = project.model.spec, manifest.shapes[0]
-    second, base = spec.sigmas[1] < 1, f"{pipeline}.from_pretrained({project.params.model.name!r}"
+    spec = project.model.spec
+    frames, height, width = manifest.shapes[0]
+    is_second_expert = spec.sigmas[1] < 1
+    base = f"{pipeline}.from_pretrained({project.params.model.name!r}"
     merged = manifest.is_lora and project.params.export.merged and _base_file(project)
     if manifest.is_lora and not merged:
-        expert = ", load_into_transformer_2=True" * second
+        expert = ", load_into_transformer_2=True" if is_second_expert else ""
         imports = [f"from diffusers import {pipeline}"]
         load = [
             f"pipeline = {base}, dtype=dtype)",
             f"pipeline.load_lora_weights(folder, weight_name={LORA_FILE!r}{expert})",
         ]
     else:
-        imports, subfolder = (
-            [f"from diffusers import {pipeline}, {transformer}"],
-            "merged/" * bool(merged) + "transformer",
-        )
+        imports = [f"from diffusers import {pipeline}, {transformer}"]
+        subfolder = "merged/transformer" if merged else "transformer"
+        component = "transformer_2" if is_second_expert else "transformer"
         load = [
             f"transformer = {transformer}.from_pretrained(folder, subfolder={subfolder!r}, dtype=dtype)",
-            f"pipeline = {base}, transformer{'_2' * second}=transformer, dtype=dtype)",
+            f"pipeline = {base}, {component}=transformer, dtype=dtype)",
         ]
     call = [f"prompt={_prompt(manifest)!r}", f"num_frames={frames}", f"height={height}", f"width={width}"]
     if spec.image:
@@ -124,12 +133,8 @@ def _data(data: dict[str, Any]) -> list[str]:
         "Validation samples: {held_out_samples:,}.".format(**data)
     )
     rows = [f"| {frames} | {height} | {width} | {number:,g} |" for frames, height, width, number in data["shapes"]]
-    return [
-        counts,
-        "\n".join(
-            ["| frames | height | width | samples in an epoch |", "| --- | --- | --- | --- |", *rows[:_MOST_SHAPES]]
-        ),
-    ]
+    header = ["| frames | height | width | samples in an epoch |", "| --- | --- | --- | --- |"]
+    return [counts, "\n".join(header + rows[:_MOST_SHAPES])]
 
 
 def _prompt(manifest: ExportManifest) -> str:
@@ -137,7 +142,7 @@ def _prompt(manifest: ExportManifest) -> str:
 
 
 def _ticks(text: str, least: int) -> str:
-    """More than any run of them in the text, so that it cannot end its own quotation."""
+    """More backticks than any run of them in the text, so that it cannot end its own quotation."""
     return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
 
 

@@ -1,4 +1,4 @@
-"""Compare an export, loaded by stock diffusers, with the trainer's own model."""
+"""Compare an export, loaded by upstream diffusers, with the trainer's own model."""
 
 from pathlib import Path
 
@@ -19,10 +19,11 @@ FROM_DISK = WeightPlacement(on_disk=True)  # In fp32, a LoRA's base of 14 billio
 
 def probe_inputs(spec: ModelSpec, family: Family) -> ModelInputs:
     """Every weight acts on any input, so a small one will do, and a CPU can check any model."""
-    generator, size = torch.Generator().manual_seed(0), (3 * spec.size_multiple, 4 * spec.size_multiple)
-    shape = (
-        spec.latent_shape(1, *spec.fixed_size) if spec.fixed_size else spec.latent_shape(spec.frame_multiple + 1, *size)
-    )
+    generator = torch.Generator().manual_seed(0)
+    if spec.fixed_size:
+        shape = spec.latent_shape(1, *spec.fixed_size)
+    else:
+        shape = spec.latent_shape(spec.frame_multiple + 1, 3 * spec.size_multiple, 4 * spec.size_multiple)
     captions = [
         {
             name: torch.randn(min(8, length), width, generator=generator)

@@ -41,23 +41,19 @@ def export(
     project: Project, identity: ModelIdentity, weights: Path, folder: Path, latents: pd.DataFrame | None = None
 ) -> None:
     """Without `latents`, the model card lacks its summary of the data."""
-    weights, data = chosen_weights(weights, project.params.export), None if latents is None else data_summary(latents)
+    weights = chosen_weights(weights, project.params.export)
+    data = None if latents is None else data_summary(latents)
     check_identity(project.model, project.store, identity)
-    write_export(
-        project,
-        identity,
-        Trained(WeightsFolder(weights), weights, weights.name, project.params.train.steps, data),
-        folder,
-    )
+    trained = Trained(WeightsFolder(weights), weights, weights.name, project.params.train.steps, data)
+    write_export(project, identity, trained, folder)
 
 
 @torch.no_grad()
 def write_export(project: Project, identity: ModelIdentity, trained: Trained, folder: Path) -> None:
-    family, is_lora = open_family(project.model), project.params.train.adapter is not None
-    inputs, manifest = (
-        probe_inputs(project.model.spec, family),
-        ExportManifest.of(project.params, project.model, identity, trained.data),
-    )
+    family = open_family(project.model)
+    is_lora = project.params.train.adapter is not None
+    inputs = probe_inputs(project.model.spec, family)
+    manifest = ExportManifest.of(project.params, project.model, identity, trained.data)
     with atomic(folder) as partial:
         partial.mkdir()
         expected = _write(project, family, trained, partial, inputs)

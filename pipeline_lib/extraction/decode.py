@@ -45,7 +45,7 @@ def _seconds(wanted: Wanted) -> float:
 
 
 def _decode(wanted: Wanted) -> np.ndarray | str | None:
-    """None if the frames are in the file."""
+    """A window's frames, or why it has none. None if the frames were written to the temporary file."""
     _, file, window, handed_over = wanted
     before = source_signature(file.path)
     try:

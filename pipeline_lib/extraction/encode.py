@@ -69,9 +69,8 @@ def _encode_texts(worker: Worker, project: Project, identity: ModelIdentity, tex
         return 0
     dtype = encoding_dtype(project.params.extract.precision, worker.device)
     encoder = open_family(project.model).text_encoder(worker.device, dtype)
-    check_identity(
-        project.model, project.store, identity
-    )  # There may have been a long wait since the items were named.
+    # There may have been a long wait since the cache keys were made.
+    check_identity(project.model, project.store, identity)
     cut = 0
     with (
         project.store.text.writer({"dtype": dtype_name(dtype)}) as writer,
@@ -89,10 +88,13 @@ def _encode_texts(worker: Worker, project: Project, identity: ModelIdentity, tex
 
 
 def _encode_clips(worker: Worker, project: Project, identity: ModelIdentity, clips: list[ClipJob]) -> None:
-    runtime, pixels = project.params.runtime, sum(clip.pixels for clip in clips)
+    runtime = project.params.runtime
+    pixels = sum(clip.pixels for clip in clips)
     dtype = encoding_dtype(project.params.extract.precision, worker.device)
-    family, spec = open_family(project.model), project.model.spec
-    vae, kinds = family.vae(worker.device, dtype), {condition.kind for clip in clips for condition in clip.conditions}
+    family = open_family(project.model)
+    spec = project.model.spec
+    vae = family.vae(worker.device, dtype)
+    kinds = {condition.kind for clip in clips for condition in clip.conditions}
     image_encoder = family.image_encoder(worker.device, dtype) if ConditionKind.FEATURES in kinds else None
     check_identity(project.model, project.store, identity)
     path = vae.optimize(runtime.tuned, pixels * spec.vae_flops)
@@ -130,7 +132,7 @@ def _encode_clips(worker: Worker, project: Project, identity: ModelIdentity, cli
 
 
 def _check_shapes(embeddings: dict[str, Tensor], spec: ModelSpec) -> None:
-    """Before they are cached, since a family may come from another package."""
+    """Check text embeddings before they are cached, since a family may come from another package."""
     expected = spec.text_shapes()
     found = {name: tuple(each.shape) for name, each in embeddings.items()} if isinstance(embeddings, dict) else {}
     fits = found.keys() == expected.keys() and all(
@@ -146,7 +148,9 @@ def _check_shapes(embeddings: dict[str, Tensor], spec: ModelSpec) -> None:
 
 def _check_finite(tensor: Tensor, subject: str, dtype: torch.dtype) -> None:
     if not tensor.isfinite().all():
-        fix = "Check the model's weights" + ("" if dtype == torch.float32 else ", or set extract.precision: fp32")
+        fix = "Check the model's weights"
+        if dtype != torch.float32:
+            fix += ", or set extract.precision: fp32"
         raise ReelmillError(f"{subject} is not finite, and was not stored. {fix}.")
 
 
@@ -164,7 +168,8 @@ class Batcher:
     """Keeps the VAE busy: short clips and images go through it together, and the host works while it does."""
 
     def __init__(self, encode: Callable[[Tensor], Tensor], device: torch.device) -> None:
-        self._encode, self._device = encode, device
+        self._encode = encode
+        self._device = device
         self._waiting: dict[tuple[torch.Size, torch.dtype], list[tuple[_Place, Tensor]]] = {}
         self._running: tuple[list[_Place], Tensor, torch.Event] | None = None
 
@@ -172,7 +177,8 @@ class Batcher:
         """Within a later call, `done` is given their moments on the host, one after the other in time."""
         item = _Item(done, len(videos_thwc))
         for number, video in enumerate(videos_thwc):
-            alike = self._waiting.setdefault(kind := (video.shape, video.dtype), [])
+            kind = (video.shape, video.dtype)
+            alike = self._waiting.setdefault(kind, [])
             alike.append(((item, number), video))
             if len(alike) == batch_size(video.shape, self._device.type):
                 self._start(self._waiting.pop(kind))
@@ -185,16 +191,19 @@ class Batcher:
     def collect(self) -> None:
         """Wait for the batch that is on the device."""
         if self._running:
-            (places, moments, arrived), self._running = self._running, None
+            places, moments, arrived = self._running
+            self._running = None
             arrived.synchronize()
             for (item, number), own in zip(places, moments, strict=False):
-                item.moments[number], item.lacking = own, item.lacking - 1
+                item.moments[number] = own
+                item.lacking -= 1
                 if not item.lacking:
                     item.done(torch.cat([item.moments[each] for each in sorted(item.moments)], dim=1))
 
     def _start(self, batch: list[tuple[_Place, Tensor]]) -> None:
         places, videos = zip(*batch, strict=True)
-        on_gpu, (frames, height, width, _) = self._device.type == "cuda", videos[0].shape
+        on_gpu = self._device.type == "cuda"
+        frames, height, width, _ = videos[0].shape
         # Always full: in a batch of another size a latent may round otherwise, and cuDNN searches for kernels again.
         videos += videos[:1] * (batch_size(videos[0].shape, self._device.type) - len(videos))
         pixels = torch.empty(len(videos), *videos[0].shape, dtype=videos[0].dtype, pin_memory=on_gpu)

@@ -15,7 +15,7 @@ class ClipJob:
     file: Scanned
     window: Window
     conditions: tuple[CachedCondition, ...] = ()
-    has_latent: bool = False  # so that only the extras are to be encoded
+    has_latent: bool = False  # so that only its conditioning latents are to be encoded
 
     @property
     def pixels(self) -> int:

@@ -53,7 +53,7 @@ def extract_tables(project: Project, samples: Path, stamp: Path, latents: Path, 
 
 def _packs(store: Store) -> str:
     """Packs are never meant to change, and damage that has been found is marked by a file."""
-    names = (each for shelf in (store.latents, store.text) for each in os.scandir(shelf.folder) if each.name[0] != ".")
+    names = (each for packs in (store.latents, store.text) for each in os.scandir(packs.folder) if each.name[0] != ".")
     try:
         return digest(sorted((each.name, stat_signature(each.stat())) for each in names))
     except FileNotFoundError:  # One was pruned just now.

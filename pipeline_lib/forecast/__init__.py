@@ -1,3 +1,3 @@
-"""Disk, memory, hours and cut captions, before any weights are read."""
+"""Estimate a run's disk, RAM, VRAM, hours and truncated captions, before any weights are read."""
 
 __all__: list[str] = []

@@ -28,7 +28,8 @@ class Machine:
     @classmethod
     def without_torch(cls) -> "Machine":
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        cards, shown = nvidia_cards(), [each for each in (visible or "").split(",") if each not in ("", "-1")]
+        cards = nvidia_cards()
+        shown = [each for each in (visible or "").split(",") if each not in ("", "-1")]
         size, capability = min(cards, default=(0, 8))
         return cls.of_cards(len(cards) if visible is None else min(len(cards), len(shown)), size, capability >= 8)
 
@@ -38,7 +39,7 @@ class Machine:
 
     @property
     def process_bytes(self) -> float:
-        """Of Python with the model libraries, before any tensor."""
+        """The RAM that Python takes with the model libraries, before any tensor."""
         return self.measured_process_bytes or _PROCESS_BYTES[self.device_type]
 
     def usable_bytes(self, local_world_size: int) -> float:
@@ -51,7 +52,7 @@ class Machine:
         return 4 if encoding_precision(params.extract.precision, self.gpus > 0, self.has_bf16) == "fp32" else 2
 
     def processes(self, params: Params, shares: int, multiple: int = 1) -> tuple[int, int]:
-        """In all, and on each node, for this many pieces of work. Other nodes are taken to be like this one."""
+        """The world size and the processes on each node, for `shares` tasks. All nodes are taken to be like this."""
         runtime = params.runtime
         nodes = int(os.environ.get("SLURM_JOB_NUM_NODES", 1)) if runtime.nodes == "auto" else len(runtime.nodes)
         wanted = rank_count(runtime.processes, shares, multiple, nodes * self.gpus, nodes)

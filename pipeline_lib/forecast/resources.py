@@ -33,30 +33,43 @@ class TooLargeToEncode:
 
 class Resources:
     def __init__(self, workload: Workload, machine: Machine) -> None:
-        self.workload, self.machine = workload, machine
-        self._params = params = workload.params
-        self._model = model = workload.model
+        params = workload.params
+        self.workload = workload
+        self.machine = machine
+        self._params = params
+        self._model = workload.model
         self.processes, self.local_world_size = machine.training_processes(params)
-        device = machine.training_itemsize(params), machine.device_type, machine.usable_bytes(self.local_world_size)
-        self.plan = plan_memory(params, model.spec, *device, self.processes, run_flops(workload.stream, params))
-        self._passes = largest_batches(workload.stream, params)
-        self.swapped = self.plan.placement(self._passes).swapped
+        self.plan = plan_memory(
+            params,
+            workload.model.spec,
+            machine.training_itemsize(params),
+            machine.device_type,
+            machine.usable_bytes(self.local_world_size),
+            self.processes,
+            run_flops(workload.stream, params),
+        )
+        self._batch_shapes = largest_batches(workload.stream, params)
+        self.swapped = self.plan.placement(self._batch_shapes).swapped
 
     @cached_property
     def buckets(self) -> list[dict[str, Any]]:
-        """Their clips and samples are those of the first epoch."""
-        epochs, rows = self.workload.stream.epochs, self.workload.stream.epochs.batches(0).rows
-        landed, clips = epochs.buckets[rows], self.workload.rows["clip_id"].to_numpy()[rows]
+        """Each bucket's memory estimate, with its clips and samples in the first epoch."""
+        epochs = self.workload.stream.epochs
+        rows = epochs.batches(0).rows
+        bucket_ids = epochs.buckets[rows]
+        clips = self.workload.rows["clip_id"].to_numpy()[rows]
         return [
-            {"clips": len(np.unique(clips[landed == number])), "samples": int((landed == number).sum())}
-            | self._of(shape)
-            for number, shape in enumerate(self._passes)
+            {"clips": len(np.unique(clips[bucket_ids == number])), "samples": int((bucket_ids == number).sum())}
+            | self._bucket_memory(shape)
+            for number, shape in enumerate(self._batch_shapes)
         ]
 
     @cached_property
     def store(self) -> dict[str, float]:
-        spec, workload, params = self._model.spec, self.workload, self._params
-        latent_size, text_size = (self._itemsize(role) for role in ("vae", "text_encoder"))
+        spec = self._model.spec
+        workload = self.workload
+        latent_size = self._itemsize("vae")
+        text_size = self._itemsize("text_encoder")
         latents = 0.0
         for (frames, height, width), number in workload.videos.items():
             channels, _, *size = spec.latent_shape(frames, height, width)
@@ -67,53 +80,57 @@ class Resources:
             latents += workload.windows.total() * math.prod(spec.image.features) * latent_size
         tokens = spec.text_length if spec.text_is_padded else workload.captions.tokens.clip(max=spec.text_length).mean()
         text_values = sum(min(tokens, length) * width for length, width in spec.text_shapes().values())
-        runtime, steps = params.runtime, params.train.steps
+        runtime = self._params.runtime
+        steps = self._params.train.steps
         saves = math.ceil(steps / min(runtime.checkpoint_every, runtime.evaluate_every or steps))
-        ready = 2 * 4 * self.plan.footprint.trainable * (steps // runtime.export_every if runtime.export_every else 0)
+        lora_snapshots = steps // runtime.export_every if runtime.export_every else 0
+        snapshot_bytes = 2 * 4 * self.plan.footprint.trainable * lora_snapshots
         return {
             "latents": latents,
             "text": (workload.captions.distinct + spec.text_is_padded) * (text_values * text_size + _ITEM_BYTES),
             # One more than are kept: the best, or the one that is being written.
-            "checkpoints": min(saves, runtime.keep_checkpoints + 1) * self._checkpoint_bytes + ready,
+            "checkpoints": min(saves, runtime.keep_checkpoints + 1) * self._checkpoint_bytes + snapshot_bytes,
         }
 
     @cached_property
     def extraction_bytes(self) -> float:
-        """On a device."""
-        how = self._itemsize("vae"), self.machine.device_type, self._params.extract.tile
-        return max(
-            self._text_encoder_bytes, *(vae_bytes(self._model.spec, each, *how) for each in self.workload.videos)
-        )
+        """The peak memory of extraction on one device."""
+        itemsize = self._itemsize("vae")
+        vae_peaks = [
+            vae_bytes(self._model.spec, shape, itemsize, self.machine.device_type, self._params.extract.tile)
+            for shape in self.workload.videos
+        ]
+        return max(self._text_encoder_bytes, *vae_peaks)
 
     @cached_property
     def too_large_to_encode(self) -> TooLargeToEncode | None:
         """The largest bucket, if it is too large for the GPU. Where there is none, for a card of 24 GB."""
         card = self.machine if self.machine.gpus else _USUAL_CARD
-        room, itemsize = TENSORS_SHARE * card.gpu_bytes, card.encoding_itemsize(self._params)
+        room = TENSORS_SHARE * card.gpu_bytes
+        itemsize = card.encoding_itemsize(self._params)
 
-        def most(tile: int | None) -> tuple[float, Shape]:
+        def peak(tile: int | None) -> tuple[float, Shape]:
             return max(
                 (vae_bytes(self._model.spec, each, itemsize, "cuda", tile), each) for each in self.workload.videos
             )
 
-        needed_bytes, shape = most(self._params.extract.tile)
+        needed_bytes, shape = peak(self._params.extract.tile)
         if needed_bytes <= room:
             return None
-        return TooLargeToEncode(
-            shape, needed_bytes, next((each for each in _TILES if most(each)[0] <= room), _TILES[-1])
-        )
+        tile = next((each for each in _TILES if peak(each)[0] <= room), _TILES[-1])
+        return TooLargeToEncode(shape, needed_bytes, tile)
 
     @cached_property
     def ram(self) -> dict[str, float]:
         """Each stage's peak on one node, of all its processes."""
-        machine, footprint, spec = self.machine, self.plan.footprint, self._model.spec
+        machine = self.machine
+        footprint = self.plan.footprint
+        spec = self._model.spec
         process = machine.process_bytes + _ROW_BYTES * len(self.workload.samples)
         encoders = machine.processes(self._params, self.workload.windows.total())[1]
-        decoders, clip = (
-            decoder_processes(self._params.runtime.workers, encoders),
-            3 * max(map(math.prod, self.workload.windows)),
-        )
-        decoding = decoders * (_DECODER_BYTES + clip) + 4 * clip
+        decoders = decoder_processes(self._params.runtime.workers, encoders)
+        clip_bytes = 3 * max(map(math.prod, self.workload.windows))
+        decoding = decoders * (_DECODER_BYTES + clip_bytes) + 4 * clip_bytes
         extract = max(self._text_encoder_bytes, decoding) if machine.gpus else self.extraction_bytes + decoding
 
         whole = 4 * (spec.block_weights + spec.other_weights)
@@ -124,21 +141,23 @@ class Resources:
         train = self.local_world_size * (train + self._checkpoint_bytes / self.processes)
         if footprint.plugin.shards_weights:  # The first rank reads the whole model.
             train = max(train, spec.layers * footprint.block_bytes)
-        elif footprint.plugin.is_zero and not footprint.frozen:  # Each does.
+        elif footprint.plugin.is_zero and not footprint.frozen:  # Every rank reads the whole model.
             train = max(train, self.local_world_size * whole)
-        if generates_in_training(self._params, spec):  # Another process decodes them, in tiles.
+        if generates_in_training(self._params, spec):  # Another process decodes validation videos, in tiles.
             train += machine.process_bytes + max(
                 vae_bytes(spec, each, 4, "cpu", _TILE) for each in self.workload.windows
             )
         export = whole if self._params.export.merged or not footprint.frozen else 4 * spec.other_weights
+        lora_bytes = 12 * footprint.trainable if footprint.frozen else 0
         return {
             "extract": encoders * (process + extract),
             "train": self.local_world_size * process + train,
-            "export": process + export + 12 * footprint.trainable * footprint.frozen,
+            "export": process + export + lora_bytes,
         }
 
-    def _of(self, shape: BatchShape) -> dict[str, Any]:
-        checkpointing, footprint = self.plan.checkpointing(shape, self.swapped), self.plan.footprint
+    def _bucket_memory(self, shape: BatchShape) -> dict[str, Any]:
+        checkpointing = self.plan.checkpointing(shape, self.swapped)
+        footprint = self.plan.footprint
         peak = footprint.in_training(shape, checkpointing, self.swapped)
         return {
             "shape": f"{shape.height}×{shape.width}×{shape.frames}",

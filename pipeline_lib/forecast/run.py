@@ -55,7 +55,8 @@ def _on_this_machine(workload: Workload, source_folder: Callable[[str], Path]) -
         # A GPU's libraries load as they are used, so what a process takes is not yet known.
         process_bytes = None if device.type == "cuda" else psutil.Process().memory_info().rss
         resources = Resources(workload, Machine(count_gpus(), usable_bytes(device), has_bf16(device), process_bytes))
-        found, timing = figures(resources), TimingRun(resources, device, start_s, source_folder)
+        found = figures(resources)
+        timing = TimingRun(resources, device, start_s, source_folder)
         say("Timing this machine, with random weights")
         try:
             with explaining_memory(lambda: "while it was timed, so there are no hours."):

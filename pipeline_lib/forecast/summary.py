@@ -19,7 +19,7 @@ _ROUGH_FLOPS = {"cuda": 1e14, "cpu": 1e11}  # a second, of each device
 
 
 def announce_forecast(project: Project, samples: pd.DataFrame) -> None:
-    """In a moment and without torch, so its hours are rough."""
+    """Print a quick forecast. It imports no torch and times nothing, so its hours are rough."""
     try:
         resources = Resources(
             Workload(project.params, project.model, samples, _CAPTIONS_DRAWN), Machine.without_torch()
@@ -27,7 +27,8 @@ def announce_forecast(project: Project, samples: pd.DataFrame) -> None:
         found = figures(resources)
     except ReelmillError as error:  # The stage that needs the tokenizer will stop for it.
         return say(f"No forecast: {error}")
-    rate, workload = _ROUGH_FLOPS[resources.machine.device_type], resources.workload
+    rate = _ROUGH_FLOPS[resources.machine.device_type]
+    workload = resources.workload
     pixels = sum(number * frames * height * width for (frames, height, width), number in workload.videos.items())
     encoders = resources.machine.processes(project.params, workload.windows.total())[0]
     found["hours"] = {
@@ -38,7 +39,8 @@ def announce_forecast(project: Project, samples: pd.DataFrame) -> None:
 
 
 def figures(resources: Resources) -> dict[str, Any]:
-    captions, limit = resources.workload.captions, resources.workload.model.spec.text_length
+    captions = resources.workload.captions
+    limit = resources.workload.model.spec.text_length
     cut = sorted(
         ((int(n), text) for n, text in zip(captions.tokens, captions.read, strict=True) if n > limit), reverse=True
     )
@@ -66,10 +68,13 @@ def figures(resources: Resources) -> dict[str, Any]:
 
 
 def summary(found: dict[str, Any]) -> str:
-    store, ram, captions = found["store_bytes"], found["ram_bytes"], found["captions"]
+    store = found["store_bytes"]
+    ram = found["ram_bytes"]
+    captions = found["captions"]
+    devices = f"{found['device']}s" if found["processes"] > 1 else found["device"]
     largest = max(found["buckets"], key=lambda each: each["peak_bytes"])
     lines = [
-        f"on {found['processes']} {found['device']}{'s' * (found['processes'] > 1)}, from an empty store",
+        f"on {found['processes']} {devices}, from an empty store",
         f"Store: {format_bytes(sum(store.values()))} ({_listed(store)})",
         f"Peak {found['device']} memory: train {format_bytes(largest['peak_bytes'])} (at {largest['shape']}), "
         f"extract {format_bytes(found['extract_peak_bytes'])}",
@@ -90,8 +95,7 @@ def summary(found: dict[str, Any]) -> str:
         card = "this GPU" if found["device"] == "GPU" else "a GPU of 24 GB"
         lines.append(
             f"Warning: encoding {height}×{width}×{frames} takes about {format_bytes(too_large['needed_bytes'])}, "
-            "which may "
-            f"not fit {card}. Set extract.tile: {too_large['tile']}"
+            f"which may not fit {card}. Set extract.tile: {too_large['tile']}"
         )
     elif not found["extract_fits"]:
         lines.append("Warning: the text encoder may not fit. Try extract.precision: bf16, or a larger GPU")
@@ -105,10 +109,12 @@ def summary(found: dict[str, Any]) -> str:
 
 def details(found: dict[str, Any]) -> str:
     rows = pd.DataFrame(found["buckets"]).rename(columns={"shape": "H×W×T"})
-    rows[peak := f"peak {found['device']} memory"] = rows["peak_bytes"].map(format_bytes)
+    peak = f"peak {found['device']} memory"
+    rows[peak] = rows["peak_bytes"].map(format_bytes)
     text = rows[["H×W×T", "clips", "samples", "batch", "tokens", peak, "blocks"]].to_string(index=False)
     if cut := found["captions"]["those_cut"]:
-        lengths, endings = [f"{each['tokens']:,} tokens" for each in cut], [each["caption"][:90] + "…" for each in cut]
+        lengths = [f"{each['tokens']:,} tokens" for each in cut]
+        endings = [each["caption"][:90] + "…" for each in cut]
         text += f"\n\nCaptions that will be cut:{listing(lengths, endings, 'the file of --json')}"
     return text
 
@@ -118,10 +124,8 @@ def _listed(sizes: dict[str, float]) -> str:
 
 
 def _duration(hours: float) -> str:
-    return (
-        f"{hours:,.1f} hours"
-        if hours >= 1
-        else f"{hours:.2g} hours ({60 * hours:.1f} min)"
-        if hours >= 0.001
-        else "under 0.001 hours"
-    )
+    if hours >= 1:
+        return f"{hours:,.1f} hours"
+    if hours >= 0.001:
+        return f"{hours:.2g} hours ({60 * hours:.1f} min)"
+    return "under 0.001 hours"

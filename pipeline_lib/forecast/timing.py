@@ -61,18 +61,16 @@ class TimingRun:
         self._warming_s = 0.0
 
     def extraction_s(self) -> float:
-        params, videos, on_gpu = self._params, self._workload.videos, self._device.type == "cuda"
+        params = self._params
+        videos = self._workload.videos
         processes, local_world_size = self._resources.machine.processes(params, self._workload.windows.total())
         dtype = self._prepare(local_world_size, encoding_dtype(params.extract.precision, self._device), tf32=False)
         texts = self._text_s(dtype) * self._workload.captions.distinct
         free_gpu_memory()
-        vae, pixels = (
-            self._family.with_random_weights(_LAYERS).vae(self._device, dtype),
-            {each: math.prod(each) for each in videos},
-        )
-        vae.optimize(
-            params.runtime.tuned, sum(pixels[each] * videos[each] for each in videos) * self._spec.vae_flops / processes
-        )
+        vae = self._family.with_random_weights(_LAYERS).vae(self._device, dtype)
+        pixels = {shape: math.prod(shape) for shape in videos}
+        total_pixels = sum(pixels[shape] * videos[shape] for shape in videos)
+        vae.optimize(params.runtime.tuned, total_pixels * self._spec.vae_flops / processes)
         encode = tiled(vae.encode, params.extract.tile, self._spec.spatial_compression)
 
         def timed(shape: Shape) -> float:
@@ -83,54 +81,59 @@ class TimingRun:
             return self._seconds(lambda: encode(clips).cpu()) * batches / videos[shape] * shape[0] / frames
 
         each_s = _for_all(videos, pixels, timed)
-        encoding, decoding = sum(each_s[shape] * number for shape, number in videos.items()), self._decoding_s()
+        encoding = sum(each_s[shape] * number for shape, number in videos.items())
+        decoding = self._decoding_s()
         decoders = decoder_processes(params.runtime.workers, local_world_size)
-        both = max(encoding, decoding / decoders) if on_gpu else encoding + decoding * local_world_size / usable_cores()
+        if self._device.type == "cuda":
+            both = max(encoding, decoding / decoders)
+        else:
+            both = encoding + decoding * local_world_size / usable_cores()
         loading = self._resources.extraction_bytes / _READ_BYTES_PER_S + _DECODER_START_S
         return self._start_s + self._warming_s + loading + (texts + both) / processes
 
     def training_s(self) -> float:
-        params, resources, spec = self._params, self._resources, self._spec
+        params = self._params
+        resources = self._resources
+        spec = self._spec
         dtype = self._prepare(
             resources.local_world_size, training_dtype(params.train.precision, self._device), params.train.tf32
         )
         steps = self._workload.steps(resources.processes // params.runtime.sp_size)
         passes = Counter(each for step in steps for share in step for each in share)
         flops = {each: each.samples * spec.flops(*each[1:]) for each in passes}
-        pass_s, update_s = dict.fromkeys(passes, 0.0), 0.0
+        pass_s = dict.fromkeys(passes, 0.0)
+        update_s = 0.0
         is_affordable = max(flops.values()) <= _LONGEST_CALL_S * self._limit and not resources.swapped
         is_whole = (
             is_affordable
             and not resources.plan.footprint.plugin.shards_optimizer
             and all(each["fits"] for each in resources.buckets)
         )
-        for layers, weight in ({spec.layers: 1.0} if is_whole else _depths(spec.layers)).items():
+        depths = {spec.layers: 1.0} if is_whole else _depths(spec.layers)
+        for layers, weight in depths.items():
             each_s, updating = self._train(layers, dtype, passes, flops)
-            pass_s, update_s = (
-                {each: pass_s[each] + weight * each_s[each] for each in passes},
-                update_s + weight * updating,
-            )
+            for shape in passes:
+                pass_s[shape] += weight * each_s[shape]
+            update_s += weight * updating
             free_gpu_memory()
         step_s = statistics.fmean(max(sum(map(pass_s.__getitem__, share)) for share in step) for step in steps)
-        update_s /= resources.processes if resources.plan.footprint.plugin.shards_optimizer else 1
-        per_flop = sum(pass_s[each] * passes[each] for each in passes) / sum(
-            flops[each] * passes[each] for each in passes
-        )
+        if resources.plan.footprint.plugin.shards_optimizer:
+            update_s /= resources.processes
+        total_s = sum(pass_s[each] * passes[each] for each in passes)
+        total_flops = sum(flops[each] * passes[each] for each in passes)
+        validation = total_s / total_flops * self._validation_flops() / resources.processes
         training = params.train.steps * (step_s / params.runtime.sp_size + update_s)
         loading = resources.plan.footprint.weights() / _READ_BYTES_PER_S
-        return (
-            self._start_s
-            + self._warming_s
-            + loading
-            + training
-            + per_flop * self._validation_flops() / resources.processes
-        )
+        return self._start_s + self._warming_s + loading + training + validation
 
     def _train(
         self, layers: int, dtype: torch.dtype, passes: Mapping[BatchShape, int], flops: Mapping[BatchShape, float]
     ) -> tuple[dict[BatchShape, float], float]:
         """The seconds of each pass and of an update, with this many blocks."""
-        train, plan, spec, share = self._params.train, self._resources.plan, self._spec, layers / self._spec.layers
+        train = self._params.train
+        plan = self._resources.plan
+        spec = self._spec
+        share = layers / spec.layers
         denoiser = self._family.with_random_weights(layers).denoiser(
             self._device, dtype, train.adapter, 0, WeightPlacement(train.fp8)
         )
@@ -143,10 +146,8 @@ class TimingRun:
 
         def timed(shape: BatchShape) -> float:
             checkpointing = plan.checkpointing(shape, self._resources.swapped)
-            keep_all, both = (
-                round(checkpointing.keep_all * share),
-                round((checkpointing.keep_all + checkpointing.keep_attention) * share),
-            )
+            keep_all = round(checkpointing.keep_all * share)
+            both = round((checkpointing.keep_all + checkpointing.keep_attention) * share)
             denoiser.checkpointing = CheckpointPolicy(keep_all, both - keep_all, round(checkpointing.offloaded * share))
             frames = self._affordable(
                 shape.frames, lambda frames: share * shape.samples * spec.flops(frames, *shape[2:])
@@ -164,22 +165,23 @@ class TimingRun:
         return _for_all(passes, flops, timed), self._seconds(update)
 
     def _validation_flops(self) -> float:
-        """Of the validation losses and videos, as a third of as many training passes."""
-        params, samples, every = self._params, self._workload.samples, self._params.runtime.evaluate_every
+        """The FLOPs of the validation losses and videos. A forward pass counts as a third of a training pass."""
+        params = self._params
+        samples = self._workload.samples
+        every = params.runtime.evaluate_every
         rows = samples[["frames", "height", "width"]][(samples["split"] == "holdout") & (samples["choice"] == 0)]
         times = math.ceil(params.train.steps / every) if every and every < params.train.steps else 0
         once = sum(self._spec.flops(*row) for row in rows[: params.evaluate.loss_samples].to_numpy().tolist())
         videos = videos_during_training(params, self._spec, samples.assign(status="ok", latent_key=""))
         passes = params.train.steps // (params.runtime.sample_every or 1) * params.evaluate.steps
-        sampling = (
-            passes
-            * (1 + (self._spec.cfg_scale(params.evaluate.guidance) > 1))
-            * sum(self._spec.flops(*each.shape) for each in videos)
-        )
-        return (times * params.evaluate.loss_timesteps * once + sampling) / 3
+        if self._spec.cfg_scale(params.evaluate.guidance) > 1:
+            passes *= 2  # CFG also runs the negative prompt.
+        generation = passes * sum(self._spec.flops(*each.shape) for each in videos)
+        return (times * params.evaluate.loss_timesteps * once + generation) / 3
 
     def _text_s(self, dtype: torch.dtype) -> float:
-        captions, component = self._workload.captions, self._workload.model.components.get("text_encoder")
+        captions = self._workload.captions
+        component = self._workload.model.components.get("text_encoder")
         usual = captions.read[int(abs(captions.tokens - captions.tokens.mean()).argmin())]
         config = (component.config.get("text_config") or component.config) if component else {"num_layers": 1}
         depths = _depths(config.get("num_layers") or config.get("num_hidden_layers", 12))
@@ -190,8 +192,9 @@ class TimingRun:
         return max(0, sum(weight * self._seconds(partial(each.encode, usual)) for each, weight in encoders))
 
     def _decoding_s(self) -> float:
-        """Of all windows, on one core."""
-        samples, seconds = self._workload.samples, []
+        """The seconds to decode all windows on one core."""
+        samples = self._workload.samples
+        seconds = []
         for row in samples.sample(min(len(samples), _WINDOWS_DECODED), random_state=0).itertuples():
             with suppress(MediaError):
                 started = time.perf_counter()
@@ -200,10 +203,11 @@ class TimingRun:
         return statistics.fmean(seconds[1:] or seconds or [0]) * self._workload.windows.total()
 
     def _prepare(self, local_world_size: int, dtype: torch.dtype, tf32: bool) -> torch.dtype:
-        """As a worker of that stage would be."""
+        """Set this process up like a worker of the stage that is timed."""
         allow_tf32(tf32)
         torch.set_num_threads(max(1, min(self._threads, usable_cores() // local_world_size)))
-        self._limit, self._warming_s = flop_limit(self._device, dtype, seconds=0.1), 0.0
+        self._limit = flop_limit(self._device, dtype, seconds=0.1)
+        self._warming_s = 0.0
         return dtype
 
     def _affordable(self, frames: int, flops: Callable[[int], float]) -> int:
@@ -213,7 +217,7 @@ class TimingRun:
         return frames
 
     def _seconds(self, run: Callable[[], object]) -> float:
-        """The median. What the first call takes more, as it compiles, a run pays once, or less from the cache."""
+        """The median time of `run`. The first call's extra time, spent compiling, counts once as warm-up."""
         seconds: list[float] = []
         while len(seconds) < 3 or (sum(seconds[1:]) < _TIMED_FOR_S and len(seconds) < 20):
             started = time.perf_counter()
@@ -234,7 +238,7 @@ def _depths(layers: int) -> dict[int, float]:
 def _for_all(
     numbers: Mapping[Item, float], costs: Mapping[Item, float], timed: Callable[[Item], float]
 ) -> dict[Item, float]:
-    """Those that matter most are timed. Each other follows its cost from the nearest of them."""
+    """Time the items that cost most in total, and scale the others' times from the nearest timed one."""
     most = sorted(numbers, key=lambda each: -numbers[each] * costs[each])[:_SHAPES_TIMED]
     known = {each: timed(each) for each in most}
     nearest = {each: min(known, key=lambda other: abs(math.log(costs[other] / costs[each]))) for each in numbers}

@@ -1,4 +1,4 @@
-"""What a plan's samples come to: the videos that are encoded, the captions, and the passes of training."""
+"""The work of a run: the videos to encode, the captions and their tokens, and the passes of training."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -32,7 +32,7 @@ _STEPS_DRAWN = 400
 @dataclass(frozen=True)
 class Captions:
     distinct: int
-    read: list[str]  # all of them, or an even draw
+    read: list[str]  # all of them, or a uniform random subset
     tokens: np.ndarray  # of each that was read
 
     @property
@@ -82,8 +82,9 @@ class Workload:
         return Captions(distinct, read, token_counts(self.model, read))
 
     def steps(self, groups: int) -> list[list[list[BatchShape]]]:
-        """Of the first steps: each group's passes."""
-        params, shapes = self.params, self.rows[_SHAPE].to_numpy()
+        """For each of the first steps, the batch shapes that each data-parallel group runs."""
+        params = self.params
+        shapes = self.rows[_SHAPE].to_numpy()
 
         def passes(rows: np.ndarray) -> list[BatchShape]:
             size = shapes[rows[0]].tolist()
@@ -104,11 +105,12 @@ Tokenize = Callable[[list[str]], Sequence[Sequence[object]]]
 
 
 def token_counts(model: LocatedModel, captions: Sequence[str]) -> np.ndarray:
-    """Before any is cut. Of a hub model, it fetches the tokenizer alone."""
+    """Each caption's tokens, before truncation. Of a hub model, only the tokenizer is downloaded."""
     if "tokenizer" not in model.components:
         return np.array([len(words_of(each)) for each in captions], np.int64)
     model.download(leave_out=model.components.keys() - {"tokenizer"})
-    folder, counts = model.components["tokenizer"].folder, list[int]()
+    folder = model.components["tokenizer"].folder
+    counts: list[int] = []
     try:
         tokenize = _open(folder)
     except Exception as error:  # The tokenizers library raises nothing narrower.

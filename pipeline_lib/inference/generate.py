@@ -33,17 +33,19 @@ from pipeline_lib.utils.environment import user_cache
 
 
 def generate(folder: Path, request: GenerationRequest, base: str | None = None) -> tuple[np.ndarray, float]:
-    """uint8 [T, H, W, 3] from the export in `folder`, and its frame rate. `base` stands in for its model.name."""
+    """uint8 [T, H, W, 3] from the export in `folder`, and its frame rate. `base` overrides its model.name."""
     manifest = ExportManifest.read(folder.parent if folder.is_file() else folder)
     model = locate_base(folder, manifest, base)
-    spec, footage = model.spec, read_footage(request, manifest, model.spec)
+    spec = model.spec
+    footage = read_footage(request, manifest, spec)
     for each in advice(request, manifest, spec):
         say(each)
     model.download(leave_out=() if manifest.is_lora else ("transformer",))
     if manifest.is_lora and not is_its_base(folder, manifest, model):
         weights = model.components["transformer"].file or model.settings.name
         warn(f"this LoRA was trained on other weights than {weights}. --base names a model or its file.")
-    family, draws = open_family(model), draws_for(request.prompt, request.seed)
+    family = open_family(model)
+    draws = draws_for(request.prompt, request.seed)
     with claim_devices(1, most=1, advice="Lower --frames, --height or --width.") as [device]:
         allow_tf32(False)
         texts = _embed(request, family, spec, device)
@@ -81,21 +83,27 @@ def condition(
     """Encode the user's pictures as extraction encodes a clip's."""
     if not (len(footage.head) or len(footage.last)):
         return VisualConditioning()
-    dtype, head, last = encoding_dtype("auto", device), torch.from_numpy(footage.head), torch.from_numpy(footage.last)
-    vae, length = family.vae(device, dtype), spec.latent_frames(footage.shape[0])
+    dtype = encoding_dtype("auto", device)
+    head = torch.from_numpy(footage.head)
+    last = torch.from_numpy(footage.last)
+    vae = family.vae(device, dtype)
+    length = spec.latent_frames(footage.shape[0])
     channels, _, height, width = spec.latent_shape(*footage.shape)
-    given, moments = np.zeros(length, bool), torch.zeros(2 * channels, length, height, width)
+    frame_mask = np.zeros(length, bool)
+    moments = torch.zeros(2 * channels, length, height, width)
     if len(head):
-        run = spec.latent_frames(len(head))
-        given[:run], moments[:, :run] = True, vae.encode(head[None])[0]
+        head_length = spec.latent_frames(len(head))
+        frame_mask[:head_length] = True
+        moments[:, :head_length] = vae.encode(head[None])[0]
     if len(last):
-        given[-1], moments[:, -1:] = True, encode_condition(ConditionKind.LAST, last, vae, spec)
+        frame_mask[-1] = True
+        moments[:, -1:] = encode_condition(ConditionKind.LAST, last, vae, spec)
     image = None
     if spec.image:
         start = encode_condition(start_kind(spec.image), head[:1].expand(footage.shape[0], -1, -1, -1), vae, spec)
         features = family.image_encoder(device, dtype).encode(head[0]).cpu() if spec.image.features else None
         image = FirstImage(start.cpu(), features)
-    return build_conditioning(spec, given, conditioning_latents(moments, spec), image, draws)
+    return build_conditioning(spec, frame_mask, conditioning_latents(moments, spec), image, draws)
 
 
 def _placement(
@@ -118,14 +126,16 @@ _FIX = "Give --base its folder or hub id, or its transformer's .safetensors file
 
 
 def locate_base(export: Path, manifest: ExportManifest, base: str | None) -> LocatedModel:
-    """`base` stands in for its model.name or, if it is a file, for the transformer that was trained."""
-    settings, project = manifest.model, _project_of(export)
+    """Find an export's base model. `base` overrides its model.name or, if it is a file, its transformer."""
+    settings = manifest.model
+    project = _project_of(export)
     if is_family_name(settings.name, export):
         if base:
             raise ReelmillError(f"{export} was trained from scratch, and has no base model. Leave out --base.")
         return locate(settings, export)
-    files, own = settings.files.model_dump(exclude_none=True), "transformer" + "_2" * (settings.expert == "low_noise")
-    if base or not manifest.is_lora:  # What has moved gives way to the base's own part.
+    files = settings.files.model_dump(exclude_none=True)
+    own = "transformer_2" if settings.expert == "low_noise" else "transformer"
+    if base or not manifest.is_lora:  # A file that has moved gives way to the base's own component.
         files = {role: path for role, path in files.items() if user_path(path, project).is_file()}
     if base and (given := user_path(base, Path.cwd())).is_file():
         files[own] = str(given)
@@ -139,14 +149,12 @@ def locate_base(export: Path, manifest: ExportManifest, base: str | None) -> Loc
 
 
 def is_its_base(export: Path, manifest: ExportManifest, model: LocatedModel) -> bool:
-    """The hashes are kept: in the project's usual store if it has one, else in the user's cache."""
-    store = _project_of(export) / "data/store"
-    return (
-        component_digest(model.components["transformer"], Store(store if store.is_dir() else user_cache()))
-        == manifest.base
-    )
+    """Whether the LoRA was trained on this model. Hashes are cached in the project's store, or the user's cache."""
+    folder = _project_of(export) / "data/store"
+    store = Store(folder if folder.is_dir() else user_cache())
+    return component_digest(model.components["transformer"], store) == manifest.base
 
 
 def _project_of(export: Path) -> Path:
-    """Its paths are as in params.yaml: from the project's folder, which it may still be in."""
+    """The project that an export still lies in, or else the working folder. The export's paths are relative to it."""
     return next((each for each in export.absolute().parents if (each / "params.yaml").is_file()), Path.cwd())

@@ -24,7 +24,7 @@ class Output:
 
     @classmethod
     def choose(cls, path: Path | None, form: str | None, prompt: str, shrink: int, every: int) -> "Output":
-        """Before any work is done. Nothing is ever overwritten."""
+        """Choose the path and format, and check them before any work is done. Nothing is ever overwritten."""
         suffix = path.suffix.lower().removeprefix(".") if path and not path.is_dir() else ""
         if suffix not in ("", "png", *_WRITERS) or (form and suffix not in ("", form)):
             raise ReelmillError(f"--output {path} should end in .{form or 'mp4 or .gif'}, or name a folder for PNGs.")
@@ -39,7 +39,8 @@ class Output:
             path = path.with_suffix("")
         if path.exists() and (form != "png" or not path.is_dir() or any(path.iterdir()) or path.samefile(".")):
             raise ReelmillError(f"{path} exists. Delete it, or give another --output.")
-        (trial := partial_path(path.resolve())).touch()
+        trial = partial_path(path.resolve())
+        trial.touch()
         trial.unlink()
         return cls(path.resolve() if form == "png" else path, form, shrink, every)
 

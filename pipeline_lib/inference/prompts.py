@@ -53,29 +53,37 @@ class VideoRequest:
 
     @property
     def entry(self) -> dict[str, Any]:
-        """For the index of videos."""
-        given = {"mask": self.mask, "clip": self.clip.path, "held_out": self.clip.held_out} if self.clip else {}
-        return {"prompt": self.prompt, **given, **self.files}
+        """This video's entry in the index of generated videos."""
+        if not self.clip:
+            return {"prompt": self.prompt, **self.files}
+        conditioning = {"mask": self.mask, "clip": self.clip.path, "held_out": self.clip.held_out}
+        return {"prompt": self.prompt, **conditioning, **self.files}
 
 
 def requests_for(params: Params, spec: ModelSpec, latents: pd.DataFrame) -> list[VideoRequest]:
     settings = params.evaluate
-    trained, held_out = (largest_buckets(latents, split) for split in ("train", "holdout"))
+    trained = largest_buckets(latents, "train")
+    validation = largest_buckets(latents, "holdout")
     if not settings.samples_per_prompt:
         return []
     # What training never saw shows the most.
-    videos = next((rows for each in (held_out, trained) if len(rows := each[each["frames"] > 1])), trained[:0])
+    videos = validation[validation["frames"] > 1]
+    if not len(videos):
+        videos = trained[trained["frames"] > 1]
     prompts = list(dict.fromkeys(settings.prompts)) if settings.prompts != "auto" else None
     if spec.image:
         clips = _clips(videos, len(prompts) if prompts else _AUTOMATIC_PROMPTS)
-        starts = zip(prompts if prompts is not None else [clip.caption for clip in clips], cycle(clips))
+        if prompts is None:
+            prompts = [clip.caption for clip in clips]
+        starts = zip(prompts, cycle(clips))
         requests = [
             VideoRequest.on(clip, prompt, take, f"{number:02}-{safe_name(prompt)}-{take}", "image_head")
             for number, (prompt, clip) in enumerate(starts)
             for take in range(settings.samples_per_prompt)
         ]
     else:
-        prompts = _automatic_prompts(pd.concat([held_out, trained])) if prompts is None else prompts
+        if prompts is None:
+            prompts = _automatic_prompts(pd.concat([validation, trained]))
         requests = _from_text(settings, prompts, trained)
     shown = (IDENTITY, "image_head") if spec.image else (IDENTITY,)
     return requests + [
@@ -87,7 +95,7 @@ def requests_for(params: Params, spec: ModelSpec, latents: pd.DataFrame) -> list
 
 
 def spread(requests: list[VideoRequest], most: int) -> list[VideoRequest]:
-    """Different prompts before second takes, in the order given."""
+    """At most `most` of the requests, in their order. Different prompts are chosen before second takes."""
     chosen = set(sorted(requests, key=lambda request: request.take)[:most])
     return [request for request in requests if request in chosen]
 
@@ -95,17 +103,16 @@ def spread(requests: list[VideoRequest], most: int) -> list[VideoRequest]:
 def _from_text(settings: Evaluate, prompts: list[str], trained: pd.DataFrame) -> list[VideoRequest]:
     usual = _fullest_bucket(trained)
     shape = (settings.frames or usual[0], settings.height or usual[1], settings.width or usual[2])
+    batch_size = usual[3] if shape == usual[:3] else 1
     return [
-        VideoRequest(
-            prompt, take, f"{number:02}-{safe_name(prompt)}-{take}", shape, usual[3] if shape == usual[:3] else 1
-        )
+        VideoRequest(prompt, take, f"{number:02}-{safe_name(prompt)}-{take}", shape, batch_size)
         for number, prompt in enumerate(prompts)
         for take in range(settings.samples_per_prompt)
     ]
 
 
 def _clips(rows: pd.DataFrame, most: int) -> list[ConditioningClip]:
-    """Of different files, those of one shape together. Ids are hashes, so the first few are a fair choice."""
+    """Clips of different files, sorted by shape. Ids are hashes, so the first few are a fair choice."""
     rows = rows.drop_duplicates("sha256")[:most].sort_values(["frames", "height", "width"], kind="stable")
     return [
         ConditioningClip(

@@ -28,7 +28,7 @@ class GenerationRequest:
     first_image: Path | None = None
     last_image: Path | None = None
     extend: Path | None = None
-    context: int | None = None  # frames of the end of that video to give
+    context: int | None = None  # how many of that video's last frames are conditioning frames
     frames: int | None = None
     height: int | None = None
     width: int | None = None
@@ -67,9 +67,13 @@ def read_footage(request: GenerationRequest, manifest: ExportManifest, spec: Mod
         before = _whole_video(request.extend, request.fps or manifest.fps, height, width)
         context = min(len(before), request.context or _usual_context(spec.latent_frames(frames), manifest, spec))
         head = before[len(before) - spec.grid.frames_within(context) :]
-    if (given := (spec.latent_frames(len(head)) if len(head) else 0) + len(last)) >= spec.latent_frames(frames):
-        least = math.ceil(given * spec.temporal_compression / spec.frame_multiple) * spec.frame_multiple + 1
-        lower = ", or lower --context" * bool(request.context)
+    conditioning_frames = len(last)
+    if len(head):
+        conditioning_frames += spec.latent_frames(len(head))
+    if conditioning_frames >= spec.latent_frames(frames):
+        multiples = math.ceil(conditioning_frames * spec.temporal_compression / spec.frame_multiple)
+        least = multiples * spec.frame_multiple + 1
+        lower = ", or lower --context" if request.context else ""
         raise ReelmillError(
             f"what is given leaves nothing to generate. Raise --frames from {frames} to {least}{lower}."
         )
@@ -81,28 +85,27 @@ def advice(request: GenerationRequest, manifest: ExportManifest, spec: ModelSpec
         yield f"The prompt lacks this model's trigger, {manifest.trigger}."
     if not (spec.image or request.first_image or request.last_image or request.extend or "identity" in manifest.masks):
         yield f"This model always had conditioning frames in training ({', '.join(manifest.masks)}), and has none now."
-    lessons = {
+    masks_by_flag = {
         "--first-image": ("image_head", "image_head_tail", "image_random", *_TEACH_QUARTER, "other"),
         "--last-image": ("image_tail", "image_head_tail", "image_random", "quarter_tail", "quarter_head_tail", "other"),
         "--extend": (*_TEACH_HALF, *_TEACH_QUARTER),
     }
     untaught_first = request.first_image and not (spec.image or spec.knows_first_frame)
-    for (flag, masks), used in zip(lessons.items(), (untaught_first, request.last_image, request.extend), strict=True):
+    in_use = (untaught_first, request.last_image, request.extend)
+    for (flag, masks), used in zip(masks_by_flag.items(), in_use, strict=True):
         if used and not set(masks) & set(manifest.masks):
             yield f"This model was not trained for {flag}, and may ignore it. train.masks.{masks[0]} teaches it."
 
 
 def _shape(request: GenerationRequest, manifest: ExportManifest, spec: ModelSpec) -> tuple[int, int, int]:
-    """The most trained, of those nearest in aspect to the user's picture."""
+    """The shape to generate. By default the most trained, of those nearest in aspect ratio to the user's picture."""
     shapes = [shape for shape in manifest.shapes if (shape[0] > 1) == (manifest.shapes[0][0] > 1)]
     if picture := request.first_image or request.extend or request.last_image:
         info = probe(picture)
         shapes.sort(key=lambda shape: round(abs(math.log(shape[2] / shape[1] * info.height / info.width)), 1))
-    frames, height, width = (
-        request.frames or shapes[0][0],
-        request.height or shapes[0][1],
-        request.width or shapes[0][2],
-    )
+    frames = request.frames or shapes[0][0]
+    height = request.height or shapes[0][1]
+    width = request.width or shapes[0][2]
     problems = [
         *frames_problems(spec, ("--frames",), frames),
         *side_problems(spec, ("--height",), height, 0),
@@ -115,7 +118,8 @@ def _shape(request: GenerationRequest, manifest: ExportManifest, spec: ModelSpec
 
 def _usual_context(latent_frames: int, manifest: ExportManifest, spec: ModelSpec) -> int:
     only_quarters = set(manifest.masks) & set(_TEACH_QUARTER) and not set(manifest.masks) & set(_TEACH_HALF)
-    return (max(1, latent_frames // (4 if only_quarters else 2)) - 1) * spec.temporal_compression + 1
+    context_latents = max(1, latent_frames // (4 if only_quarters else 2))
+    return (context_latents - 1) * spec.temporal_compression + 1
 
 
 def _whole_video(path: Path, fps: float, height: int, width: int) -> np.ndarray:

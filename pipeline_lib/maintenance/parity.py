@@ -1,4 +1,4 @@
-"""`reelmill check`: Reelmill's own paths beside the stock pipeline, on a model's real weights."""
+"""`reelmill check`: a parity test of Reelmill's own paths against diffusers' pipeline, on a model's real weights."""
 
 import gc
 from dataclasses import dataclass
@@ -43,7 +43,8 @@ class ParityCase:
 
 @torch.no_grad()
 def stock_results(model: LocatedModel, case: ParityCase) -> dict[str, Tensor]:
-    spec, device = model.spec, case.device
+    spec = model.spec
+    device = case.device
     pipeline: Any = diffusers.DiffusionPipeline.from_pretrained(
         model.components["transformer"].repository.folder, dtype=case.dtype, local_files_only=True
     )
@@ -56,7 +57,7 @@ def stock_results(model: LocatedModel, case: ParityCase) -> dict[str, Tensor]:
     text = pipeline.encode_prompt(case.prompt, max_sequence_length=spec.text_length, device=device)[0]
 
     to_pipeline = _family_of(model).pipeline_latents
-    sample = pipeline(
+    generated = pipeline(
         prompt=case.prompt,
         latents=to_pipeline(case.noise, case.dtype).to(device),
         generator=torch.Generator().manual_seed(0),
@@ -70,20 +71,24 @@ def stock_results(model: LocatedModel, case: ParityCase) -> dict[str, Tensor]:
     return {
         "text embedding": text.cpu(),
         "VAE latent": moments.chunk(2, dim=1)[0].cpu(),
-        "video": to_pipeline(sample, torch.float32).cpu(),
+        "video": to_pipeline(generated, torch.float32).cpu(),
     }
 
 
 def own_results(model: LocatedModel, case: ParityCase) -> tuple[dict[str, Tensor], tuple[Tensor, Tensor]]:
     """As `stock_results`; and a LoRA's gradients with compiled blocks, and with diffusers' own."""
-    family, spec, device, dtype = open_family(model), model.spec, case.device, case.dtype
+    family = open_family(model)
+    spec = model.spec
+    device = case.device
+    dtype = case.dtype
     text = pad_text([family.text_encoder(device, dtype).encode(case.prompt)], spec)
     free_gpu_memory()
     vae = family.vae(device, dtype)
     vae.optimize(True, flops=0)
     latent = sample_posterior(vae.encode(torch.from_numpy(case.frames)[None])).cpu()
     del vae
-    (frames, height, width, _), nothing = case.frames.shape, case.frames[:0]
+    frames, height, width, _ = case.frames.shape
+    nothing = case.frames[:0]
     footage = Footage((frames, height, width), nothing, case.frames[:1] if spec.image else nothing, nothing)
     conditions = Conditions(text, text, condition(footage, family, spec, device, draws_for("", 0)), guidance=1)
     free_gpu_memory()
@@ -96,7 +101,8 @@ def own_results(model: LocatedModel, case: ParityCase) -> tuple[dict[str, Tensor
     def run_own(down_to: float) -> tuple[Tensor, Tensor]:
         denoiser = family.denoiser(device, dtype, Lora(), 0, placement)  # A new LoRA adds nothing.
         denoising.run(denoiser, conditions, down_to)
-        optimized, plain = (_gradients(denoiser, family, case, conditions, each) for each in (True, False))
+        optimized = _gradients(denoiser, family, case, conditions, compiled=True)
+        plain = _gradients(denoiser, family, case, conditions, compiled=False)
         return optimized, plain
 
     def run_other(down_to: float) -> None:
@@ -131,14 +137,16 @@ def _gradients(denoiser: Denoiser, family: Family, case: ParityCase, conditions:
 
 # Root mean square, relative. Two correct bf16 paths differ by their rounding, and a wrong one by about 1.
 _LIMITS = {torch.float32: 2e-3, torch.bfloat16: 0.1}
-_FRAMES, _STEPS = 17, 4
+_FRAMES = 17
+_STEPS = 4
 _TOKENS = {"cuda": (16, 24), "cpu": (4, 6)}  # high and wide
 
 
 def check_model(root: Path, name: str | None) -> None:
     settings = Model(name=name) if name else load_params(root / "params.yaml").model
-    # The stock pipeline reads the diffusers folder, so any single files are checked against that.
-    ours, stock = locate(settings, root), locate(Model(name=settings.name, text_length=settings.text_length), root)
+    ours = locate(settings, root)
+    # diffusers' pipeline reads the model's folder, so any single files are checked against that.
+    stock = locate(Model(name=settings.name, text_length=settings.text_length), root)
     _family_of(ours)
     stock.download()
     with claim_devices(1, most=1) as [device]:
@@ -148,13 +156,14 @@ def check_model(root: Path, name: str | None) -> None:
         found, gradients = own_results(ours, case)
         gc.collect()
         free_gpu_memory()
-        pairs = {part: (found[part], expected) for part, expected in stock_results(stock, case).items()}
-    limit, faulty = _LIMITS[case.dtype], []
-    for part, (mine, theirs) in (pairs | {"LoRA gradients": gradients}).items():
+        pairs = {result: (found[result], expected) for result, expected in stock_results(stock, case).items()}
+    limit = _LIMITS[case.dtype]
+    faulty = []
+    for result, (mine, theirs) in (pairs | {"LoRA gradients": gradients}).items():
         error = float((mine.float() - theirs.float()).norm() / theirs.float().norm())
         if not error <= limit:
-            faulty.append(part)
-        say(f"  {part:<15} differs by {error:.1e}  {'FAULT' if part in faulty else 'ok'}")
+            faulty.append(result)
+        say(f"  {result:<15} differs by {error:.1e}  {'FAULT' if result in faulty else 'ok'}")
     if faulty:
         raise ReelmillError(
             f"{', '.join(faulty)}: more than {limit:g} from stock diffusers. Run `reelmill doctor`, check that any "
@@ -164,7 +173,8 @@ def check_model(root: Path, name: str | None) -> None:
 
 
 def _make_case(model: LocatedModel, device: torch.device) -> ParityCase:
-    spec, rng = model.spec, np.random.default_rng(0)
+    spec = model.spec
+    rng = np.random.default_rng(0)
     height, width = spec.fixed_size or (tokens * spec.size_multiple for tokens in _TOKENS[device.type])
     scene = Image.fromarray(rng.integers(256, size=(6, 8, 3), dtype=np.uint8)).resize((width + _FRAMES, height))
     frames = np.stack([np.asarray(scene)[:, shift : shift + width] for shift in range(_FRAMES)])

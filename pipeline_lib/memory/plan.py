@@ -26,35 +26,42 @@ class MemoryPlan:
 
     @property
     def room(self) -> float:
-        given = self.footprint.params.runtime.memory_gib
-        return TENSORS_SHARE * min(self.usable_bytes, math.inf if given == "auto" else given * GIB)
+        limit_gib = self.footprint.params.runtime.memory_gib
+        limit_bytes = math.inf if limit_gib == "auto" else limit_gib * GIB
+        return TENSORS_SHARE * min(self.usable_bytes, limit_bytes)
 
     def uncompiled(self) -> "MemoryPlan":
         return replace(self, footprint=replace(self.footprint, compiled=False))
 
     def tightened(self, failed_bytes: float) -> "MemoryPlan":
-        """With less room than a pass that was planned at this size, and did not fit."""
+        """A plan with less room than `failed_bytes`, the estimate of a pass that ran out of memory."""
         return replace(self, usable_bytes=_TIGHTENING * min(self.room, failed_bytes) / TENSORS_SHARE)
 
     def placement(self, shapes: Iterable[BatchShape], training: bool = True) -> WeightPlacement:
-        """Blocks are swapped only if the least that a pass can keep is too much."""
-        footprint, params, least = self.footprint, self.footprint.params, self._ladder()[-1]
-        swapped, layers = params.runtime.swap_blocks, footprint.spec.layers
+        """Where the weights go. Blocks are swapped to the CPU only if the most gradient checkpointing does not fit."""
+        footprint = self.footprint
+        params = footprint.params
+        if footprint.plugin.shards_weights:
+            return WeightPlacement(params.train.fp8, 0)
+        swapped = params.runtime.swap_blocks
         if swapped == "auto":
+            smallest = self._policies()[-1]
             needs = [
-                footprint.in_training(each, least) if training else footprint.in_inference(each) for each in shapes
+                footprint.in_training(each, smallest) if training else footprint.in_inference(each) for each in shapes
             ]
             lacking = max(needs, default=0) - self.room
-            may_swap = self._can_offload and footprint.frozen and not footprint.plugin.shards_weights and lacking > 0
-            swapped = BLOCKS_AT_ONCE + int(-(-lacking // footprint.block_bytes)) if may_swap else 0
-        return WeightPlacement(params.train.fp8, 0 if footprint.plugin.shards_weights else min(swapped, layers))
+            swapped = 0
+            if self._can_offload and footprint.frozen and lacking > 0:
+                swapped = BLOCKS_AT_ONCE + int(-(-lacking // footprint.block_bytes))
+        return WeightPlacement(params.train.fp8, min(swapped, footprint.spec.layers))
 
     def checkpointing(self, shape: BatchShape, swapped: int) -> CheckpointPolicy:
-        """If nothing fits, the least."""
-        ladder = self._ladder()
-        return next(
-            (each for each in ladder if self.footprint.in_training(shape, each, swapped) <= self.room), ladder[-1]
-        )
+        """The fastest gradient checkpointing policy that fits. If none does, the one that takes least memory."""
+        policies = self._policies()
+        for policy in policies:
+            if self.footprint.in_training(shape, policy, swapped) <= self.room:
+                return policy
+        return policies[-1]
 
     def remedies(self, shape: BatchShape) -> list[str]:
         """Each key that would lower the need of this pass, with what it would then be at the least."""
@@ -62,16 +69,15 @@ class MemoryPlan:
         def least(plan: "MemoryPlan", shape: BatchShape) -> float:
             swapped = plan.footprint.spec.layers if plan._can_offload and plan.footprint.frozen else 0
             setting = plan.footprint.params.runtime.swap_blocks
-            return plan.footprint.in_training(shape, plan._ladder()[-1], swapped if setting == "auto" else setting)
+            return plan.footprint.in_training(shape, plan._policies()[-1], swapped if setting == "auto" else setting)
 
         needs = {}
         for section, key, value in self._changes():
             params = self.footprint.params
             changed = params.model_copy(update={section: _with(getattr(params, section), key, value)})
             other = replace(self, footprint=replace(self.footprint, params=changed))
-            needs[f"{section}.{key}: {str(value).lower()}"] = least(
-                other, shape._replace(samples=changed.runtime.per_pass(shape.samples))
-            )
+            other_shape = shape._replace(samples=changed.runtime.per_pass(shape.samples))
+            needs[f"{section}.{key}: {str(value).lower()}"] = least(other, other_shape)
         now = least(self, shape)
         return [
             f"{key} ({format_bytes(need)})"
@@ -80,12 +86,13 @@ class MemoryPlan:
         ]
 
     def advice(self, shape: BatchShape, swapped: int) -> str:
-        checkpointing, first = self.checkpointing(shape, swapped), ""
+        checkpointing = self.checkpointing(shape, swapped)
         need = self.footprint.in_training(shape, checkpointing, swapped)
         tighter = (
             self.placement([shape]).swapped < self.footprint.spec.layers and self._can_offload and self.footprint.frozen
         )
-        if need <= self.room and (checkpointing != self._ladder()[-1] or tighter):
+        first = ""
+        if need <= self.room and (checkpointing != self._policies()[-1] or tighter):
             first = f" First try runtime.memory_gib: {0.85 * need / TENSORS_SHARE / GIB:.3g}, which changes no result."
         remedies = ", ".join([*self.remedies(shape), "a smaller row in buckets.table"])
         return f"It was estimated to need {format_bytes(need)}.{first} These lower the least that it needs: {remedies}."
@@ -93,7 +100,8 @@ class MemoryPlan:
     def _changes(self) -> Iterator[tuple[str, str, Any]]:
         footprint = self.footprint
         yield "runtime", "max_batch", 1
-        yield from (("runtime", key, "auto") for key in ("activation_checkpointing", "offload_activations"))
+        yield "runtime", "activation_checkpointing", "auto"
+        yield "runtime", "offload_activations", "auto"
         if footprint.frozen:
             yield "train", "fp8", True
             yield "runtime", "swap_blocks", "auto"
@@ -110,21 +118,25 @@ class MemoryPlan:
         """On a CPU, moving a tensor frees nothing. But a set size is taken for that of a device."""
         return self.footprint.on_gpu or self.footprint.params.runtime.memory_gib != "auto"
 
-    def _ladder(self) -> list[CheckpointPolicy]:
-        """What the params allow, from the quickest to the smallest."""
-        footprint, runtime = self.footprint, self.footprint.params.runtime
-        layers, attention = footprint.spec.layers, footprint.compiled
+    def _policies(self) -> list[CheckpointPolicy]:
+        """The gradient checkpointing policies that the params allow, from the fastest to the smallest."""
+        footprint = self.footprint
+        runtime = footprint.params.runtime
+        layers = footprint.spec.layers
         if runtime.activation_checkpointing is False:
             return [CheckpointPolicy(keep_all=layers)]
         if runtime.offload_activations is True:
             return [CheckpointPolicy(offloaded=layers)]
         # A block that keeps everything would keep its fp8 weights at their full size too.
         most = layers if runtime.activation_checkpointing == "auto" and not footprint.params.train.fp8 else 0
-        ladder = [CheckpointPolicy(whole, (layers - whole) * attention) for whole in range(most, -1, -1)]
-        ladder += [CheckpointPolicy(keep_attention=blocks) for blocks in range(layers * attention - 1, -1, -1)]
+        if footprint.compiled:  # Only a compiled block can keep its attention and recompute the rest.
+            policies = [CheckpointPolicy(whole, layers - whole) for whole in range(most, -1, -1)]
+            policies += [CheckpointPolicy(keep_attention=blocks) for blocks in range(layers - 1, -1, -1)]
+        else:
+            policies = [CheckpointPolicy(keep_all=whole) for whole in range(most, -1, -1)]
         if runtime.offload_activations == "auto" and self._can_offload:
-            ladder += [CheckpointPolicy(offloaded=blocks) for blocks in range(1, layers + 1)]
-        return ladder
+            policies += [CheckpointPolicy(offloaded=blocks) for blocks in range(1, layers + 1)]
+        return policies
 
 
 def _with(section: Any, key: str, value: Any) -> Any:
@@ -133,7 +145,7 @@ def _with(section: Any, key: str, value: Any) -> Any:
 
 
 def largest_batches(stream: StepStream, params: Params) -> list[BatchShape]:
-    """One for each of the stream's buckets."""
+    """The largest batch that one pass takes, for each of the stream's buckets."""
     rows = stream.buckets.itertuples()
     return [BatchShape(params.runtime.per_pass(row.batch_size), row.frames, row.height, row.width) for row in rows]
 

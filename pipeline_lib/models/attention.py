@@ -1,4 +1,4 @@
-"""Attention among devices that share a sequence. It calls torch's own, so no back end of diffusers can bypass it."""
+"""Attention and RoPE for sequence parallelism. It calls torch's SDPA, so no back end of diffusers can bypass it."""
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ def attend(query_bnhd: Tensor, key_bnhd: Tensor, value_bnhd: Tensor) -> Tensor:
 
 
 def rotate(features_bnhd: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn each pair of neighbouring features. The tables hold each angle twice."""
+    """Apply rotary embeddings (RoPE) to each pair of neighbouring features. The tables hold each angle twice."""
     first, second = features_bnhd.unflatten(-1, (-1, 2)).unbind(-1)
     turned = torch.stack([-second, first], dim=-1).flatten(-2)
     return (features_bnhd * cos + turned * sin).type_as(features_bnhd)

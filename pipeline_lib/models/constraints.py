@@ -58,7 +58,8 @@ def generates_in_training(params: Params, spec: ModelSpec) -> bool:
 
 def frames_problems(spec: ModelSpec, key: Location, frames: int) -> Iterator[Problem]:
     step = spec.frame_multiple
-    most, over = spec.grid.frames_within((spec.max_positions - 1) * spec.temporal_compression + 1), (frames - 1) % step
+    most = spec.grid.frames_within((spec.max_positions - 1) * spec.temporal_compression + 1)
+    over = (frames - 1) % step
     if frames > most:
         yield Problem(key, f"{frames} is more frames than the model has positions for. Nearest valid: {most}")
     elif over:
@@ -68,7 +69,7 @@ def frames_problems(spec: ModelSpec, key: Location, frames: int) -> Iterator[Pro
 
 
 def side_problems(spec: ModelSpec, key: Location, side: int, axis: int) -> Iterator[Problem]:
-    """Of a height, which is axis 0, or a width."""
+    """The problems with a height (axis 0) or a width (axis 1)."""
     if spec.fixed_size is None:
         yield from _within_positions(spec, key, side, round(side / spec.size_multiple) * spec.size_multiple)
     elif side != spec.fixed_size[axis]:
@@ -78,7 +79,9 @@ def side_problems(spec: ModelSpec, key: Location, side: int, axis: int) -> Itera
 def _resolution(spec: ModelSpec, key: Location, resolution: int) -> Iterator[Problem]:
     if spec.fixed_size is None:
         yield from _within_positions(spec, key, resolution, resolution)
-    elif abs(resolution - (native := math.ceil(math.sqrt(math.prod(spec.fixed_size))))) >= spec.size_multiple:
+        return
+    native = math.ceil(math.sqrt(math.prod(spec.fixed_size)))
+    if abs(resolution - native) >= spec.size_multiple:
         yield _not_native(spec.fixed_size, key, resolution, native)
 
 

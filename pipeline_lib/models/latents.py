@@ -1,4 +1,4 @@
-"""Conversions between pixels, stored tensors and what a transformer is fed."""
+"""Convert pixels to and from the VAE's range, sample its posterior, and normalise latents."""
 
 import torch
 from einops import rearrange

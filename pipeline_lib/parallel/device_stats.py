@@ -1,4 +1,4 @@
-"""How much memory a process has used, and how fast its device can multiply."""
+"""A process's peak memory, and its device's peak FLOP/s, from which MFU is computed."""
 
 import sys
 import time
@@ -10,26 +10,26 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-# Dense bf16 products with fp32 sums, as their makers state them. The first name that fits counts.
+# Dense bf16 matmuls with fp32 accumulation, as their makers state them. The first name that fits counts.
 _TFLOPS = {
     "B200": 2250, "H200 NVL": 835, "H200": 989, "H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "A100": 312,
     "L40S": 362, "RTX 4090": 165, "RTX 3090": 71,
 }  # fmt: skip
 _SMALLEST_SIDE = 128
 _LARGEST_SIDE = 8192
-_LARGE_PRODUCT_S = 0.003
+_LARGE_MATMUL_S = 0.003
 _CHANNELS = 128
 
 
 def flop_limit(device: torch.device, dtype: torch.dtype, seconds: float) -> float:
-    """FLOPs a second: the best of large products and, on a CPU, of a convolution, which another library computes.
+    """FLOPs a second: the best of large matmuls and, on a CPU, of a convolution, which another library computes.
 
     Each is repeated for about that many seconds. A CPU's clock and threads take a while to reach their best.
     """
     side = _SMALLEST_SIDE
-    while side < _LARGEST_SIDE and _least_seconds(_product(side, device, dtype), 0) < _LARGE_PRODUCT_S:
+    while side < _LARGEST_SIDE and _least_seconds(_matmul(side, device, dtype), 0) < _LARGE_MATMUL_S:
         side *= 2
-    rates = [2 * side**3 / _least_seconds(_product(side, device, dtype), seconds)]
+    rates = [2 * side**3 / _least_seconds(_matmul(side, device, dtype), seconds)]
     if device.type == "cpu" and dtype == torch.float32:
         image = _varied((1, _CHANNELS, side // 8, side // 8), device, dtype).to(memory_format=torch.channels_last)
         kernel = _varied((_CHANNELS, _CHANNELS, 3, 3), device, dtype).to(memory_format=torch.channels_last)
@@ -38,13 +38,13 @@ def flop_limit(device: torch.device, dtype: torch.dtype, seconds: float) -> floa
     return max(rates)
 
 
-def _product(side: int, device: torch.device, dtype: torch.dtype) -> Callable[[], Tensor]:
+def _matmul(side: int, device: torch.device, dtype: torch.dtype) -> Callable[[], Tensor]:
     matrix = _varied((side, side), device, dtype)
     return lambda: matrix @ matrix
 
 
 def _varied(shape: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
-    """A GPU multiplies equal numbers with less power, and so faster, than real ones."""
+    """Random values, since a GPU multiplies equal numbers with less power, and so faster, than real ones."""
     return torch.randn(shape, device=device, dtype=dtype, generator=torch.Generator(device).manual_seed(0))
 
 
@@ -65,7 +65,7 @@ def stated_peak(device: torch.device, dtype: torch.dtype) -> float | None:
 
 
 def peak_bytes(device: torch.device) -> int:
-    """So far: of a GPU's tensors, or on a CPU of the whole process."""
+    """The peak memory so far: of a GPU's tensors, or on a CPU of the whole process."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     if sys.platform == "linux":  # `getrusage` would count the parent's.

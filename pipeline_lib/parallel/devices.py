@@ -57,7 +57,9 @@ def claim_devices(
         except RuntimeError as error:
             if not is_gpu_full(error):
                 raise
-            raise (ReelmillError(f"the GPU ran out of memory. {advice}") if advice else out_of_memory()) from error
+            if advice:
+                raise ReelmillError(f"the GPU ran out of memory. {advice}") from error
+            raise out_of_memory() from error
         finally:
             free_gpu_memory()
 
@@ -66,9 +68,9 @@ def process_count(processes: int | Literal["auto"], most: int, multiple: int, gp
     """As `rank_count`, but it raises if there are too few GPUs for that."""
     wanted = rank_count(processes, most, multiple, gpus, machines)
     if 0 < gpus < wanted:
-        key, value = ("sp_size", multiple) if processes == "auto" else ("processes", processes)
+        setting = f"runtime.sp_size is {multiple}" if processes == "auto" else f"runtime.processes is {processes}"
         where = "this machine has" if machines == 1 else f"the {machines} nodes have"
-        raise ReelmillError(f"runtime.{key} is {value}, but {where} {pluralize(gpus, 'GPU')}. Lower it.")
+        raise ReelmillError(f"{setting}, but {where} {pluralize(gpus, 'GPU')}. Lower it.")
     return wanted
 
 
@@ -91,7 +93,7 @@ def free_gpu_memory() -> None:
 
 
 def out_of_memory() -> ReelmillError:
-    """Where nothing more is known, as while a model loads."""
+    """The error for an OOM of which nothing more is known, as while a model loads."""
     return ReelmillError(
         "the GPU ran out of memory. For the transformer, lower runtime.memory_gib or runtime.max_batch, or try "
         "train.method: lora, train.fp8 and, on several GPUs, runtime.plugin: fsdp2; for the text encoder and VAE, "
@@ -100,18 +102,18 @@ def out_of_memory() -> ReelmillError:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Of the GPU's or the machine's."""
+    """Whether the GPU or the machine ran out of memory."""
     return _who_ran_out(error) is not None
 
 
 def is_gpu_full(error: BaseException) -> bool:
-    """By torch's allocator, or by a library that takes memory outside it."""
+    """Whether VRAM ran out, in torch's allocator or in a library that allocates outside it."""
     return _who_ran_out(error) == _GPU
 
 
 @contextmanager
 def explaining_memory(explain: Callable[[], str]) -> Iterator[None]:
-    """`explain` says when it ran out, and what to do."""
+    """Turn an OOM into a plain error. `explain` says when memory ran out, and what to do."""
     try:
         yield
     except RuntimeError as error:
@@ -128,7 +130,7 @@ def _who_ran_out(error: BaseException) -> str | None:
 
 
 def usable_bytes(device: torch.device, local_world_size: int = 1) -> float:
-    """For this process's tensors, with those that it has. In whole GiB, so that a resumed run finds the same."""
+    """The memory for this process's tensors, with those it has. In whole GiB, so that a resume finds the same."""
     if device.type != "cuda":
         return usable_ram(local_world_size)
     return (torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)) // 2**30 * 2**30
@@ -143,7 +145,7 @@ _OTHER_BUILD = "install torch's build for CUDA 12.6, as pytorch.org/get-started 
 
 
 def count_gpus() -> int:
-    """Every use of a GPU begins here. Raises if there is one that torch cannot start."""
+    """The number of GPUs. Every use of one begins here, and it raises if there is one that torch cannot start."""
     use_expandable_segments()
     gpus = torch.cuda.device_count()  # It asks the driver, and so also counts cards that CUDA cannot start.
     if not gpus:

@@ -27,12 +27,12 @@ _LOST_PEER = ("gloo", "nccl", "connection", "broken pipe")
 
 @dataclass(frozen=True)
 class JobDir:
-    """Each file is first looked for once it exists, so a network file system's cache cannot hide it."""
+    """A folder of jobs and results. No file is looked for before it exists, so an NFS cache cannot hide it."""
 
     folder: Path
 
     def submit(self, work: WorkerFunction, jobs: Sequence[object]) -> None:
-        """A job that many ranks share, which may hold a million rows, is written once."""
+        """Write each rank's job. One that many ranks share, which may hold a million rows, is written once."""
         first_holder: dict[int, int] = {}
         holders = [first_holder.setdefault(id(job), rank) for rank, job in enumerate(jobs)]
         for rank in first_holder.values():

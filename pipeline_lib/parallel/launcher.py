@@ -23,15 +23,16 @@ class Launcher:
     device_bytes: float  # of the smallest GPU; infinite without one
     description: str
     run: Callable[[WorkerFunction, Sequence[object]], list[Any]]
-    """Once: one job per rank -> one result per rank."""
+    """One job per rank -> one result per rank. It can be called only once."""
 
 
 @contextmanager
 def claim_workers(runtime: Runtime, store: Store, most: int, multiple: int = 1) -> Iterator[Launcher]:
-    """No more than `most` processes, in a multiple of `multiple`."""
+    """Claim devices for no more than `most` processes, in a multiple of `multiple`."""
     if routes := routes_to(runtime.nodes):
         with connect(routes, store, runtime.processes, most, multiple) as cluster:
-            size, used = sum(cluster.processes), sum(map(bool, cluster.processes))
+            size = sum(cluster.processes)
+            used = sum(map(bool, cluster.processes))
             description = f"{describe(size, cluster.gpus)} on {pluralize(used, 'node')}"
             yield Launcher(size, cluster.gpus, cluster.device_bytes, description, cluster.run)
     else:

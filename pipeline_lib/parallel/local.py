@@ -26,7 +26,7 @@ _SECONDS_TO_LEAVE = 20
 
 
 def launch(work: WorkerFunction, jobs: Sequence[object], devices: Sequence[torch.device]) -> list[Any]:
-    """Each rank's result. If any fails, the rest are ended and the first real error is raised."""
+    """Run `work` on each device, and return each rank's result. If any fails, end the rest and raise its error."""
     if len(devices) == 1:
         with polite_spinning(devices[0]):
             return [work(Worker(0, 1, devices[0]), jobs[0])]
@@ -74,7 +74,7 @@ def _run(job_dir: JobDir, worker: Worker, launcher_pid: int) -> None:
 
 
 def _wait(processes: list[BaseProcess], stop: Stop) -> dict[int, int]:
-    """Until all have finished or one has failed. Returns the exit codes at that moment."""
+    """Wait until all workers have finished or one has failed. Returns the exit codes at that moment."""
     deadline = math.inf
     while True:
         codes = {rank: code for rank, process in enumerate(processes) if (code := process.exitcode) is not None}
@@ -92,7 +92,7 @@ def _wait(processes: list[BaseProcess], stop: Stop) -> dict[int, int]:
 
 
 def _end(processes: list[BaseProcess]) -> None:
-    """A rank that waits in a collective for a dead one never sees the SIGTERM."""
+    """Stop the workers, by force if need be: a rank that waits in a collective for a dead one never sees SIGTERM."""
     for process in processes:
         process.terminate()
     deadline = time.monotonic() + _SECONDS_TO_LEAVE

@@ -10,7 +10,7 @@ _ALIGNMENT = 64
 
 
 class Readback:
-    """A few numbers. Waiting for them does not wait for the work that was queued later."""
+    """An asynchronous copy of a few numbers to the CPU. Waiting for it does not wait for work that was queued later."""
 
     def __init__(self, values: Tensor) -> None:
         self._values = values.to("cpu", non_blocking=True)
@@ -23,7 +23,7 @@ class Readback:
 
 
 class HostCopies:
-    """Many large tensors. From a GPU they go to pinned memory, on a stream of their own."""
+    """Asynchronous copies of large tensors to the CPU. From a GPU they go to pinned memory, on their own stream."""
 
     def __init__(self, device: torch.device) -> None:
         self._stream: Any = torch.cuda.Stream(device) if device.type == "cuda" else None
@@ -54,7 +54,7 @@ class HostCopies:
         self._unused.clear()
 
     def _pinned(self, size: int) -> Tensor:
-        """From a shared slab, since torch rounds pinned memory up to a power of two."""
+        """Pinned bytes from a shared slab, since torch rounds pinned memory up to a power of two."""
         place = next((place for place, rest in enumerate(self._unused) if len(rest) >= size), len(self._unused))
         if place == len(self._unused):
             slab_bytes = max(_SLAB_BYTES, 2 ** (size - 1).bit_length())

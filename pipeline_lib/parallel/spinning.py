@@ -40,7 +40,8 @@ def polite_spinning(device: torch.device) -> Iterator[None]:
 def _watch(threads: int, done: threading.Event) -> None:
     cores = sorted(psutil.Process().cpu_affinity())
     with ExitStack() as pools:
-        was_crowded, before = False, _seconds_left_by_others(cores)
+        was_crowded = False
+        before = _seconds_left_by_others(cores)
         while not done.wait(_LOOK_EVERY_S):
             now = _seconds_left_by_others(cores)
             is_crowded = now[0] - before[0] < _LEAST_SHARE * min(threads, len(cores)) * (now[1] - before[1])
@@ -49,7 +50,8 @@ def _watch(threads: int, done: threading.Event) -> None:
                     pools.enter_context(_idle_pool())
             elif not is_crowded:
                 pools.close()
-            was_crowded, before = is_crowded, now
+            was_crowded = is_crowded
+            before = now
 
 
 def _seconds_left_by_others(cores: list[int]) -> tuple[float, float]:

@@ -24,7 +24,8 @@ def status(root: Path) -> None:
         raise ReelmillError(f"there is no {PIPELINE} in {root}. Run this in a project, or make one: reelmill init DIR")
     project = Project.load(root / "params.yaml", root)
     project.check_sources(root / "params.yaml")
-    lock, dvc = read_lock(root), DvcStatus(root)
+    lock = read_lock(root)
+    dvc = DvcStatus(root)
     with tempfile.TemporaryDirectory(prefix="reelmill-status-") as scratch:
         dry = DryRun(project, lock, Path(scratch))
         with silenced(progress=True):
@@ -68,7 +69,7 @@ def _identity(project: Project) -> ModelIdentity | None:
 
 
 def _encoding(pending: Pending, uncurated: int) -> str:
-    about = "about " * bool(uncurated)
+    about = "about " if uncurated else ""
     if not (pending.latents or pending.conditions or pending.texts):
         line = "Encoding: nothing."
     else:

@@ -53,7 +53,7 @@ _CAUSES = {
 class RunKey:
     key: str
     keyed: dict[str, Any]  # all that the key covers, by dotted names
-    settings: dict[str, Any]  # all params but `runtime`, likewise
+    settings: dict[str, Any]  # all params but `runtime`, by dotted names
 
     @classmethod
     def of(cls, project: Project, rows: pd.DataFrame, identity: ModelIdentity) -> "RunKey":
@@ -94,7 +94,7 @@ class RunKey:
         return difference and f"Starting afresh, {difference}"
 
     def nearest_run(self, runs: Path) -> str | None:
-        """What sets it apart from the most similar run that has a checkpoint, of those the last one used."""
+        """What sets this run apart from the most similar one with a checkpoint. Of equals, the last used counts."""
         found = []
         for path in runs.glob(f"*/{RECORD}"):
             with suppress(OSError, ReelmillError, KeyError, TypeError):  # Another's run must not stop this one.
@@ -108,8 +108,9 @@ class RunKey:
         return f"because of {'; '.join(changes)}. The run {key} is kept, at step {step:,}."
 
     def _changes(self, keyed: dict[str, Any], settings: dict[str, Any]) -> list[str]:
-        def told(name: str) -> str:
-            before, now = (json.dumps(each.get(name), ensure_ascii=False) for each in (settings, self.settings))
+        def describe(name: str) -> str:
+            before = json.dumps(settings.get(name), ensure_ascii=False)
+            now = json.dumps(self.settings.get(name), ensure_ascii=False)
             return f"{name} ({before} → {now})" if len(before + now) < 80 else name
 
         edited = [name for name, value in self.settings.items() if settings.get(name, value) != value]
@@ -119,26 +120,34 @@ class RunKey:
                 continue
             if name in _CAUSES:
                 otherwise, sections = _CAUSES[name]
-                changes += [told(each) for each in edited if each.startswith(sections)] or [otherwise]
+                changes += [describe(each) for each in edited if each.startswith(sections)] or [otherwise]
             elif name.startswith("train.masks."):  # An edit may be to an alias, and changes what identity gets.
-                changes += [told(each) for each in edited if each.startswith("train.masks.")] or ["train.masks"]
+                changes += [describe(each) for each in edited if each.startswith("train.masks.")] or ["train.masks"]
             elif name in edited:
-                changes.append(told(name))
+                changes.append(describe(name))
             elif name in keyed and name in self.keyed:
                 changes.append(f"what {name} stands for")
         return list(dict.fromkeys(changes))
 
 
 def _unused(train: Train) -> dict[str, Any]:
-    """A key that is added later must be left out at the value that trains as before, or runs would restart."""
-    idle = {
-        **dict.fromkeys(("masks", "degradations"), True),  # The key takes them only where they act.
-        "steps": train.schedule.name == "constant",
-        "lora": train.method != "lora",
-        "fp8": not train.fp8,
-        "loss": train.loss is None,
-        "loss_scale": train.loss_scale == Train().loss_scale or train.precision in ("fp32", "bf16"),
-        "optimizer": train.optimizer.name != "prodigy" and {"prodigy"},
-        **dict.fromkeys(("init_from", "init_optimizer", "init_ema"), train.init_from is None),
-    }
-    return {name: which for name, which in idle.items() if which}
+    """The keys of `train` that the run's key leaves out, as pydantic's `exclude`.
+
+    A key that is added later must be left out at the value that trains as before, or runs would restart.
+    """
+    unused: dict[str, Any] = {"masks": True, "degradations": True}  # The key takes them only where they act.
+    if train.schedule.name == "constant":
+        unused["steps"] = True
+    if train.method != "lora":
+        unused["lora"] = True
+    if not train.fp8:
+        unused["fp8"] = True
+    if train.loss is None:
+        unused["loss"] = True
+    if train.loss_scale == Train().loss_scale or train.precision in ("fp32", "bf16"):
+        unused["loss_scale"] = True
+    if train.optimizer.name != "prodigy":
+        unused["optimizer"] = {"prodigy"}
+    if train.init_from is None:
+        unused |= {"init_from": True, "init_optimizer": True, "init_ema": True}
+    return unused

@@ -17,14 +17,17 @@ from pipeline_lib.training.job import TrainingJob
 from pipeline_lib.training.validation_videos import ValidationVideos
 
 _MOST_BYTES = 2**26  # of each kind of log, from its end: over a million samples
-_LEVELS, _HARDEST, _MOST_STEPS_SHOWN = 10, 12, 8
+_LEVELS = 10
+_HARDEST = 12
+_MOST_STEPS_SHOWN = 8
 _SHAPE = ["frames", "height", "width"]
 _WHOLE_NUMBERS = {"step": "int64", "sample_id": "uint64"} | dict.fromkeys(_SHAPE, "int64")
 _REAL = rb"-?(?:\d+(?:\.\d+)?(?:e[+-]\d+)?|nan|inf)"
 
 
 def write_progress(job: TrainingJob, folder: Path) -> None:
-    steps, logs = job.params.train.steps, job.run_folder / "logs"
+    steps = job.params.train.steps
+    logs = job.run_folder / "logs"
     scores = sorted((step, loss) for step, loss in job.history.losses.items() if step <= steps)
     seen = _last_rows(logs.glob("losses-*.csv"), ["step", "sample_id", *_SHAPE, "sigma", "loss"], steps)
     # Steps that a kill lost are there twice. Early losses tell more of the model than of the clip.
@@ -47,11 +50,12 @@ def write_progress(job: TrainingJob, folder: Path) -> None:
 
 
 def _hardest(seen: pd.DataFrame, rows: pd.DataFrame) -> list[dict[str, Any]]:
-    """By their loss over the mean at the same noise level in the same bucket, which would otherwise decide."""
+    """The clips with the highest loss, relative to the mean at the same noise level in the same bucket."""
     ratios = seen["loss"] / seen.groupby([*_SHAPE, "level"])["loss"].transform("mean")
     samples = rows[rows["sample_id"].isin(seen["sample_id"])].drop_duplicates("sample_id").set_index("sample_id")
     clips = ratios.groupby(seen["sample_id"].map(samples["clip_id"])).agg(["mean", "size"]).dropna()
-    worst, shown = clips.nlargest(_HARDEST, "mean"), samples.drop_duplicates("clip_id").set_index("clip_id")
+    worst = clips.nlargest(_HARDEST, "mean")
+    shown = samples.drop_duplicates("clip_id").set_index("clip_id")
     return [
         {"source": row.source, "path": row.path, "unit": row.unit, "start": row.start, "caption": row.captions[0]}
         | {"ratio": round(ratio, 3), "seen": times}
@@ -60,7 +64,7 @@ def _hardest(seen: pd.DataFrame, rows: pd.DataFrame) -> list[dict[str, Any]]:
 
 
 def _speed(logs: Path, steps: int) -> dict[str, Any] | None:
-    """Medians, so that the steps that compiled do not count."""
+    """The run's throughput, as medians, so that the steps that compiled do not count."""
     rates = ["seconds", "samples_per_s", "tokens_per_s", "mfu"]
     ranks = _last_rows(logs.glob("speed-*.csv"), ["step", *rates, "peak_gib", "data_wait_s"], steps)
     if not len(ranks):
@@ -72,7 +76,7 @@ def _speed(logs: Path, steps: int) -> dict[str, Any] | None:
 
 
 def _copy_videos(job: TrainingJob, folder: Path) -> list[dict[str, Any]]:
-    """Those of a few steps, evenly spread. `samples.gif` has one prompt's."""
+    """Copy the validation videos of a few steps, evenly spread. `samples.gif` shows one prompt's."""
     generated = ValidationVideos(job.params, job.model, job.run_folder).decoded()
     steps = sorted({each["step"] for each in generated if each["step"] <= job.params.train.steps})
     chosen = {steps[round(place)] for place in np.linspace(0, len(steps) - 1, min(len(steps), _MOST_STEPS_SHOWN))}
@@ -85,7 +89,7 @@ def _copy_videos(job: TrainingJob, folder: Path) -> list[dict[str, Any]]:
 
 
 def _last_rows(files: Iterable[Path], names: list[str], steps: int) -> pd.DataFrame:
-    """Without the lines that a kill or a full disk cut short."""
+    """The last rows of CSV logs, without the lines that a kill or a full disk cut short."""
     paths = sorted(files)
     lines: list[bytes] = []
     is_whole = re.compile(b",".join(rb"\d+" if name in _WHOLE_NUMBERS else _REAL for name in names)).fullmatch

@@ -50,10 +50,12 @@ class TensorBoard:
             self._writer.add_scalar(name, value, step)
 
     def video(self, step: int, name: str, prompt: str, path: Path) -> None:
-        """As a GIF, which is all that it plays. torch's own `add_video` needs moviepy."""
+        """Log a video as a GIF, which is all that TensorBoard plays. torch's own `add_video` needs moviepy."""
         from tensorboard.compat.proto.summary_pb2 import Summary
 
-        frames, info, gif = read_all(path, _GIF_SIDE), probe(path), io.BytesIO()
+        frames = read_all(path, _GIF_SIDE)
+        info = probe(path)
+        gif = io.BytesIO()
         iio.imwrite(gif, frames, extension=".gif", is_batch=True, duration=1000 * info.duration / info.frames, loop=0)
         image = Summary.Image(height=frames.shape[1], width=frames.shape[2], encoded_image_string=gif.getvalue())
         assert self._writer.file_writer
@@ -68,7 +70,8 @@ class WeightsAndBiases:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
 
-        self._video, key = wandb.Video, job.run_folder.name
+        self._video = wandb.Video
+        key = job.run_folder.name
         wait_s = float(os.environ.get("WANDB_INIT_TIMEOUT") or _WANDB_WAIT_S)
         start = partial(
             wandb.init,
@@ -113,12 +116,15 @@ class _Tail:
     """The rows that a CSV file gains."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._offset = path, path.stat().st_size if path.exists() else 0
+        self._path = path
+        self._offset = path.stat().st_size if path.exists() else 0
 
     def rows(self) -> Iterator[dict[str, float]]:
         with suppress(FileNotFoundError), self._path.open("rb") as file:
-            names = (header := file.readline()).decode().strip().split(",")
-            file.seek(start := max(self._offset, len(header)))
+            header = file.readline()
+            names = header.decode().strip().split(",")
+            start = max(self._offset, len(header))
+            file.seek(start)
             lines = file.read().rpartition(b"\n")[0]
             self._offset = start + len(lines)
             for line in lines.splitlines():
@@ -128,7 +134,8 @@ class _Tail:
 
 class _RunFollower:
     def __init__(self, job: TrainingJob) -> None:
-        self._job, self.videos = job, ValidationVideos(job.params, job.model, job.run_folder)
+        self._job = job
+        self.videos = ValidationVideos(job.params, job.model, job.run_folder)
         self._decoder: BaseProcess | None = None
         job.log_file.unlink(missing_ok=True)
         self._tails = {"train": _Tail(job.log_file), "speed": _Tail(job.run_folder / "logs/speed-0.csv")}
@@ -143,14 +150,17 @@ class _RunFollower:
         while not ended.wait(_SECONDS):
             pending = self.videos.pending()
             if set(pending) - set(self._tried) and not (self._decoder and self._decoder.is_alive()):
-                self._tried, self._decoder = pending, self.videos.start_decoding()
+                self._decoder = self.videos.start_decoding()
+                self._tried = pending
             self.log()
         if self._decoder:
             self._decoder.kill()
             self._decoder.join()
 
     def log(self) -> None:
-        for send in self._news() if self._trackers else ():
+        if not self._trackers:
+            return
+        for send in self._news():
             for name, tracker in list(self._trackers.items()):
                 with self._forgiving(name):
                     send(tracker)
@@ -187,8 +197,9 @@ class _RunFollower:
 
 @contextmanager
 def tracking(job: TrainingJob) -> Iterator[None]:
-    """Around all use of the devices, since the last videos are decoded on one."""
-    follower, ended = _RunFollower(job), threading.Event()
+    """Log the run to its trackers. Enter it before claiming devices, since the last videos are decoded on one."""
+    follower = _RunFollower(job)
+    ended = threading.Event()
     thread = threading.Thread(target=follower.follow, args=(ended,), daemon=True)
     thread.start()
     try:

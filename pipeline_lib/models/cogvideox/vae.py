@@ -14,9 +14,10 @@ class FastEncoder(ChannelsLastEncoder):
     repeats_first_frame = True
 
     def _features(self, pixels_bthwc: Tensor) -> Tensor:
-        # The stock chunks, since a norm spans one. The first takes what is over.
+        # The same chunks as in diffusers, since a norm spans one. The first takes what is over.
         history = History()
-        frames, size = pixels_bthwc.shape[1], self._vae.num_sample_frames_batch_size
+        frames = pixels_bthwc.shape[1]
+        size = self._vae.num_sample_frames_batch_size
         chunks = pixels_bthwc.tensor_split(list(range(size + frames % size, frames, size)), 1)
         return torch.cat([self._chunk(chunk, history) for chunk in history.through(chunks)], dim=1)
 
@@ -31,7 +32,7 @@ class FastEncoder(ChannelsLastEncoder):
 
 
 def _pairs_averaged(x: Tensor) -> Tensor:
-    """Of an odd number of frames, the first stays alone."""
+    """Average each pair of frames. Of an odd number of frames, the first stays alone."""
     alone = x.shape[1] % 2
     means = x[:, alone::2].lerp(x[:, alone + 1 :: 2], 0.5)
     return torch.cat([x[:, :1], means], dim=1) if alone else means

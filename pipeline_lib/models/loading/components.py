@@ -36,7 +36,7 @@ class Component:
 
     @classmethod
     def within(cls, repository: Repository, role: str) -> "Component":
-        """Of a pipeline, or of a repository that holds nothing else."""
+        """The component `role` of a pipeline, or of a repository that holds nothing else."""
         folder = repository.folder
         return cls(repository, role, alone=not ((folder / INDEX).is_file() or (folder / role).is_dir()))
 
@@ -46,7 +46,7 @@ class Component:
 
     @property
     def key(self) -> str:
-        """Of the params, which names its weights."""
+        """The params key that names its weights."""
         return f"model.files.{self.role}" if self.file else self.repository.key
 
     @property
@@ -55,16 +55,15 @@ class Component:
 
     @property
     def config(self) -> dict[str, Any]:
-        return self.repository.read(
-            self._prefix + ("scheduler_config.json" if self.role.endswith("scheduler") else CONFIG)
-        )
+        name = "scheduler_config.json" if self.role.endswith("scheduler") else CONFIG
+        return self.repository.read(self._prefix + name)
 
     @property
     def has_safetensors(self) -> bool:
         return any(path.suffix == ".safetensors" for path in self._matching(".safetensors"))
 
     def patterns(self, suffix: str = ".safetensors") -> list[str]:
-        """Of its files within the repository, with weights of this kind."""
+        """Glob patterns for its files within the repository, with weights of this suffix."""
         if self.file:
             names = [CONFIG]
         elif not self.has_weights:
@@ -78,11 +77,11 @@ class Component:
 
     @property
     def needs_bin(self) -> bool:
-        """Some older models come in no other form."""
+        """Whether its weights must be read from .bin files. Some older models come in no other form."""
         return self.has_weights and not self.file and not self.has_safetensors
 
     def files(self) -> list[Path]:
-        """Those in its folder that are read."""
+        """The files in its folder that are read."""
         paths = self._matching(".bin" if self.needs_bin else ".safetensors")
         if not any(path.suffix == (".bin" if self.needs_bin else ".json") for path in paths):
             lacking = ".safetensors" if self.needs_bin else ".json"
@@ -98,7 +97,8 @@ class Component:
         return "" if self.alone else f"{self.role}/"
 
     def _matching(self, suffix: str) -> list[Path]:
-        patterns, paths = self.patterns(suffix), sorted(self.folder.glob("[!.]*"))
+        patterns = self.patterns(suffix)
+        paths = sorted(self.folder.glob("[!.]*"))
         return [
             path
             for path in paths
@@ -126,7 +126,7 @@ class ModelSource:
         return self.checkpoint
 
     def components(self, *roles: str, has_weights: bool = True) -> Components:
-        """Those in these subfolders of the checkpoint. Only what a family lists is downloaded and hashed."""
+        """The components in these subfolders. Only what a family lists is downloaded and hashed."""
         return {role: Component(self.repository, role, has_weights=has_weights) for role in roles}
 
     def unsupported(self, cause: str) -> KeyProblem:

@@ -9,14 +9,15 @@ from typing import Any
 from pipeline_lib.errors import KeyProblem, ReelmillError, closest_match, first_line, is_disk_full
 from pipeline_lib.fileio import read_json, user_path
 
-INDEX, CONFIG = "model_index.json", "config.json"
+INDEX = "model_index.json"
+CONFIG = "config.json"
 _CONFIGS = [INDEX, CONFIG, f"*/{CONFIG}", "scheduler/*.json"]
 
 
 @dataclass(frozen=True)
 class Repository:
     folder: Path  # for a hub model its snapshot, which may hold only configs so far
-    key: str  # of the params, which names it
+    key: str  # the params key that names it
     hub_id: str | None = None
 
     @classmethod
@@ -42,11 +43,11 @@ class Repository:
 
     @property
     def refetch_advice(self) -> str:
-        """For a damaged file. The hub's client takes any file in its cache for whole, unless it is forced."""
+        """How to replace a damaged file. The hub's client trusts any file in its cache, unless it is forced."""
         return f"Run `hf download {self.hub_id} --force-download`" if self.hub_id else "Fetch the model again"
 
     def has(self, config: str) -> bool:
-        """Another program may have cached only some of a hub model's configs."""
+        """Whether it has this config, fetched if need be: another program may have cached only some of them."""
         if not (self.folder / config).is_file():
             self.download(_CONFIGS)
         return (self.folder / config).is_file()

@@ -31,7 +31,7 @@ class WeightSource:
 
 
 def empty_model(kind: Any, config: dict[str, Any]) -> Any:
-    """Of a class of diffusers or transformers."""
+    """A model of a diffusers or transformers class, with its weights on the meta device."""
     from accelerate import init_empty_weights  # Here, since a process that only starts workers loads no model.
 
     with init_empty_weights():
@@ -39,7 +39,7 @@ def empty_model(kind: Any, config: dict[str, Any]) -> Any:
 
 
 def random_source(kind: Any, config: dict[str, Any], device: torch.device) -> WeightSource:
-    """For timing. The same each time."""
+    """Random weights for timing, the same each time."""
     model = empty_model(kind, config)
     shapes = {name: (number, each.shape) for number, (name, each) in enumerate(model.state_dict().items())}
 
@@ -47,7 +47,7 @@ def random_source(kind: Any, config: dict[str, Any], device: torch.device) -> We
         seed, shape = shapes[name]
         noise = torch.randn(shape, device=device, generator=torch.Generator(device).manual_seed(seed))
         if name.endswith("gamma") or len(shape) == 1:
-            return noise.mul_(0.05).add_(not name.endswith("bias")), None
+            return noise.mul_(0.05).add_(0 if name.endswith("bias") else 1), None
         return noise.mul_((3 * noise[0].numel()) ** -0.5), None
 
     return WeightSource(model, read)
@@ -56,8 +56,9 @@ def random_source(kind: Any, config: dict[str, Any], device: torch.device) -> We
 def assemble(
     source: WeightSource, dtype: torch.dtype, device: torch.device, placement: WeightPlacement = ON_DEVICE
 ) -> Any:
-    """Frozen, and in the dtypes that `from_pretrained` gives. On the meta device, nothing is read."""
-    model, blocks = source.model, find_blocks(source.model)
+    """Load the model, frozen and in the dtypes that `from_pretrained` gives. On the meta device, nothing is read."""
+    model = source.model
+    blocks = find_blocks(model)
     heavy = block_linears(model) if placement != ON_DEVICE else {}
     if placement.fp8 and not placement.on_disk:
         for name in heavy:
@@ -67,23 +68,27 @@ def assemble(
         return model.to(device)
 
     swapped = evenly_spread(range(len(blocks)), placement.swapped)
-    exact = set((model._keep_in_fp32_modules or ()) if hasattr(model, "from_config") else ())
+    kept_in_fp32: set[str] = set()
+    if hasattr(model, "from_config"):
+        kept_in_fp32 = set(model._keep_in_fp32_modules or ())
     placed: dict[Hashable, Tensor] = {}
     for name, empty in model.state_dict(keep_vars=True).items():
         holder, _, own_name = name.rpartition(".")
-        layer, is_heavy = model.get_submodule(holder), holder in heavy and own_name == "weight"
+        layer = model.get_submodule(holder)
+        is_heavy = holder in heavy and own_name == "weight"
         if is_heavy and placement.on_disk:
             _read_at_each_use(layer, partial(source.read, name), dtype, placement.fp8)
             continue
         if (key := source.identity(name)) not in placed:
-            values, scale = (each if each is None else each.to(device) for each in source.read(name))
-            assert values is not None
+            values, scale = source.read(name)
+            values = values.to(device)
+            if scale is not None:
+                scale = scale.to(device)
             if is_heavy and placement.fp8:
                 placed[key], layer.scale = to_fp8(values, scale)
             else:
-                placed[key] = _scaled(values, scale).to(
-                    torch.float32 if exact & {*name.split(".")} else dtype, copy=True
-                )
+                own_dtype = torch.float32 if kept_in_fp32 & set(name.split(".")) else dtype
+                placed[key] = _scaled(values, scale).to(own_dtype, copy=True)
         is_weight = isinstance(empty, nn.Parameter)
         setattr(layer, own_name, nn.Parameter(placed[key], requires_grad=False) if is_weight else placed[key])
         if is_heavy and heavy[holder] in swapped:
@@ -126,7 +131,7 @@ def load_component(kind: Any, component: Component, **options: Any) -> Any:
 
 
 def load_folder(kind: Any, folder: Path, fix: str, use_safetensors: bool = True, **options: Any) -> Any:
-    """The libraries only warn of a missing tensor, and leave it random; here that is an error."""
+    """`from_pretrained`, but a missing tensor is an error. The libraries only warn of one, and leave it random."""
     import diffusers
     import transformers
 
@@ -148,7 +153,7 @@ def load_folder(kind: Any, folder: Path, fix: str, use_safetensors: bool = True,
 
 
 def _why_not_bin(error: BaseException) -> str:
-    """Not in torch's words if it refused the file, since those advise loading it unsafely."""
+    """Why a .bin file did not load. Not in torch's words if it refused the file: those advise loading it unsafely."""
     if isinstance(error, pickle.UnpicklingError):
         return "its .bin file is damaged, or holds objects that could run code. None was run."
     if error.__context__:  # diffusers says only that it was unable to.
@@ -161,8 +166,9 @@ def open_component(kind: Any, component: Component) -> WeightSource:
 
 
 def open_folder(kind: Any, folder: Path, config: dict[str, Any], fix: str) -> WeightSource:
-    """Of a diffusers model in safetensors files."""
-    model, index = empty_model(kind, config), folder / _INDEX
+    """The weights of a diffusers model in safetensors files, checked against its config."""
+    model = empty_model(kind, config)
+    index = folder / _INDEX
     try:
         names = sorted(set(read_json(index)["weight_map"].values())) if index.is_file() else [_WEIGHTS]
         headers = {folder / name: Header.read(folder / name) for name in names}
@@ -178,6 +184,6 @@ def open_folder(kind: Any, folder: Path, config: dict[str, Any], fix: str) -> We
 
 
 def read_weight(path: Path, key: str) -> Tensor:
-    """Not through a map of the file, whose pages would all count as this process's memory."""
+    """Read one tensor without mmap, whose pages would all count as this process's memory."""
     with safe_open(path, "pt", backend="pread") as file:
         return file.get_tensor(key)

@@ -28,7 +28,7 @@ _INIT_FROM = ("train", "init_from")
 
 @dataclass(frozen=True)
 class LoraLayer:
-    """Of one layer: the keys of its tensors in the file."""
+    """One layer's adapter: the keys of its tensors in the file."""
 
     down: str
     up: str
@@ -38,7 +38,7 @@ class LoraLayer:
 
 
 def read_adapters(path: Path, spec: ModelSpec) -> dict[str, LoraLayer]:
-    """By the layers' names in diffusers. Raises rather than leave out anything that the file holds."""
+    """A file's adapters, by the layers' names in diffusers. Raises rather than leave out anything that it holds."""
     header = Header.read(path)
     layers = {name.replace(".", "_"): ours for ours, theirs in spec.lora_layers.items() for name in (ours, theirs)}
     keys: dict[str, dict[str, str]] = {}
@@ -52,12 +52,18 @@ def read_adapters(path: Path, spec: ModelSpec) -> dict[str, LoraLayer]:
                 f"{path} adapts {match['layer']}, which is no attention or feed-forward layer of this model's blocks"
             )
             raise ReelmillError(f"{cause}. Give a LoRA of model.name")
-        kind = "alpha" if not match["matrix"] else "down" if match["matrix"].endswith(("A", "down")) else "up"
+        if not match["matrix"]:
+            kind = "alpha"
+        elif match["matrix"].endswith(("A", "down")):
+            kind = "down"
+        else:
+            kind = "up"
         if (first := keys.setdefault(layer, {}).setdefault(kind, key)) != key:
             raise ReelmillError(f"{path} adapts {layer} twice, as {first} and {key}. Give a file of one LoRA")
     if not keys:
         raise ReelmillError(f"{path} holds no tensors. Give another file")
-    config, adapters = _config(path, header), {}
+    config = _config(path, header)
+    adapters = {}
     for layer, found in keys.items():
         down, up = (header.shapes.get(found.get(kind, ""), ()) for kind in ("down", "up"))
         if len(down) != 2 or len(up) != 2 or not 0 < down[0] == up[1] or spec.width not in (down[1], up[0]):
@@ -104,4 +110,6 @@ def _scale(config: dict[str, Any], layer: str, rank: int) -> float:
         alpha for ending, alpha in (config.get("alpha_pattern") or {}).items() if re.search(rf"(^|\.){ending}$", layer)
     ]
     alpha = own[0] if own else config.get("lora_alpha")
-    return 1.0 if alpha is None else float(alpha) / (math.sqrt(rank) if config.get("use_rslora") else rank)
+    if alpha is None:
+        return 1.0
+    return float(alpha) / (math.sqrt(rank) if config.get("use_rslora") else rank)

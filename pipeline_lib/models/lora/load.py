@@ -11,12 +11,14 @@ from pipeline_lib.models.spec import LoraSettings, ModelSpec
 
 
 def fill_from_lora_file(shards: FlatShards, path: Path, lora: LoraSettings, spec: ModelSpec) -> None:
-    """The model then predicts as with that file at strength 1. Further layers and ranks keep their fresh weights."""
+    """Load a LoRA file into the shards, at strength 1. Layers and ranks that it lacks keep their fresh weights."""
     with safe_open(path, "pt") as file:
         for layer, adapter in read_adapters(path, spec).items():
-            down, up = file.get_tensor(adapter.down).float(), file.get_tensor(adapter.up).float()
+            down = file.get_tensor(adapter.down).float()
+            up = file.get_tensor(adapter.up).float()
             scale = float(file.get_tensor(adapter.alpha)) / adapter.rank if adapter.alpha else adapter.scale
-            into_down, into_up = (shards[f"{layer}.lora_{each}.weight"] for each in "AB")
+            into_down = shards[f"{layer}.lora_A.weight"]
+            into_up = shards[f"{layer}.lora_B.weight"]
             if (down.shape[1], up.shape[0]) != (into_down.shape[1], into_up.shape[0]):
                 raise ReelmillError(f"{path} (train.init_from) does not fit {layer}. Give a LoRA of model.name.")
             if not (down.isfinite().all() and up.isfinite().all()):

@@ -18,8 +18,9 @@ COMFY_FILE = "comfyui/lora.safetensors"  # In a folder, so that diffusers has on
 def write_lora(
     weights: Mapping[str, Tensor], lora: LoraSettings, spec: ModelSpec, for_diffusers: Path, for_comfy: Path
 ) -> None:
-    """With alpha folded in, a loader that knows nothing of it still gives the trained strength."""
-    layers, scale = spec.lora_layers, lora.alpha / lora.rank
+    """Write both files with alpha folded in, so that a loader which ignores it still gives the trained strength."""
+    layers = spec.lora_layers
+    scale = lora.alpha / lora.rank
     files: dict[Path, dict[str, Tensor]] = {for_diffusers: {}, for_comfy: {}}
     for name, weight in weights.items():
         layer, matrix, _ = name.rsplit(".", 2)

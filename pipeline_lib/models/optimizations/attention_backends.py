@@ -44,7 +44,7 @@ def fastest_backend(device: torch.device, dtype: torch.dtype, head_dim: int, tok
 
 
 def preferring(backend: str | None) -> AbstractContextManager[object]:
-    """The other back ends still take any call that this one cannot."""
+    """A context in which attention tries this back end first. The others still take any call that it cannot."""
     if backend is None:
         return nullcontext()
     others = [each for name, each in BACKENDS.items() if name != backend]
@@ -53,7 +53,7 @@ def preferring(backend: str | None) -> AbstractContextManager[object]:
 
 @functools.cache
 def _chosen(device: torch.device, dtype: torch.dtype, head_dim: int, tokens: int) -> str | None:
-    """Kept in the user's cache, so that later stages and resumed runs take the same."""
+    """The fastest back end. It is kept in the user's cache, so that later stages and resumed runs take the same."""
     # On Hopper and later, a process's first attention puts cuDNN's first, whatever is preferred just then.
     functional.scaled_dot_product_attention(*torch.zeros(3, 1, 1, 8, head_dim, device=device, dtype=dtype))
     setup = torch.cuda.get_device_name(device), torch.__version__, torch.backends.cudnn.version()
@@ -93,7 +93,7 @@ def time_backends(device: torch.device, dtype: torch.dtype, head_dim: int, token
 
 
 def _is_right(backend: SDPBackend, query: Tensor, key: Tensor, value: Tensor, gradient: Tensor) -> bool:
-    """Beside plain attention in fp32. That is affordable if only the last few queries have a gradient."""
+    """Whether it agrees with plain attention in fp32. To keep that cheap, only the last queries have a gradient."""
     last = slice(-_CHECKED_QUERIES, None)
     sparse = torch.zeros_like(gradient)
     sparse[:, :, last] = gradient[:, :, last]

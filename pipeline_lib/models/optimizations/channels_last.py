@@ -1,9 +1,9 @@
-"""What the tuned VAE encoders share. Each is a functional pass over the stock module's weights.
+"""What the fast VAE encoders share. Each is a functional pass over the weights of diffusers' module.
 
-The stock encoders spend their time moving memory. Here activations stay channels-last from end to end, the
+diffusers' encoders spend their time moving memory. Here activations stay channels-last from end to end, the
 convolutions do the spatial padding, and all that lies between two of them (bias, residual, norm, SiLU and the join
 with the frames before) is one function, which compiles to one kernel, or two for a group norm. That function works
-in fp32 and rounds once, so in bf16 it is more exact than stock.
+in fp32 and rounds once, so in bf16 it is more exact than diffusers.
 """
 
 import math
@@ -27,7 +27,7 @@ _INDUCTOR_OPTIONS = {"max_pointwise_cat_inputs": 0, "max_complex_pointwise_cat_i
 class History(dict[nn.Module, Tensor]):
     """For each causal convolution, the last frames of its input in the chunk before."""
 
-    is_needed = False  # by a chunk to come; for a still it would be most of the memory
+    is_needed = False  # by a chunk to come; for an image it would be most of the memory
 
     def through(self, chunks: Sequence[Tensor]) -> Iterator[Tensor]:
         for number, chunk in enumerate(chunks, 1):
@@ -48,7 +48,7 @@ class Sum:
         return cls(value.contiguous(), value.new_zeros(value.shape[-1]))
 
     def total(self) -> Tensor:
-        """Once only: it is added up in place."""
+        """The sum itself. Call it only once, since it adds in place."""
         value = self.product.add_(self.bias)
         return value if self.residual is None else value.add_(self.residual)
 
@@ -96,14 +96,15 @@ class ChannelsLastEncoder(ABC):
     repeats_first_frame = False  # before a clip's start, in the place of zeros
 
     def __init__(self, vae: Any, compiled: bool) -> None:
-        self._vae, self._encoder = vae, vae.encoder
+        self._vae = vae
+        self._encoder = vae.encoder
         self.compiler = Compiler("the VAE", _INDUCTOR_OPTIONS) if compiled else None
         self._activate: Callable[..., Any] = self.compiler(_activate) if self.compiler else _activate
         self._weights: dict[nn.Module, Tensor] = {}
 
     @abstractmethod
     def _features(self, pixels_bthwc: Tensor) -> Tensor:
-        """What the stock module's encoder gives, channels-last."""
+        """What diffusers' encoder gives, channels-last."""
 
     @torch.no_grad()
     def __call__(self, pixels_bthwc: Tensor) -> Tensor:
@@ -130,16 +131,17 @@ class ChannelsLastEncoder(ABC):
         return Sum(outer.product, outer.bias, shortcut)
 
     def _halve(self, convolution: Any, x: Tensor) -> Sum:
-        """Each frame's height and width."""
+        """Halve each frame's height and width."""
         if convolution not in self._weights:
-            # Stock pads the right and bottom with a copy. A row and column of zeros at the top and left of the
+            # diffusers pads the right and bottom with a copy. A row and column of zeros at the top and left of the
             # kernel give the same with the even padding that a convolution can do by itself.
             weight = functional.pad(convolution.weight, (1, 0, 1, 0))
             self._weights[convolution] = _channels_last(weight.unsqueeze(2) if x.ndim == 5 else weight)
         return self._convolve(convolution, x, stride=(1, 2, 2))
 
     def _norm_and_convolve(self, norm: Any, layer: Any, x: Sum, history: History, keep_sum: bool) -> tuple[Sum, Any]:
-        convolution, shape = _inner(layer), x.product.shape
+        convolution = _inner(layer)
+        shape = x.product.shape
         if isinstance(norm, nn.GroupNorm):
             how: tuple[Any, ...] = _group_norm, (norm.weight.detach(), norm.bias.detach(), norm.num_groups, norm.eps)
         else:
@@ -173,13 +175,17 @@ class ChannelsLastEncoder(ABC):
             weight = convolution.weight.movedim(1, -1)
             weight = functional.pad(weight, (0, x.shape[-1] - weight.shape[-1]))
             self._weights[convolution] = _channels_last(weight.movedim(-1, 1))
-        x, weight, axes = x.movedim(-1, 1), self._weights[convolution], x.ndim - 2
-        stride, padding = stride[-axes:], padding[-axes:]
+        x = x.movedim(-1, 1)
+        weight = self._weights[convolution]
+        axes = x.ndim - 2
+        stride = stride[-axes:]
+        padding = padding[-axes:]
         if x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available():
             # For one clip, torch would mostly choose a fallback that unfolds the whole input first.
             product = torch.mkldnn_convolution(x, weight, None, padding, stride, (1,) * axes, 1)
         else:
-            product = (functional.conv3d if axes == 3 else functional.conv2d)(x, weight, None, stride, padding)
+            convolve = functional.conv3d if axes == 3 else functional.conv2d
+            product = convolve(x, weight, None, stride, padding)
         return Sum(product.movedim(1, -1).contiguous(), convolution.bias)
 
 

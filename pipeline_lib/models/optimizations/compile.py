@@ -78,7 +78,7 @@ def _trivial(values: torch.Tensor) -> torch.Tensor:
 
 
 def _keep_compiled_code() -> None:
-    """Left alone, torch keeps it in the temporary folder, which a restart or the end of a cluster's job empties."""
+    """Keep compiled code in the user's cache. torch's default is the temporary folder, which a restart empties."""
     from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
 
     if os.environ.get(_CACHE_VARIABLE, default_cache_dir()) == default_cache_dir():  # torch sets it too.
@@ -120,7 +120,10 @@ def run_block(
     recomputes: bool,
     keeps_attention: bool,
 ) -> Any:
-    """The attention back end is set within the block, so that it holds when the backward pass computes it again."""
+    """Run a block, with or without gradient checkpointing.
+
+    The attention back end is set within the block, so that it holds when the backward pass recomputes it.
+    """
 
     def forward(*inputs: Any) -> Any:
         with preferring(backend):

@@ -17,7 +17,7 @@ def to_fp8(weight: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor]:
 
 
 def from_fp8(bits: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    """By moving the bits into an fp16's, since Triton has no fp8 on GPUs before Ada."""
+    """Dequantise by moving the bits into an fp16's, since Triton has no fp8 on GPUs before Ada."""
     half = ((bits.to(torch.int16) << 7) & ~0x4000).view(torch.float16)
     return (half * (256 * scale)).to(dtype)
 
@@ -26,7 +26,7 @@ class Fp8Linear(nn.Linear):
     scale: Tensor
 
     def __init__(self, like: nn.Linear, dtype: torch.dtype) -> None:
-        """On the meta device."""
+        """An empty layer of the size of `like`, on the meta device."""
         super().__init__(like.in_features, like.out_features, like.bias is not None, "meta")
         self.weight = nn.Parameter(torch.empty_like(self.weight, dtype=torch.int8), requires_grad=False)
         self.register_buffer("scale", torch.empty(like.out_features, 1, device="meta"), persistent=False)

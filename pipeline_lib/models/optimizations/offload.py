@@ -32,9 +32,11 @@ def _on_host(size: int, device: torch.device) -> Tensor:
 
 class OffloadedTensor:
     def __init__(self, tensor: Tensor) -> None:
-        """Starts the copy to the host."""
-        self._storage, self._device = tensor.untyped_storage(), tensor.device
-        self._size, self._streams = self._storage.nbytes(), torch.get_device_module(tensor.device)
+        """Starts to copy the tensor to the CPU."""
+        self._storage = tensor.untyped_storage()
+        self._device = tensor.device
+        self._size = self._storage.nbytes()
+        self._streams = torch.get_device_module(tensor.device)
         starts = range(0, self._size, _CHUNK_BYTES)
         self._chunks = [_on_host(min(_CHUNK_BYTES, self._size - start), self._device) for start in starts]
         self._copy(to_host=True)
@@ -49,7 +51,7 @@ class OffloadedTensor:
             self._copy(to_host=False)
 
     def wait(self) -> None:
-        """What the device is told next comes after the copy."""
+        """Make the device's later work wait for the copy."""
         self._streams.current_stream(self._device).wait_event(self._copied)
 
     def _copy(self, to_host: bool) -> None:
@@ -59,13 +61,15 @@ class OffloadedTensor:
         whole = torch.empty(0, dtype=torch.uint8, device=self._device).set_(self._storage)
         with self._streams.stream(side):
             for on_device, on_host in zip(whole.split(_CHUNK_BYTES), self._chunks, strict=True):
-                target, source = (on_host, on_device) if to_host else (on_device, on_host)
-                target.copy_(source, non_blocking=True)
+                if to_host:
+                    on_host.copy_(on_device, non_blocking=True)
+                else:
+                    on_device.copy_(on_host, non_blocking=True)
         self._copied = side.record_event()
 
 
 def before_backward(outputs: Tensor | tuple[Tensor, ...], act: Callable[[], None]) -> None:
-    """Of the block that gave these outputs. It may be called once for each."""
+    """Call `act` before the backward pass of the block that gave these outputs, perhaps once for each."""
     for output in outputs if isinstance(outputs, tuple) else [outputs]:
         if output.requires_grad:
             output.register_hook(lambda gradient: act())
@@ -107,7 +111,7 @@ class BlockSwapper:
         return set(self._offloaded)
 
     def offload(self, number: int, weight: Tensor) -> None:
-        """Send one of that block's weights to the host. Only between passes."""
+        """Offload one of that block's weights to the CPU. Call it only between passes."""
         away = OffloadedTensor(weight)
         away.release()
         self._offloaded.setdefault(number, []).append(away)
@@ -123,7 +127,8 @@ class BlockSwapper:
         del upcoming[BLOCKS_AT_ONCE:]
         for wanted in upcoming:
             if wanted not in self._present and len(self._present) == BLOCKS_AT_ONCE:
-                self._present.remove(done := min(self._present.difference(upcoming)))
+                done = min(self._present.difference(upcoming))
+                self._present.remove(done)
                 for weight in self._offloaded[done]:
                     weight.release()
             self._present.add(wanted)

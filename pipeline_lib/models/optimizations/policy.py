@@ -32,7 +32,10 @@ class CheckpointPolicy:
 
 
 def causal_chunk_frames(height: int, width: int) -> int:
-    """For a causal encoder, any multiple of the frame stride gives the same result. More is quicker, up to 480p."""
+    """The frames that a causal VAE encodes at once. More is quicker, up to 480p.
+
+    Any multiple of its temporal compression gives the same result.
+    """
     return 8 if height * width <= 2**19 else 4
 
 
@@ -41,7 +44,7 @@ _FLOPS = {"cuda": 2e16, "cpu": 2e13}
 
 
 def should_compile(setting: bool | Literal["auto"], flops: float, device_type: str) -> bool:
-    """`flops` is the whole job of one process."""
+    """What `runtime.tuned` means for a job of `flops` in one process."""
     return bool(flops >= _FLOPS[device_type]) if setting == "auto" else setting
 
 

@@ -12,11 +12,14 @@ from pipeline_lib.models.scratch import SPATIAL_COMPRESSION, TEMPORAL_COMPRESSIO
 from pipeline_lib.models.vae import VAE, DiffusersVAE
 
 _LOG_VARIANCE = -30.0  # The posterior is a point.
-_SMOOTHING_TURNS, _SMOOTHING_STEP, _FLAT_SLOPE, _PULL_BACK = 30, 0.02, 0.1, 0.1
+_SMOOTHING_TURNS = 30
+_SMOOTHING_STEP = 0.02
+_FLAT_SLOPE = 0.1
+_PULL_BACK = 0.1
 
 
 def _basis() -> Tensor:
-    """[4, t, y, x], orthogonal and of mean square 1."""
+    """The DCT basis of a block: [4, t, y, x], orthogonal and of mean square 1."""
     sizes = (TEMPORAL_COMPRESSION, SPATIAL_COMPRESSION, SPATIAL_COMPRESSION)
     waves = [math.sqrt(2) * torch.cos(math.pi * (torch.arange(size) + 0.5) / size) for size in sizes]
     return torch.stack([torch.ones(sizes), *torch.meshgrid(*waves, indexing="ij")])
@@ -43,7 +46,8 @@ class DctVAE(VAE):
         coefficients = latents.to(self._basis).unflatten(1, (3, -1))
         video = before = self._synthesise(coefficients)
         for turn in range(_SMOOTHING_TURNS):
-            ahead, before = video + turn / (turn + 3) * (video - before), video
+            ahead = video + turn / (turn + 3) * (video - before)
+            before = video
             ahead -= _SMOOTHING_STEP * _variation_gradient(ahead)
             video = ahead + _PULL_BACK * self._synthesise(coefficients - self._analyse(ahead))
         first = video[:, :, :TEMPORAL_COMPRESSION].mean(2, keepdim=True)
@@ -60,9 +64,11 @@ class DctVAE(VAE):
 
 
 def _variation_gradient(video: Tensor) -> Tensor:
-    down, across = video.diff(dim=3, append=video[:, :, :, -1:]), video.diff(dim=4, append=video[..., -1:])
+    down = video.diff(dim=3, append=video[:, :, :, -1:])
+    across = video.diff(dim=4, append=video[..., -1:])
     weight = ((down.square() + across.square()).sum(1, keepdim=True) + _FLAT_SLOPE**2).rsqrt()
-    down, across = down * weight, across * weight
+    down = down * weight
+    across = across * weight
     return down.roll(1, 3) - down + across.roll(1, 4) - across
 
 
@@ -71,17 +77,19 @@ _PIXELS_AT_ONCE = 2**21
 
 class _FastEncoder(ChannelsLastEncoder):
     def _features(self, pixels_bhwc: Tensor) -> Tensor:
-        none, middle = History(), self._encoder.mid_block
-        x = self._enter(pixels_bhwc, none)
+        history = History()  # It stays empty, since an image has no frames before it.
+        middle = self._encoder.mid_block
+        x = self._enter(pixels_bhwc, history)
         for level in self._encoder.down_blocks:
             for block in level.resnets:
-                x = self._residual_block(block, x, none)
+                x = self._residual_block(block, x, history)
             for layer in level.downsamplers or ():
                 x = self._halve(layer.conv, x.total())
-        x = self._residual_block(middle.resnets[0], x, none)
+        x = self._residual_block(middle.resnets[0], x, history)
         if attention := middle.attentions[0]:
             x = Sum.of(attention(x.total().movedim(-1, 1)).movedim(1, -1))
-        return self._leave(self._encoder.conv_norm_out, self._residual_block(middle.resnets[1], x, none), none)
+        x = self._residual_block(middle.resnets[1], x, history)
+        return self._leave(self._encoder.conv_norm_out, x, history)
 
 
 class ImageVAE(DiffusersVAE):

@@ -36,11 +36,15 @@ _TEXT_RULES: Rules = [
 
 
 def keys_in_file(role: str, config: dict[str, Any], names: Collection[str], keys: Mapping[str, str]) -> dict[str, str]:
-    """For each of a model's tensors that the file has, its key there. `keys` is from `keys_of_part`."""
+    """For each of a model's tensors that the file has, its key there. `keys` is from `keys_of_component`."""
     if role.startswith("transformer") and not any("condition_embedder" in key for key in keys):
         known = convert_wan_transformer_to_diffusers(dict(keys))
         return {name: known[name] for name in names if name in known}
-    rules = _vae_rules(config) if role == "vae" else _TEXT_RULES if role == "text_encoder" else []
+    rules: Rules = []
+    if role == "vae":
+        rules = _vae_rules(config)
+    elif role == "text_encoder":
+        rules = _TEXT_RULES
     found = {}
     for name in names:
         spellings = _EMBEDDINGS if name in _EMBEDDINGS else (name.removeprefix("vision_model."), _renamed(name, rules))
@@ -56,11 +60,12 @@ def _renamed(name: str, rules: Rules) -> str:
 
 
 def _vae_rules(config: dict[str, Any]) -> Rules:
-    """diffusers' own converter knows only the VAE of Wan 2.1."""
+    """From diffusers' names for the VAE to Wan's. diffusers' own converter knows only the VAE of Wan 2.1."""
     resnets = config["num_res_blocks"]
 
     def upsample(match: re.Match[str]) -> str:
-        stage, place = int(match[1]), int(match[2] or resnets + 1)
+        stage = int(match[1])
+        place = int(match[2] or resnets + 1)
         nested = config.get("is_residual")
         return f"upsamples.{stage}.upsamples.{place}" if nested else f"upsamples.{stage * (resnets + 2) + place}"
 
@@ -87,8 +92,11 @@ _UNUSED = ("scaled_fp8", "scale_input", "input_scale", "comfy_quant", "norm_adde
 
 def open_single_file(kind: Any, component: Component) -> WeightSource:
     assert component.file
-    path, config, shapes = component.file, component.config, Header.read(component.file).shapes
-    model, from_diffusers = empty_model(kind, config), hasattr(kind, "from_config")
+    path = component.file
+    config = component.config
+    shapes = Header.read(path).shapes
+    model = empty_model(kind, config)
+    from_diffusers = hasattr(kind, "from_config")
     wanted = {name: tuple(each.shape) for name, each in model.state_dict().items()}
     weights = {
         name: key

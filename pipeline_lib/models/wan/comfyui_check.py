@@ -33,7 +33,7 @@ _BLOCK_LAYERS = (
     "scale_shift_table",
 )
 _FLOATS = ("F64", "F32", "F16", "BF16", "F8_E4M3", "F8_E5M2")
-# How each part's keys begin in an all-in-one checkpoint, or in a file that was cut from one.
+# How each component's keys begin in an all-in-one checkpoint, or in a file that was cut from one.
 _PREFIXES = {
     "transformer": re.compile(r"(model\.)?diffusion_model\.|(pipe\.)?dit\."),
     "vae": re.compile(r"(vae|first_stage_model)\."),
@@ -58,7 +58,7 @@ def with_files(components: Components, files: "Files", root: Path) -> Components
 
 
 def keys_of_component(role: str, keys: Iterable[str]) -> dict[str, str]:
-    """A file's keys by their names without a prefix, leaving out those of a checkpoint's other parts."""
+    """A file's keys by their names without a prefix, leaving out those of a checkpoint's other components."""
     own_prefix = _PREFIXES[role.removesuffix("_2")]
     found = {}
     for key in keys:
@@ -100,7 +100,10 @@ def _check(component: Component, file: Path, header: Header) -> None:
 
 
 def _foreign_layers(tensor_names: Collection[str], config: dict[str, Any]) -> str:
-    """Variants such as VACE have the same width, and more layers. The loader checks each tensor again."""
+    """How a file's layers differ from the config's, or "". Variants such as VACE have the same width, and more layers.
+
+    The loader checks each tensor again.
+    """
     names = [name.split(".") for name in tensor_names]
     has_image = any(name[0] == "img_emb" or "image_embedder" in name for name in names)
     if other := [
@@ -111,22 +114,20 @@ def _foreign_layers(tensor_names: Collection[str], config: dict[str, Any]) -> st
         return f"it has {'.'.join(other[0])}, for which that model has no place"
     if (blocks := len({tuple(name[:2]) for name in names if name[0] == "blocks"})) != config["num_layers"]:
         return f"it has {blocks} blocks, not {config['num_layers']}"
-    return f"it takes {'' if has_image else 'no '}CLIP features" if has_image != bool(config.get("image_dim")) else ""
+    if has_image == bool(config.get("image_dim")):
+        return ""
+    return "it takes CLIP features" if has_image else "it takes no CLIP features"
 
 
 def _landmark(role: str, config: dict[str, Any]) -> tuple[tuple[str, ...], tuple[int, ...]]:
     """The names of a tensor that tells the variants apart, and how its shape begins."""
     if role == "vae":
-        return ("decoder.conv1.weight", "decoder.conv_in.weight"), (
-            (config.get("decoder_base_dim") or config["base_dim"]) * config["dim_mult"][-1],
-            config["z_dim"],
-        )
+        width = (config.get("decoder_base_dim") or config["base_dim"]) * config["dim_mult"][-1]
+        return ("decoder.conv1.weight", "decoder.conv_in.weight"), (width, config["z_dim"])
     if role == "text_encoder":
         names = "shared.weight", "encoder.embed_tokens.weight", "token_embedding.weight"
         return names, (config["vocab_size"], config["d_model"])
     if role == "image_encoder":
         return ("embeddings.patch_embedding.weight",), (config["hidden_size"],)
-    return ("patch_embedding.weight",), (
-        config["num_attention_heads"] * config["attention_head_dim"],
-        config["in_channels"],
-    )
+    width = config["num_attention_heads"] * config["attention_head_dim"]
+    return ("patch_embedding.weight",), (width, config["in_channels"])

@@ -15,14 +15,16 @@ from pipeline_lib.models.vae import DiffusersVAE
 
 class FastEncoder(ChannelsLastEncoder):
     def _features(self, pixels_bthwc: Tensor) -> Tensor:
-        history, size = History(), causal_chunk_frames(*pixels_bthwc.shape[2:4])
+        history = History()
+        size = causal_chunk_frames(*pixels_bthwc.shape[2:4])
         chunks = pixels_bthwc.tensor_split(list(range(1 + size, pixels_bthwc.shape[1], size)), 1)
         return torch.cat([self._chunk(chunk, history) for chunk in history.through(chunks)], dim=1)
 
     def _chunk(self, pixels: Tensor, history: History) -> Tensor:
         if patch := self._vae.config.patch_size:
             pixels = rearrange(pixels, "b t (h y) (w x) c -> b t h w (c x y)", y=patch, x=patch)
-        x, middle = self._enter(pixels, history), self._encoder.mid_block
+        x = self._enter(pixels, history)
+        middle = self._encoder.mid_block
         for layer in (*self._encoder.down_blocks, middle.resnets[0], middle.attentions[0], middle.resnets[1]):
             x = self._layer(layer, x, history)
         return self._leave(self._encoder.norm_out, x, history)
@@ -38,14 +40,15 @@ class FastEncoder(ChannelsLastEncoder):
             for inner in filter(None, (*layer.resnets, layer.downsampler)):
                 x = self._layer(inner, x, history)
             return Sum(x.product, x.bias, shortcut if x.residual is None else shortcut.add_(x.residual))
-        # Attention, at the smallest size, where the stock code is fast enough.
+        # Attention, at the smallest size, where diffusers' code is fast enough.
         return Sum.of(layer(x.total().movedim(-1, 1)).movedim(1, -1))
 
     def _downsample(self, layer: Any, x: Tensor, history: History) -> Sum:
         smaller = self._halve(layer.resample[1], x)
         if layer.mode != "downsample3d":
             return smaller
-        x, last = smaller.total(), history.get(layer.time_conv)
+        x = smaller.total()
+        last = history.get(layer.time_conv)
         history[layer.time_conv] = x[:, -1:].clone()
         if last is not None:
             return self._convolve(layer.time_conv, torch.cat([last, x], 1), stride=(2, 1, 1), padding=(0, 0, 0))

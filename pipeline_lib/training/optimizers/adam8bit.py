@@ -46,7 +46,7 @@ class EightBitAdam(TrainerOptimizer):
         self.optimizer = _Library(groups, settings.lr, settings.betas, settings.eps)
 
     def step(self, skip: Tensor) -> None:
-        """Tensor by tensor, since the library's own `step` waits for the device after each."""
+        """Update tensor by tensor, since the library's own `step` waits for the device after each."""
         for number, (name, group) in enumerate(zip(self.held, self.optimizer.param_groups, strict=True)):
             [weight] = group["params"]
             state = self.optimizer.state[weight]
@@ -85,7 +85,8 @@ class EightBitAdam(TrainerOptimizer):
         for key, shard, state, number in self._moments():
             values = wanted[key].values.to(shard.values.device)
             if state[f"state{number}"].dtype == torch.uint8:
-                known, scales = wanted.get(_scales_key(key, shard)), state[f"absmax{number}"]
+                known = wanted.get(_scales_key(key, shard))
+                scales = state[f"absmax{number}"]
                 scales.copy_(known.values if known else _largest_in_blocks(values))
                 levels = state[f"qmap{number}"]
                 scaled = (values / _spread(scales, len(values))).nan_to_num()

@@ -39,7 +39,7 @@ def make_optimizer(settings: OptimizerConfig, masters: FlatShards, among_ranks: 
 
 
 def learning_rate(step: int, train: Train) -> float:
-    """For the step of this number, counted from 1. No step gets a rate of zero."""
+    """The learning rate of this step, counted from 1. No step gets a rate of zero."""
     warmup = train.schedule.warmup_steps
     if step <= warmup:
         return train.optimizer.lr * step / warmup

@@ -64,7 +64,9 @@ class Prodigy(TrainerOptimizer):
         products = []
         norms = []
         for name, shard in self.held.items():
-            weight, gradient, state = shard.values, shard.values.grad, self._state[name]
+            weight = shard.values
+            gradient = weight.grad
+            state = self._state[name]
             assert gradient is not None
             if self.decay_of(name) and not self._options.decouple:
                 gradient.add_(weight, alpha=self.decay_of(name))
@@ -82,7 +84,8 @@ class Prodigy(TrainerOptimizer):
 
     def _move(self, step_size: Tensor, eps: Tensor, growth_of_d: Tensor) -> None:
         for name, shard in self.held.items():
-            weight, state = shard.values, self._state[name]
+            weight = shard.values
+            state = self._state[name]
             if self.decay_of(name) and self._options.decouple:
                 weight.addcmul_(weight, step_size, value=-self.decay_of(name))
             assert weight.grad is not None
