@@ -69,7 +69,7 @@ def generate(folder: Path, request: GenerationRequest, base: str | None = None) 
         if not denoising.latents.isfinite().all():
             raise ReelmillError("the model's output is not finite. Lower --guidance, or export an earlier checkpoint.")
 
-        image_frames = [spec.latent_frames(footage.shape[0]) - 1] * len(footage.last)
+        image_frames = [spec.latent_frames(footage.shape[0]) - 1] if len(footage.last) else []
         vae = family.vae(device, encoding_dtype("auto", device))
         frames = decode_video(denoising.latents, footage.shape[0], image_frames, vae, spec)
     if len(footage.before):

@@ -75,7 +75,7 @@ def read_footage(request: GenerationRequest, manifest: ExportManifest, spec: Mod
         least = multiples * spec.frame_multiple + 1
         lower = ", or lower --context" if request.context else ""
         raise ReelmillError(
-            f"what is given leaves nothing to generate. Raise --frames from {frames} to {least}{lower}."
+            f"the conditioning frames leave nothing to generate. Raise --frames from {frames} to {least}{lower}."
         )
     return Footage(shape, before, head, last)
 

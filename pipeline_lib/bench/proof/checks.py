@@ -50,9 +50,10 @@ class _Fault(Exception):
 
 
 def run_checks(folder: Path, setting: Setting) -> Iterator[Check]:
-    """One that fails does not stop the rest."""
+    """Run every check. One that fails does not stop the rest."""
     allow_tf32(False)
-    device, tiny = setting.device, replace(setting, size=Size.TINY)
+    device = setting.device
+    tiny = replace(setting, size=Size.TINY)
     checks: dict[str, Callable[[], str]] = {}
     for part, case in PUBLISHED.items():
         if isinstance(case, VaeCase):
@@ -81,16 +82,16 @@ def _close(found: Tensor, expected: Tensor, tolerance: float) -> str:
 
 def _vae(part: str, device: torch.device) -> str:
     case = case_for(part, Size.TINY)
-    vae = case.model(CPU, torch.float32)
+    model = case.model(CPU, torch.float32)
     pixels = dummy_pixels((17, 32, 48), CPU)  # in several chunks
-    expected = case.vae_class(vae).encode(pixels)
-    codec = case.vae_class(vae.to(device))
-    codec.optimize("auto", flops=0)
-    return _close(codec.encode(pixels), expected, _FP32_TOLERANCE)
+    expected = case.vae_class(model).encode(pixels)
+    vae = case.vae_class(model.to(device))
+    vae.optimize("auto", flops=0)
+    return _close(vae.encode(pixels), expected, _FP32_TOLERANCE)
 
 
 def _gradients(part: str, device: torch.device) -> str:
-    """In fp32, and compiled on a GPU."""
+    """Compare the device's gradients with the CPU's, in fp32. On a GPU the blocks are compiled."""
     case = case_for(part, Size.TINY)
     model = case.model(CPU, torch.float32)
     gradients = []
@@ -127,7 +128,7 @@ def _gradient_of(denoiser: Denoiser, example: tuple[ModelInputs, Tensor]) -> Ten
 
 
 def _resuming(folder: Path, setting: Setting) -> str:
-    """From a checkpoint that left the device while the next step ran."""
+    """Compare an unbroken run with one resumed from a checkpoint that left the device while the next step ran."""
     project, samples = made_up_project(folder / "resume", setting, (5, 32, 32), clips=3)
     latents, identity = extract(project, samples)
     runtime = project.params.runtime.model_copy(update={"checkpoint_every": 2})
@@ -146,7 +147,9 @@ def _resuming(folder: Path, setting: Setting) -> str:
 def _host_waits(setting: Setting) -> str:
     case = case_for("step", Size.TINY)
     batch = dummy_batch(case.spec, BatchShape(2, *case.shapes[0])).pinned(setting.device)
-    names = ["adamw", "prodigy", *(["adamw8bit"] if find_spec("bitsandbytes") else [])]
+    names = ["adamw", "prodigy"]
+    if find_spec("bitsandbytes"):
+        names.append("adamw8bit")
     for name in names:
         denoiser = optimized_denoiser(case, setting, compiled=False)
         params = Params.model_validate({"train": {"optimizer": {"name": name}}})

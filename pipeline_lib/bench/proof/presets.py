@@ -95,7 +95,8 @@ def _change_params(root: Path, changes: dict[str, Any]) -> None:
 
 def _write_footage(project: Project) -> None:
     """For each row of the bucket table, files of just its size and length, which no earlier row can take."""
-    buckets, raw = project.params.buckets, project.root / "data/raw"
+    buckets = project.params.buckets
+    raw = project.root / "data/raw"
     rng = np.random.default_rng(0)
     raw.mkdir(parents=True)
     for row_number, row in enumerate(buckets.table):

@@ -29,12 +29,12 @@ _RATES = (
     Target("extract", "`extract`, against the VAE alone", 0.85),
 )
 _PRESETS = ("wan-1.3b", "wan-14b")
-_MOST_ERROR = 3  # times stock's own distance from fp32
-_MOST_DIFFERENCE = 0.25  # from stock, relative to its largest value, where there is no result in fp32 to go by
+_MOST_ERROR = 3  # times diffusers' own distance from fp32
+_MOST_DIFFERENCE = 0.25  # from diffusers, relative to its largest value, where there is no result in fp32 to go by
 
 
 def wrong_paths(timings: Sequence[Figures]) -> list[Figures]:
-    """Those whose numbers are not stock's, beyond what half precision rounds away. None stands for not finite."""
+    """The paths whose results differ from diffusers' beyond half precision's rounding, or are not finite (None)."""
     stock = {each["work"]: each for each in timings if each["path"] == "stock"}
 
     def is_wrong(timing: Figures) -> bool:
