@@ -11,8 +11,8 @@ run: setup
 	$(IN_VENV) dvc repro
 	$(IN_VENV) dvc metrics show outputs/metrics.json
 	@echo
-	@echo "Samples: outputs/eval/samples/"
-	@echo "Report:  outputs/report.html"
+	@echo "Videos: outputs/eval/samples/"
+	@echo "Report: outputs/report.html"
 
 # docs/testing.md describes the tiers.
 TWO_AT_ONCE = -n 2 --no-loadscope-reorder

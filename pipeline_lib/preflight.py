@@ -12,7 +12,7 @@ from pipeline_lib.errors import KeyProblem, Problem, ReelmillError, closest_matc
 from pipeline_lib.fileio import user_path
 from pipeline_lib.models.constraints import model_warnings
 from pipeline_lib.models.locate import LocatedModel
-from pipeline_lib.models.lora.formats import lora_problems
+from pipeline_lib.models.lora.load import lora_problems
 from pipeline_lib.models.optimizations.policy import BLOCKS_AT_ONCE
 from pipeline_lib.store import Store
 from pipeline_lib.utils.user_code import UserCode

@@ -11,4 +11,4 @@ if __name__ == "__main__":
         results = Results.read(DATA, OUTPUTS, project)
         write_json(OUTPUTS / "metrics.json", results.metrics())
         write_text(OUTPUTS / "report.html", render(results, project.params))
-        say(f"Samples: {OUTPUTS / 'eval/samples'}\nReport:  {OUTPUTS / 'report.html'}")
+        say(f"Videos: {OUTPUTS / 'eval/samples'}\nReport: {OUTPUTS / 'report.html'}")

@@ -18,9 +18,8 @@ from torch.testing import assert_close
 
 from pipeline_lib.checkpoint.dcp import ShardReader, write_checkpoint_shards
 from pipeline_lib.checkpoint.folders import Checkpoint
-from pipeline_lib.checkpoint.reader import SavedState
 from pipeline_lib.checkpoint.shard import FlatShard
-from pipeline_lib.checkpoint.weights import write_weights
+from pipeline_lib.checkpoint.weights import SavedState, write_weights
 from pipeline_lib.errors import ReelmillError, explain_os_error
 from pipeline_lib.fileio import read_json
 from pipeline_lib.store.pack import read_index

@@ -13,7 +13,7 @@ from pipeline_lib.conditioning.visual import VisualConditioning
 from pipeline_lib.export import probe_inputs
 from pipeline_lib.fileio import read_json
 from pipeline_lib.inference.denoise import Conditions, Denoising, draws_for
-from pipeline_lib.models.lora.formats import read_adapters
+from pipeline_lib.models.lora.load import read_adapters
 from pipeline_lib.models.precision import CPU
 from pipeline_lib.models.registry import open_family
 from pipeline_lib.randomness import Draws, Purpose

@@ -11,7 +11,7 @@ import torch.distributed
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.lifetime import deferred_stop
 from pipeline_lib.parallel.devices import lease
-from pipeline_lib.parallel.local import launch
+from pipeline_lib.parallel.launcher import launch
 from tests.support.failing import fail_on_the_second_rank
 from tests.support.projects import wait_for
 
@@ -50,7 +50,7 @@ def test_runs_never_hold_the_same_gpu_and_a_killed_one_frees_its_own(tmp_path, c
     ],
 )
 def test_the_first_real_error_is_the_one_raised(how, kind, message, monkeypatch):
-    monkeypatch.setattr("pipeline_lib.parallel.local._SECONDS_TO_LEAVE", 1)
+    monkeypatch.setattr("pipeline_lib.parallel.launcher._SECONDS_TO_LEAVE", 1)
     with pytest.raises(kind, match=message):
         launch(fail_on_the_second_rank, [how] * 2, [torch.device("cpu")] * 2)
 

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.parallel import Ulysses, parallelize
-from pipeline_lib.parallel.local import launch
+from pipeline_lib.parallel.launcher import launch
 
 CPU = torch.device("cpu")
 PLUGINS = ["ddp", "fsdp2", "zero1", "zero2"]

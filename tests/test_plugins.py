@@ -17,14 +17,14 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pipeline_lib.checkpoint.folders import Checkpoint
-from pipeline_lib.checkpoint.reader import SavedState
 from pipeline_lib.checkpoint.shard import FlatShard
+from pipeline_lib.checkpoint.weights import SavedState
 from pipeline_lib.config.plugins import choose_plugin, inference_plugin
 from pipeline_lib.fileio import read_json
 from pipeline_lib.media.read import read_all
 from pipeline_lib.models import family
 from pipeline_lib.models.wan.model import WanDenoiser
-from pipeline_lib.parallel.local import launch
+from pipeline_lib.parallel.launcher import launch
 from pipeline_lib.parallel.ulysses import Ulysses
 from pipeline_lib.training.trainer import run_steps
 from tests.support.tiny_wan import real_spec, tiny_transformer

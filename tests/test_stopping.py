@@ -13,7 +13,7 @@ import torch
 from pipeline_lib import lifetime
 from pipeline_lib.checkpoint.folders import Checkpoints
 from pipeline_lib.errors import ReelmillError
-from pipeline_lib.parallel.local import launch
+from pipeline_lib.parallel.launcher import launch
 from pipeline_lib.training import checkpointer
 from pipeline_lib.training.trainer import run_steps
 from pipeline_lib.training.validation import ValidationSet
@@ -72,8 +72,8 @@ def ignore_a_stop(worker, launcher_pid):
 
 def test_ranks_that_do_not_stop_are_killed(monkeypatch, capfd):
     monkeypatch.setattr(lifetime, "_process", lifetime.Stop())
-    monkeypatch.setattr("pipeline_lib.parallel.local.SECONDS_TO_SAVE", 1)
-    monkeypatch.setattr("pipeline_lib.parallel.local._SECONDS_TO_LEAVE", 1)
+    monkeypatch.setattr("pipeline_lib.parallel.launcher.SECONDS_TO_SAVE", 1)
+    monkeypatch.setattr("pipeline_lib.parallel.launcher._SECONDS_TO_LEAVE", 1)
     with pytest.raises(ReelmillError, match="did not stop in time"):
         launch(ignore_a_stop, [os.getpid()] * 2, [torch.device("cpu")] * 2)
     assert not multiprocessing.active_children()

@@ -18,7 +18,7 @@ from pipeline_lib.errors import ReelmillError
 from pipeline_lib.export import probe_inputs
 from pipeline_lib.extraction.extract import extract
 from pipeline_lib.models.identity import identify
-from pipeline_lib.models.lora.formats import read_adapters
+from pipeline_lib.models.lora.load import read_adapters
 from pipeline_lib.models.precision import CPU
 from pipeline_lib.models.registry import open_family
 from tests.support import comfyui

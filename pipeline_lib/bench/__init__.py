@@ -2,7 +2,7 @@
 
 import os
 
-from pipeline_lib.utils.offline import import_bitsandbytes_offline
+from pipeline_lib.utils.environment import import_bitsandbytes_offline
 
 os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # Its profiler remarks on what it did not see.
 import_bitsandbytes_offline()

@@ -73,7 +73,7 @@ COMPARISONS = Table(
 WAITING = Table(
     "waiting",
     "{:>15} {:>19} {:>19} {:>16}",
-    ("simulated ranks", "micro-batches each", "waiting, scheduled", "dealt at random"),
+    ("simulated ranks", "micro-batches each", "waiting, scheduled", "assigned at random"),
     lambda row: [row.ranks, row.batches_each, f"{row.scheduled:.2%}", f"{row.at_random:.1%}"],
 )
 LOADING = Table(

@@ -25,8 +25,7 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from pipeline_lib.checkpoint.shard import FlatShard, FlatShards
-from pipeline_lib.checkpoint.weights import Shapes
+from pipeline_lib.checkpoint.shard import FlatShard, FlatShards, Shapes
 from pipeline_lib.errors import ReelmillError, first_line
 from pipeline_lib.utils.hashing import file_sha256
 

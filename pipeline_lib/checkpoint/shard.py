@@ -1,6 +1,7 @@
 """The part of a tensor that one process holds, in the one form that fits every plugin."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -33,3 +34,4 @@ class FlatShard:
 
 
 FlatShards = dict[str, FlatShard]
+Shapes = Mapping[str, tuple[int, ...]]

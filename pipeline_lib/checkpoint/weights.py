@@ -1,23 +1,24 @@
-"""Named tensors as a folder of safetensors files."""
+"""Named tensors as a folder of safetensors files, and one reader for those and for checkpoints."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from pipeline_lib.checkpoint.shard import FlatShard, FlatShards
+from pipeline_lib.checkpoint.dcp import ShardReader
+from pipeline_lib.checkpoint.folders import Checkpoint
+from pipeline_lib.checkpoint.shard import FlatShard, FlatShards, Shapes
 from pipeline_lib.config.schema import Export
 from pipeline_lib.errors import ReelmillError, not_written
 from pipeline_lib.fileio import check_format, follow_umask
 
 FORMAT_VERSION = 1
 _VERSION_KEY = "reelmill.format_version"  # The only key: several would be written in a random order.
-
-Shapes = Mapping[str, tuple[int, ...]]
 
 
 class WeightsFolder:
@@ -87,3 +88,31 @@ def chosen_weights(folder: Path, export: Export) -> Path:
     if export.weights == "auto":
         return folder / ("ema" if (folder / "ema").is_dir() else "raw")
     return folder / export.weights
+
+
+_KINDS = ("raw", "ema", "optimizer", "buffers")
+
+
+class SavedTensors(Protocol):
+    @property
+    def shapes(self) -> Shapes:
+        """Each tensor's shape, by name. Empty if there are none."""
+
+    def fill(self, shards: FlatShards) -> None:
+        """Read into each shard its slice of the tensor of that name."""
+
+
+@dataclass(frozen=True)
+class SavedState:
+    raw: SavedTensors
+    ema: SavedTensors
+    optimizer: SavedTensors
+    buffers: SavedTensors  # only where `ParallelModel.save` wrote it
+
+    @classmethod
+    def open(cls, folder: Path, checkpoint: Checkpoint | None, fix: str = "Run `dvc repro train`.") -> "SavedState":
+        if checkpoint and "shapes" in checkpoint.meta:
+            reader = ShardReader(folder)
+            return cls(*(reader.part(f"{kind}/", checkpoint.meta["shapes"]) for kind in _KINDS))
+        raw, *others = (folder / kind for kind in _KINDS)
+        return cls(*(WeightsFolder(each, fix) for each in (raw if raw.is_dir() else folder, *others)))

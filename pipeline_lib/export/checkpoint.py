@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline_lib.checkpoint.folders import META, Checkpoint, Checkpoints
-from pipeline_lib.checkpoint.reader import SavedState
+from pipeline_lib.checkpoint.weights import SavedState
 from pipeline_lib.config import Params, load_params
 from pipeline_lib.config.schema import Export
 from pipeline_lib.console import say

@@ -10,17 +10,19 @@ from typing import Any
 from ruamel.yaml import YAML
 
 from pipeline_lib import __version__
-from pipeline_lib.config.schema import CARD_SECTIONS
+from pipeline_lib.conditioning.cached import trained_masks
+from pipeline_lib.config.schema import CARD_SECTIONS, Params
 from pipeline_lib.inference.manifest import ExportManifest
+from pipeline_lib.models.locate import LocatedModel
 from pipeline_lib.models.lora.save import COMFY_FILE, LORA_FILE
 from pipeline_lib.models.spec import ALL_SIGMAS
-from pipeline_lib.project import Project
 
 _MOST_SHAPES = 12
 
 
 def model_card(
-    project: Project,
+    params: Params,
+    model: LocatedModel,
     manifest: ExportManifest,
     classes: tuple[str, str] | None,
     step: int,
@@ -28,29 +30,28 @@ def model_card(
     data: dict[str, Any] | None,
 ) -> str:
     """`classes` names diffusers' pipeline and transformer, and `kind` the weights: raw or ema."""
-    params = project.params
     base = _inline(params.model.name)
     title = "A video model trained from scratch"
     if classes:
         title = f"A {'LoRA' if manifest.is_lora else 'fine-tune'} of {base}"
-    if file := _base_file(project):
+    if file := _base_file(model):
         title += f", in the weights of {_inline(file.name)}"
     facts = [f"Trained with Reelmill {__version__} for {step:,} steps, at {manifest.fps:g} frames a second."]
     if kind == "ema":
         facts.append("These are the EMA weights.")
-    if (sigmas := project.model.spec.sigmas) != ALL_SIGMAS:
+    if (sigmas := model.spec.sigmas) != ALL_SIGMAS:
         facts.append(f"It is for the {'high' if sigmas[0] else 'low'}-noise expert alone.")
     if manifest.trigger:
         facts.append(f"Its trigger is {_inline(manifest.trigger)}.")
-    if project.masks.gives_frames:
+    if trained_masks(params).gives_frames:
         facts.append(f"It was trained with these frame masks: {', '.join(manifest.masks)}.")
 
     command = ["reelmill", "generate", _prompt(manifest), "--model", "THIS_FOLDER"]
-    if project.model.spec.image:
+    if model.spec.image:
         command += ["--first-image", "first.png"]
     use = []
     if classes:
-        use.append(_fenced(_snippet(project, manifest, *classes), "python"))
+        use.append(_fenced(_snippet(params, model, manifest, *classes), "python"))
     if file and manifest.is_lora and not params.export.merged:
         use.append(
             f"That loads the transformer of {base}, which gives the trained model only if {_inline(file.name)} is a "
@@ -66,16 +67,15 @@ def model_card(
     yaml = YAML(typ="safe", pure=True)
     yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
     yaml.dump(params.model_dump(mode="json", include=set(CARD_SECTIONS)), text)
-    sections = [_front_matter(project, manifest), f"# {title}", " ".join(facts), "## Use", *use]
+    sections = [_front_matter(model, manifest), f"# {title}", " ".join(facts), "## Use", *use]
     if data:
         sections += ["## Data", *_data(data)]
     return "\n\n".join([*sections, "## Params", _fenced(text.getvalue().strip(), "yaml")]) + "\n"
 
 
-def _front_matter(project: Project, manifest: ExportManifest) -> str:
-    model = project.model
+def _front_matter(model: LocatedModel, manifest: ExportManifest) -> str:
     base_model = None
-    if model.is_pretrained and not _base_file(project):
+    if model.is_pretrained and not _base_file(model):
         base_model = model.components["transformer"].repository.hub_id
     fields = {
         "base_model": base_model,
@@ -87,12 +87,12 @@ def _front_matter(project: Project, manifest: ExportManifest) -> str:
     return "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in fields.items() if value), "---"])
 
 
-def _snippet(project: Project, manifest: ExportManifest, pipeline: str, transformer: str) -> str:
-    spec = project.model.spec
+def _snippet(params: Params, model: LocatedModel, manifest: ExportManifest, pipeline: str, transformer: str) -> str:
+    spec = model.spec
     frames, height, width = manifest.shapes[0]
     is_second_expert = spec.sigmas[1] < 1
-    base = f"{pipeline}.from_pretrained({project.params.model.name!r}"
-    merged = manifest.is_lora and project.params.export.merged and _base_file(project)
+    base = f"{pipeline}.from_pretrained({params.model.name!r}"
+    merged = manifest.is_lora and params.export.merged and _base_file(model)
     if manifest.is_lora and not merged:
         expert = ", load_into_transformer_2=True" if is_second_expert else ""
         imports = [f"from diffusers import {pipeline}"]
@@ -123,8 +123,8 @@ def _snippet(project: Project, manifest: ExportManifest, pipeline: str, transfor
     )
 
 
-def _base_file(project: Project) -> Path | None:
-    return project.model.components["transformer"].file if project.model.is_pretrained else None
+def _base_file(model: LocatedModel) -> Path | None:
+    return model.components["transformer"].file if model.is_pretrained else None
 
 
 def _data(data: dict[str, Any]) -> list[str]:

@@ -9,9 +9,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pipeline_lib.checkpoint.reader import SavedTensors
 from pipeline_lib.checkpoint.shard import FlatShard
-from pipeline_lib.checkpoint.weights import WeightsFolder, check_fit, chosen_weights
+from pipeline_lib.checkpoint.weights import SavedTensors, WeightsFolder, check_fit, chosen_weights
 from pipeline_lib.console import say
 from pipeline_lib.export.model_card import model_card
 from pipeline_lib.export.verification import FROM_DISK, probe_inputs, relative_error, verify
@@ -66,7 +65,9 @@ def write_export(project: Project, identity: ModelIdentity, trained: Trained, fo
         manifest.write(partial)
         write_text(
             partial / "README.md",
-            model_card(project, manifest, family.stock_classes, trained.step, trained.kind, trained.data),
+            model_card(
+                project.params, project.model, manifest, family.stock_classes, trained.step, trained.kind, trained.data
+            ),
         )
         errors = {"error": error}
         if project.params.train.fp8:

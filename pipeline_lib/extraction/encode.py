@@ -11,12 +11,14 @@ from torch import Tensor
 
 from pipeline_lib.conditioning.cached import ConditionKind
 from pipeline_lib.conditioning.encode import videos_of
+from pipeline_lib.config.schema import Params
 from pipeline_lib.console import pluralize, progress, say
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.extraction.decode import decode_all
 from pipeline_lib.extraction.jobs import ClipJob, ExtractionWork, divide
 from pipeline_lib.memory.encoding import batch_size
 from pipeline_lib.models.identity import ModelIdentity, check_identity
+from pipeline_lib.models.locate import LocatedModel
 from pipeline_lib.models.precision import allow_tf32, dtype_name, encoding_dtype
 from pipeline_lib.models.registry import open_family
 from pipeline_lib.models.spec import PROMPT_EMBEDS, ModelSpec
@@ -24,7 +26,7 @@ from pipeline_lib.models.vae import tiled
 from pipeline_lib.parallel.devices import explaining_memory, free_gpu_memory
 from pipeline_lib.parallel.launcher import claim_workers
 from pipeline_lib.parallel.worker import Worker
-from pipeline_lib.project import Project
+from pipeline_lib.store import Store
 from pipeline_lib.store.tensors import named_to_bytes, to_bytes
 from pipeline_lib.utils.hardware import decoder_processes
 
@@ -33,52 +35,59 @@ _TEXTS_WORTH_A_PROCESS = 256
 
 @dataclass(frozen=True)
 class _Job:
-    project: Project
+    params: Params
+    model: LocatedModel
+    store: Store
     identity: ModelIdentity
     share: ExtractionWork
 
 
-def encode_all(project: Project, identity: ModelIdentity, work: ExtractionWork) -> None:
+def encode_all(
+    params: Params, model: LocatedModel, store: Store, identity: ModelIdentity, work: ExtractionWork
+) -> None:
     # Texts are quick, so a few are not worth a second copy of their encoder.
     most = len(work.clips) or math.ceil(len(work.texts) / _TEXTS_WORTH_A_PROCESS)
-    with claim_workers(project.params.runtime, project.store, most) as launcher:
+    with claim_workers(params.runtime, store, most) as launcher:
         say(
             f"Encoding {pluralize(len(work.clips), 'window')} and {pluralize(len(work.texts), 'text')} on "
             f"{launcher.description}"
         )
         cut = sum(
-            launcher.run(_encode_share, [_Job(project, identity, share) for share in divide(work, launcher.size)])
+            launcher.run(
+                _encode_share, [_Job(params, model, store, identity, share) for share in divide(work, launcher.size)]
+            )
         )
     if cut:
-        length = project.model.spec.text_length
+        length = model.spec.text_length
         say(f"Cut at the limit of {length} tokens (model.text_length): {pluralize(cut, 'caption')}")
 
 
 def _encode_share(worker: Worker, job: _Job) -> int:
     allow_tf32(False)  # What is stored as fp32 is fp32.
-    cut = _encode_texts(worker, job.project, job.identity, job.share.texts)
+    cut = _encode_texts(worker, job)
     free_gpu_memory()
     if job.share.clips:
-        _encode_clips(worker, job.project, job.identity, job.share.clips)
+        _encode_clips(worker, job)
     return cut
 
 
-def _encode_texts(worker: Worker, project: Project, identity: ModelIdentity, texts: dict[str, str]) -> int:
+def _encode_texts(worker: Worker, job: _Job) -> int:
     """Store each key's caption. Returns how many were cut."""
+    texts = job.share.texts
     if not texts:
         return 0
-    dtype = encoding_dtype(project.params.extract.precision, worker.device)
-    encoder = open_family(project.model).text_encoder(worker.device, dtype)
+    dtype = encoding_dtype(job.params.extract.precision, worker.device)
+    encoder = open_family(job.model).text_encoder(worker.device, dtype)
     # There may have been a long wait since the cache keys were made.
-    check_identity(project.model, project.store, identity)
+    check_identity(job.model, job.store, job.identity)
     cut = 0
     with (
-        project.store.text.writer({"dtype": dtype_name(dtype)}) as writer,
+        job.store.text.writer({"dtype": dtype_name(dtype)}) as writer,
         progress("texts", len(texts), counted=worker.world_size == 1, shown=worker.rank == 0) as bar,
     ):
         for key, caption in texts.items():
             embeddings = encoder.encode(caption)
-            _check_shapes(embeddings, project.model.spec)
+            _check_shapes(embeddings, job.model.spec)
             for each in embeddings.values():
                 _check_finite(each, f"the embedding of the caption {caption[:80]!r}", dtype)
             writer.add(key, named_to_bytes(embeddings, PROMPT_EMBEDS))
@@ -87,21 +96,22 @@ def _encode_texts(worker: Worker, project: Project, identity: ModelIdentity, tex
     return cut
 
 
-def _encode_clips(worker: Worker, project: Project, identity: ModelIdentity, clips: list[ClipJob]) -> None:
-    runtime = project.params.runtime
+def _encode_clips(worker: Worker, job: _Job) -> None:
+    clips = job.share.clips
+    runtime = job.params.runtime
     pixels = sum(clip.pixels for clip in clips)
-    dtype = encoding_dtype(project.params.extract.precision, worker.device)
-    family = open_family(project.model)
-    spec = project.model.spec
+    dtype = encoding_dtype(job.params.extract.precision, worker.device)
+    family = open_family(job.model)
+    spec = job.model.spec
     vae = family.vae(worker.device, dtype)
     kinds = {condition.kind for clip in clips for condition in clip.conditions}
     image_encoder = family.image_encoder(worker.device, dtype) if ConditionKind.FEATURES in kinds else None
-    check_identity(project.model, project.store, identity)
+    check_identity(job.model, job.store, job.identity)
     path = vae.optimize(runtime.tuned, pixels * spec.vae_flops)
-    batcher = Batcher(tiled(vae.encode, project.params.extract.tile, spec.spatial_compression), worker.device)
+    batcher = Batcher(tiled(vae.encode, job.params.extract.tile, spec.spatial_compression), worker.device)
     decoders = decoder_processes(runtime.workers, worker.local_world_size)
     with (
-        project.store.latents.writer({"dtype": dtype_name(dtype), "path": path}) as writer,
+        job.store.latents.writer({"dtype": dtype_name(dtype), "path": path}) as writer,
         closing(decode_all([(clip.file, clip.window) for clip in clips], decoders)) as decoded,
         # Shares cost the same, so the first rank's time left is everyone's.
         progress(f"latents ({path})", pixels, counted=False, shown=worker.rank == 0) as bar,

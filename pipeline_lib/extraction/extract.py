@@ -101,7 +101,7 @@ def _encode(
         if work.clips or work.texts:
             from pipeline_lib.extraction.encode import encode_all  # Only now, since it needs torch.
 
-            encode_all(project, identity, work)
+            encode_all(project.params, project.model, store, identity, work)
             store.refresh()
     return work
 

@@ -46,5 +46,5 @@ def cache_prompts(project: Project, identity: ModelIdentity, prompts: Collection
     store.references.add(project.root, keys.values())
     store.text.refresh()
     if missing := missing_texts(keys, store):
-        encode_all(project, identity, ExtractionWork(texts=missing))
+        encode_all(project.params, project.model, store, identity, ExtractionWork(texts=missing))
         store.text.refresh()

@@ -6,7 +6,7 @@ from pipeline_lib.console import prepare_bars
 from pipeline_lib.errors import ReelmillError, first_line
 from pipeline_lib.models.family import Family
 from pipeline_lib.models.locate import BUILT_IN_FAMILIES, LocatedModel
-from pipeline_lib.utils.offline import import_bitsandbytes_offline
+from pipeline_lib.utils.environment import import_bitsandbytes_offline
 
 
 def open_family(model: LocatedModel) -> Family:

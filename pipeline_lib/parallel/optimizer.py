@@ -1,4 +1,4 @@
-"""An optimizer over one rank's flat shards of the weights, any torch optimizer as one, and the fp16 loss scale."""
+"""What works on one rank's flat shards of the weights: any torch optimizer, the EMA, and the fp16 loss scale."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipeline_lib.checkpoint.reader import SavedTensors
 from pipeline_lib.checkpoint.shard import FlatShard, FlatShards
+from pipeline_lib.checkpoint.weights import SavedTensors
 from pipeline_lib.errors import ReelmillError
 
 _STEPS_TO_GROW = 2000
@@ -197,3 +197,32 @@ class LossScale:
     @classmethod
     def from_saved(cls, saved: dict[str, Any]) -> "LossScale":
         return cls(saved["value"], saved["calm_steps"])
+
+
+class Ema:
+    """The exponential moving average of the fp32 masters, sharded as they are."""
+
+    def __init__(self, masters: FlatShards, decay: float | None) -> None:
+        """Without a `decay` it holds nothing."""
+        self._masters = masters
+        self._decay = decay
+        self.shards: FlatShards = {}
+        if decay is not None:
+            self.shards = {name: each.with_values(each.values.clone()) for name, each in masters.items()}
+        self.age = 0  # in steps
+
+    def update(self, weights_changed: bool) -> None:
+        self.age += 1
+        if self._decay is not None and weights_changed:
+            # The warm-up: the average spans about the last tenth of the run, until it reaches its set length.
+            decay = min(self._decay, self.age / (self.age + 9))
+            averages = [each.values for each in self.shards.values()]
+            masters = [each.values for each in self._masters.values()]
+            torch._foreach_lerp_(averages, masters, 1 - decay)
+
+    def swap_with_masters(self) -> None:
+        for name, average in self.shards.items():
+            master = self._masters[name].values
+            before = master.clone()
+            master.copy_(average.values)
+            average.values.copy_(before)

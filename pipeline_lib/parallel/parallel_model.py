@@ -15,14 +15,12 @@ from torch import Tensor, nn
 
 from pipeline_lib.checkpoint.dcp import broadcast_from_first, write_checkpoint_shards
 from pipeline_lib.checkpoint.folders import Checkpoint, check_replaceable, commit_checkpoint
-from pipeline_lib.checkpoint.reader import SavedState
 from pipeline_lib.checkpoint.shard import FlatShard, FlatShards
-from pipeline_lib.checkpoint.weights import check_fit
+from pipeline_lib.checkpoint.weights import SavedState, check_fit
 from pipeline_lib.config.plugins import PluginTraits
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.fileio import partial_path, remove
-from pipeline_lib.parallel.ema import Ema
-from pipeline_lib.parallel.optimizer import LossScale, ShardedOptimizer
+from pipeline_lib.parallel.optimizer import Ema, LossScale, ShardedOptimizer
 from pipeline_lib.parallel.plugins.base import Plugin
 from pipeline_lib.parallel.readback import Readback
 from pipeline_lib.parallel.worker import ParallelDims

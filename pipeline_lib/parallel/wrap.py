@@ -11,8 +11,7 @@ from pipeline_lib.checkpoint.shard import FlatShard, FlatShards
 from pipeline_lib.config.plugins import INSTALL_COLOSSALAI, PLUGINS, PluginTraits, has_colossalai
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.models.blocks import find_blocks
-from pipeline_lib.parallel.ema import Ema
-from pipeline_lib.parallel.optimizer import LossScale, ShardedOptimizer, TorchOptimizer
+from pipeline_lib.parallel.optimizer import Ema, LossScale, ShardedOptimizer, TorchOptimizer
 from pipeline_lib.parallel.parallel_model import ParallelModel
 from pipeline_lib.parallel.plugins.base import Plugin, PluginOptions, trainable_parameters
 from pipeline_lib.parallel.ulysses import Ulysses

@@ -10,8 +10,7 @@ import torch.distributed
 
 from pipeline_lib.checkpoint.dcp import ShardReader, broadcast_from_first, write_checkpoint_shards
 from pipeline_lib.checkpoint.folders import LOG, LORA_FOLDER, Checkpoints, commit_checkpoint
-from pipeline_lib.checkpoint.shard import FlatShard, FlatShards
-from pipeline_lib.checkpoint.weights import Shapes
+from pipeline_lib.checkpoint.shard import FlatShard, FlatShards, Shapes
 from pipeline_lib.fileio import remove, write_text
 from pipeline_lib.models.lora.load import fill_from_lora_file
 from pipeline_lib.models.lora.save import write_lora

@@ -9,8 +9,7 @@ import pandas as pd
 
 from pipeline_lib.checkpoint.folders import LOG, LORA_FOLDER, Checkpoint, Checkpoints
 from pipeline_lib.checkpoint.init_from import InitSource
-from pipeline_lib.checkpoint.reader import SavedState
-from pipeline_lib.checkpoint.weights import write_weights
+from pipeline_lib.checkpoint.weights import SavedState, write_weights
 from pipeline_lib.config.plugins import most_processes
 from pipeline_lib.config.schema import BUILTIN
 from pipeline_lib.console import pluralize, say

@@ -1,7 +1,11 @@
-"""What torch reads from the environment, and where the user's caches are."""
+"""Set up torch and the libraries that diffusers imports before they load, and find the user's caches."""
 
+import importlib
+import logging
 import os
 import platform
+import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
@@ -21,3 +25,18 @@ def use_expandable_segments() -> None:
 def user_cache() -> Path:
     """The folder for what belongs to no one project, and can be made again."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "reelmill"
+
+
+def import_bitsandbytes_offline() -> None:
+    """Before diffusers does. On some CPUs it would fetch a 4-bit kernel from the hub and run it, in every rank."""
+    if "bitsandbytes" in sys.modules or not find_spec("bitsandbytes"):
+        return
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    kernels = sys.modules.get("kernels")
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    try:
+        importlib.import_module("bitsandbytes")
+    finally:  # transformers needs it.
+        del sys.modules["kernels"]
+        if kernels:
+            sys.modules["kernels"] = kernels

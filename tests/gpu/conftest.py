@@ -39,4 +39,4 @@ def quick_launches(monkeypatch):
     if simulated_gpu.is_wanted():
         forking = SimpleNamespace(**vars(multiprocessing))
         forking.get_context = lambda method: multiprocessing.get_context("forkserver")
-        monkeypatch.setattr("pipeline_lib.parallel.local.multiprocessing", forking)
+        monkeypatch.setattr("pipeline_lib.parallel.launcher.multiprocessing", forking)

@@ -9,7 +9,7 @@ import torch
 from diffusers.models.transformers.transformer_wan import WanAttention
 
 from pipeline_lib.fileio import read_json
-from pipeline_lib.parallel.local import launch
+from pipeline_lib.parallel.launcher import launch
 from pipeline_lib.training.model_setup import process_groups
 from tests.support.training import LORA, assert_same_run, log_of, on
 from tests.support.waits import STEP_WAIT, WARM_UP_WAIT, assert_one_wait_a_step

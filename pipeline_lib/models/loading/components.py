@@ -1,4 +1,4 @@
-"""A model's components, such as its VAE, and the files that each is read from."""
+"""A model's components, such as its VAE, the files that each is read from, and their headers. It needs no torch."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,7 +6,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pipeline_lib.errors import KeyProblem
+from safetensors import SafetensorError, safe_open
+
+from pipeline_lib.errors import KeyProblem, ReelmillError
 from pipeline_lib.models.loading.hub import CONFIG, INDEX, Repository
 
 if TYPE_CHECKING:
@@ -132,3 +134,23 @@ class ModelSource:
     def unsupported(self, cause: str) -> KeyProblem:
         """The error to raise for a checkpoint that cannot be trained. `cause` follows its name."""
         return KeyProblem(self.repository.key, f"{self.repository.name} {cause}. Supported: {self.list_supported()}")
+
+
+@dataclass(frozen=True)
+class Header:
+    shapes: dict[str, tuple[int, ...]]
+    dtypes: dict[str, str]  # as safetensors spells them, such as F8_E4M3
+    metadata: dict[str, str]
+
+    @classmethod
+    def read(cls, path: Path) -> "Header":
+        if not path.is_file():
+            raise ReelmillError(f"there is no file {path}. Give the path of a .safetensors file")
+        try:
+            with safe_open(path, "numpy") as file:
+                slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+                shapes = {name: tuple(each.get_shape()) for name, each in slices.items()}
+                return cls(shapes, {name: each.get_dtype() for name, each in slices.items()}, file.metadata() or {})
+        except (SafetensorError, OSError) as error:
+            cause = f"{path} is not a whole .safetensors file ({error})"
+            raise ReelmillError(f"{cause}. Fetch it again; GGUF and pickled files are not read") from error

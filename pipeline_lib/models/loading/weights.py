@@ -14,8 +14,7 @@ from torch import Tensor, nn
 from pipeline_lib.errors import ReelmillError, first_line
 from pipeline_lib.fileio import read_json
 from pipeline_lib.models.blocks import block_linears, find_blocks
-from pipeline_lib.models.loading.components import Component
-from pipeline_lib.models.loading.header import Header
+from pipeline_lib.models.loading.components import Component, Header
 from pipeline_lib.models.optimizations.fp8 import Fp8Linear, from_fp8, to_fp8
 from pipeline_lib.models.optimizations.offload import evenly_spread, swapper_of
 from pipeline_lib.models.optimizations.policy import ON_DEVICE, WeightPlacement

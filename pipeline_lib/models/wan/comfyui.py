@@ -11,8 +11,7 @@ from diffusers.loaders.single_file_utils import convert_wan_transformer_to_diffu
 from torch import Tensor
 
 from pipeline_lib.errors import ReelmillError
-from pipeline_lib.models.loading.components import Component
-from pipeline_lib.models.loading.header import Header
+from pipeline_lib.models.loading.components import Component, Header
 from pipeline_lib.models.loading.weights import WeightSource, empty_model, read_weight
 from pipeline_lib.models.wan.comfyui_check import SCALES, keys_of_component
 

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from pipeline_lib.errors import KeyProblem, ReelmillError
 from pipeline_lib.fileio import user_path
-from pipeline_lib.models.loading.components import Component, Components
-from pipeline_lib.models.loading.header import Header
+from pipeline_lib.models.loading.components import Component, Components, Header
 
 if TYPE_CHECKING:
     from pipeline_lib.config.schema import Files

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipeline_lib.checkpoint.reader import SavedTensors
 from pipeline_lib.checkpoint.shard import FlatShard, FlatShards
+from pipeline_lib.checkpoint.weights import SavedTensors
 from pipeline_lib.config.schema import OptimizerConfig
 from pipeline_lib.training.optimizers.base import MOMENTS, TrainerOptimizer
 

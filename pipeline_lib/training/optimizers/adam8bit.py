@@ -13,8 +13,8 @@ from bitsandbytes.optim import Adam8bit
 from torch import Tensor
 from torch.nn import functional
 
-from pipeline_lib.checkpoint.reader import SavedTensors
 from pipeline_lib.checkpoint.shard import FlatShard, FlatShards
+from pipeline_lib.checkpoint.weights import SavedTensors
 from pipeline_lib.config.schema import OptimizerConfig
 from pipeline_lib.training.optimizers.base import MOMENTS, TrainerOptimizer
 

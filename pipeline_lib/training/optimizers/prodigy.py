@@ -11,8 +11,8 @@ import torch
 import torch.distributed
 from torch import Tensor
 
-from pipeline_lib.checkpoint.reader import SavedTensors
 from pipeline_lib.checkpoint.shard import FlatShard, FlatShards
+from pipeline_lib.checkpoint.weights import SavedTensors
 from pipeline_lib.config.schema import OptimizerConfig
 from pipeline_lib.training.optimizers.base import TrainerOptimizer
 
