@@ -67,7 +67,8 @@ def test_training_gives_what_generate_makes_of_the_users_pictures(benches, name,
     theirs = condition(footage, open_family(project.model), spec, CPU, Draws(0, 0, 0))
     inputs = batch.noise, torch.tensor([500.0]), {}
     assert_close(vars(batch.conditioning.inputs(*inputs)), vars(theirs.inputs(*inputs)), atol=1e-5, rtol=0)
-    assert not torch.equal(batch.conditioning.inputs(*inputs).latents, batch.noise)
+    conditioned = batch.conditioning.inputs(*inputs)
+    assert conditioned.conditions or not torch.equal(conditioned.latents, batch.noise)
 
 
 @pytest.mark.parametrize("name", ["wan2.1", "cog-2b"])

@@ -47,7 +47,7 @@ def predictions(project):
     family, dtype = open_family(project.model), torch.float32
     denoiser = family.denoiser(CPU, dtype, project.params.train.adapter, seed=0)
     text = family.text_encoder(CPU, dtype).encode("a cat")
-    return denoiser(probe_inputs(project.model.spec, family)), text
+    return denoiser(probe_inputs(project.model.spec, family))["video"], text["prompt_embeds"]
 
 
 @pytest.mark.parametrize("name", ["wan2.1-i2v", "wan2.2-5b", "wan2.2-i2v-low"])

@@ -68,6 +68,7 @@ def encode_missing(project: Project, identity: ModelIdentity, rows: pd.DataFrame
     """Encode what the store lacks of these rows of the latents table."""
     keys = CacheKeys(project.params, project.model.spec, identity)
     usable = rows[rows["status"] == "ok"].drop_duplicates("latent_key")
+    project.store.refresh()  # Another process may be the one that found an item damaged.
     lacking = _unencoded(usable, keys, project.store, project.params.runtime.retry_failed)
     _encode(project, identity, keys, lacking, keys.of_captions(["", *rows["captions"].explode()]))
 
