@@ -27,6 +27,7 @@ class Purpose(IntEnum):
     IMAGE_POSTERIOR = 15
     SAMPLING = 16
     LOSS = 17
+    DROPOUT = 18
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,10 @@ import torch
 from torch.testing import assert_close
 
 from pipeline_lib.config import ParamsError
+from pipeline_lib.errors import ReelmillError
+from pipeline_lib.extraction.cache_keys import CacheKeys
 from pipeline_lib.extraction.extract import extract
+from pipeline_lib.models.identity import ModelIdentity
 from pipeline_lib.tables import LATENTS, write_table
 from pipeline_lib.training.run_key import RunKey
 from tests.support.footage import add_mixed_footage
@@ -127,26 +130,62 @@ def test_the_family_trains_the_same_sharded_with_its_sequences_split_and_its_act
         dit.project({"model.name": "tiny_dot"})
 
 
+def edit(installed, name, old, new):
+    path = installed / "tiny_dit" / name
+    path.write_text(path.read_text().replace(old, new))
+    shutil.rmtree(path.parent / "__pycache__", ignore_errors=True)
+    sys.modules.pop(f"tiny_dit.{path.stem}", None)
+
+
+def edited(dit, installed, old, new):
+    edit(installed, "model.py", old, new)
+    project = dit.project({})
+    dit.latents, dit.identity = extract(project, planned_samples(project))
+    return dit
+
+
+def test_a_family_with_dropout_resumes_exactly(dit, installed, tmp_path):
+    dit = edited(dit, installed, "nn.GELU()", "nn.Dropout(0.5)")
+    unbroken = dit.copy(tmp_path / "other").train({"train.steps": 4})
+    dit.train({"train.steps": 2})
+    torch.rand(3)
+    assert_same_run(unbroken, dit.train({"train.steps": 4}), 0)
+
+
+def test_a_family_whose_buffers_learn_is_refused(dit, installed):
+    norm = "nn.Flatten(0, 1), nn.BatchNorm1d(ffn_dim)"
+    edit(installed, "model.py", "x + self.ffn(x)", "x + self.ffn(x).view_as(x)")
+    with pytest.raises(ReelmillError, match=r"buffer blocks\.0\.ffn\.3\.running_mean changes in training"):
+        edited(dit, installed, "nn.GELU()", norm).train({})
+
+
+def test_every_component_of_a_family_is_in_a_key(dit):
+    project = dit.project({})
+
+    def keys(**more):
+        identity = ModelIdentity(dit.identity.family, dit.identity.digests | more)
+        caption = CacheKeys(project.params, project.model.spec, identity).of_caption("a cat")
+        return caption, RunKey.of(project, dit.latents, identity).key
+
+    assert keys(text_encoder_2="a")[0] != keys(text_encoder_2="b")[0]
+    assert keys(connectors="a")[0] == keys(connectors="b")[0]
+    assert keys(connectors="a")[1] != keys(connectors="b")[1]
+
+
 def test_an_edit_to_the_family_trains_again_and_encodes_only_what_it_may_have_changed(dit, installed):
     def keys(settings):
         project = dit.project(settings)
         latents, identity = extract(project, planned_samples(project))
         return latents.latent_key[0], latents.text_keys[0][0], RunKey.of(project, latents, identity).key
 
-    def edit(name, old, new):
-        path = installed / "tiny_dit" / name
-        path.write_text(path.read_text().replace(old, new))
-        shutil.rmtree(path.parent / "__pycache__", ignore_errors=True)
-        sys.modules.pop(f"tiny_dit.{path.stem}", None)
-
     def changes(before, after):
         return [one != other for one, other in zip(before, after, strict=True)]
 
     first = keys({})
     assert changes(first, keys({"model.name": "scratch"})) == [False, True, True]
-    edit("model.py", "nn.GELU()", "nn.ReLU()")
+    edit(installed, "model.py", "nn.GELU()", "nn.ReLU()")
     assert changes(first, keys({})) == [False, False, True]
-    edit("spec.py", 'text_version = "1"', 'text_version = ""')
+    edit(installed, "spec.py", 'text_version = "1"', 'text_version = ""')
     unversioned = keys({})
-    edit("model.py", "nn.ReLU()", "nn.GELU()")
+    edit(installed, "model.py", "nn.ReLU()", "nn.GELU()")
     assert changes(unversioned, keys({})) == [False, True, True]

@@ -170,6 +170,67 @@ def test_ulysses_attention_is_torchs_for_any_heads_and_tokens_with_a_mask():
     assert launch(attend_in_parts, [cases] * 3, [CPU] * 3) == [9] * 3
 
 
+def test_extra_comes_back_as_it_was_given(tmp_path):
+    model, optimizer, _ = build("sgd")
+    schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [2, 5])  # Its state has numbers for keys.
+    parallel = parallelize(model, optimizer, "single")
+    parallel.save(tmp_path / "last", {"schedule": schedule.state_dict(), "rng": torch.get_rng_state()})
+    extra = parallel.load(tmp_path / "last")
+    assert extra["schedule"] == schedule.state_dict()
+    assert torch.equal(extra["rng"], torch.get_rng_state())
+
+
+def train_gan(plugin):
+    """Its blocks have layers without weights, and the generator's loss also reaches the discriminator."""
+    torch.manual_seed(0)
+    generator = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, dropout=0), 2, enable_nested_tensor=False)
+    discriminator = nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 1))
+    first = parallelize(generator, torch.optim.SGD(generator.parameters(), 0.1), plugin, ema_decay=0.5)
+    optimizer = torch.optim.SGD(discriminator.parameters(), 0.1)
+    second = parallelize(discriminator, optimizer, plugin, blocks=list(discriminator))
+    for _ in range(3):
+        noise, real = torch.randn(2, 3, 2, 4)
+        first.backward(-discriminator(generator(noise)).tanh().mean())
+        first.step()
+        with pytest.raises(ZeroDivisionError), first.ema_weights():
+            raise ZeroDivisionError
+        second.zero_grad()
+        second.backward((discriminator(generator(noise).detach()) - discriminator(real)).tanh().mean())
+        second.step()
+    if "zero" in plugin:
+        with pytest.raises(ValueError, match="before parallelize"):
+            discriminator.load_state_dict(second.state_dict())
+    return first.state_dict(), second.state_dict(), first.state_dict(ema=True)
+
+
+def train_gans(worker, plugins):
+    with worker.process_group():
+        return [train_gan(plugin) for plugin in plugins]
+
+
+def test_two_models_train_against_each_other_under_every_plugin_despite_errors_under_the_ema():
+    expected = train_gan("single")
+    assert not torch.equal(expected[0]["layers.0.linear1.weight"], expected[2]["layers.0.linear1.weight"])
+    found, _ = launch(train_gans, [PLUGINS] * 2, [CPU] * 2)
+    assert_close(dict(zip(PLUGINS, found, strict=True)), dict.fromkeys(PLUGINS, expected), atol=1e-5, rtol=0)
+
+
+def test_an_error_under_the_ema_gives_the_weights_back_and_a_weight_stays_frozen():
+    model, optimizer, _ = build("sgd")
+    parallel = parallelize(model, optimizer, "single", ema_decay=0.5)
+    parallel.backward(loss_of(model, 0, 0))
+    parallel.step()
+    before = parallel.state_dict()
+    with pytest.raises(ZeroDivisionError), parallel.ema_weights():
+        raise ZeroDivisionError
+    assert_close(parallel.state_dict(), before, atol=0, rtol=0)
+
+    model.frozen.requires_grad_(True)
+    parallel.backward(loss_of(model, 0, 0))
+    with pytest.raises(ValueError, match=r"frozen\.weight was frozen"):
+        parallel.step()
+
+
 def test_a_step_that_is_not_finite_changes_nothing():
     model, optimizer, _ = build("adamw")
     parallel, before = parallelize(model, optimizer, "single"), copy.deepcopy(model.state_dict())
@@ -201,8 +262,8 @@ def test_mistakes_are_named_and_nothing_is_lost(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(ReelmillError, match="something other than a checkpoint"):
         parallel.save(tmp_path)
-    with pytest.raises(ValueError, match="JSON"):
-        parallel.save(tmp_path / "last", {"tensor": torch.ones(1)})
+    with pytest.raises(ValueError, match="extra may hold only"):
+        parallel.save(tmp_path / "last", {"path": tmp_path})
     with pytest.raises(ReelmillError, match="is no checkpoint"):
         parallel.load(tmp_path / "last")
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]

@@ -22,11 +22,12 @@ from pipeline_lib.utils.hashing import digest, file_sha256
 FORMAT_VERSION = 2
 META = "checkpoint.json"
 LOG = "log.csv"
+EXTRA = "extra.pt"  # what a user's own script saves with the model
 # These three are in a run's folder.
 LORA_FOLDER = "loras"
 RECORD = "run.json"
 VALIDATION_FILE = "held_out.json"
-_CHECKPOINT_FILE = re.compile(r"checkpoint\.json|\.metadata|__\d+_\d+\.distcp")
+_CHECKPOINT_FILE = re.compile(r"checkpoint\.json|extra\.pt|\.metadata|__\d+_\d+\.distcp")
 _PART = r"\.?\w[\w.-]*"
 _OWN_FILE = re.compile(f"({_PART}/)?{_PART}", re.ASCII)  # Format 1 has a folder for each kind of tensor.
 

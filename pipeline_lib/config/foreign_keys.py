@@ -77,6 +77,8 @@ EQUIVALENTS = (
     Equivalent("train.schedule.warmup_steps", "warmup lr_warmup_steps num_warmup_steps"),
     Equivalent("train.max_grad_norm", "grad_clip gradient_clipping clip_grad_norm gradient_clip_val"),
     Equivalent("train.precision", "mixed_precision dtype bf16 fp16", "which is auto, fp32, bf16 or fp16"),
+    Equivalent("train.loss", "loss_type loss_fn loss_function", "which names a function of yours; the default is MSE"),
+    Equivalent("seed", "train.seed random_seed manual_seed", "at the top of the file"),
     Equivalent("train.tf32", "allow_tf32"),
     Equivalent("train.fp8", "fp8_base fp8_scaled transformer_dtype"),
     Equivalent("train.ema.enabled", "use_ema"),

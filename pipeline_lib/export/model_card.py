@@ -32,7 +32,7 @@ def model_card(
     """`classes` names diffusers' pipeline and transformer, and `kind` the weights: raw or ema."""
     base = _inline(params.model.name)
     title = "A video model trained from scratch"
-    if classes:
+    if model.is_pretrained:
         title = f"A {'LoRA' if manifest.is_lora else 'fine-tune'} of {base}"
     if file := _base_file(model):
         title += f", in the weights of {_inline(file.name)}"
@@ -67,19 +67,19 @@ def model_card(
     yaml = YAML(typ="safe", pure=True)
     yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
     yaml.dump(params.model_dump(mode="json", include=set(CARD_SECTIONS)), text)
-    sections = [_front_matter(model, manifest), f"# {title}", " ".join(facts), "## Use", *use]
+    sections = [_front_matter(model, manifest, bool(classes)), f"# {title}", " ".join(facts), "## Use", *use]
     if data:
         sections += ["## Data", *_data(data)]
     return "\n\n".join([*sections, "## Params", _fenced(text.getvalue().strip(), "yaml")]) + "\n"
 
 
-def _front_matter(model: LocatedModel, manifest: ExportManifest) -> str:
+def _front_matter(model: LocatedModel, manifest: ExportManifest, loads_in_diffusers: bool) -> str:
     base_model = None
     if model.is_pretrained and not _base_file(model):
         base_model = model.components["transformer"].repository.hub_id
     fields = {
         "base_model": base_model,
-        "library_name": "diffusers" if model.is_pretrained else None,
+        "library_name": "diffusers" if loads_in_diffusers else None,
         "pipeline_tag": "image-to-video" if model.spec.image else "text-to-video",
         "tags": ["reelmill", "lora"] if manifest.is_lora else ["reelmill"],
         "instance_prompt": manifest.trigger,

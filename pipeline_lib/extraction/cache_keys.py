@@ -27,7 +27,9 @@ class CacheKeys:
         vae_recipe = [spec.vae_recipe] if spec.vae_recipe else []
         text_recipe = [spec.text_recipe] if spec.text_recipe else []
         self._vae = digest(*identity.of(spec.latent_components), precision, *vae_recipe)
-        self._text_encoder = digest(*identity.of(spec.text_components), spec.text_length, precision, *text_recipe)
+        self._text_encoder = digest(
+            *identity.of(text_components(spec, identity)), spec.text_length, precision, *text_recipe
+        )
         self._tile = params.extract.tile or math.inf
         self.conditions = CachedConditions(params, spec, digest(*identity.of(spec.image_components)))
 
@@ -47,6 +49,12 @@ class CacheKeys:
     def of_captions(self, captions: Iterable[str]) -> dict[str, str]:
         """Each distinct caption -> its key."""
         return {caption: self.of_caption(caption) for caption in sorted(set(captions))}
+
+
+def text_components(spec: ModelSpec, identity: ModelIdentity) -> list[str]:
+    """Those that the spec names, and any other that diffusers' naming shows to be one, such as `text_encoder_2`."""
+    others = {name for name in identity.digests if name.startswith(("text_encoder", "tokenizer"))}
+    return [*spec.text_components, *sorted(others - set(spec.text_components))]
 
 
 def latent_key(sha256: str, window: Window, encoder: str) -> str:

@@ -47,17 +47,24 @@ class LocatedModel:
 
 def locate(settings: Model, root: Path) -> LocatedModel:
     """Raises `KeyProblem`."""
+    source = None
     try:
         spec_class, source = _find_family(settings, root)
         spec, components = spec_class.read(source)
     except (KeyError, TypeError, AttributeError, ValueError, ZeroDivisionError) as error:
-        message = f"the model's configs are incomplete ({type(error).__name__}: {error}). Fetch the model again"
+        cause = f"{type(error).__name__}: {error}"
+        message = f"the model's configs are incomplete ({cause}). Fetch the model again"
+        if source and source.family not in BUILT_IN_FAMILIES:
+            message = f"the family {source.family} cannot read it ({cause}). Check its spec's `read`, and the configs"
         raise KeyProblem("model.name", message) from error
     _check_settings(settings, spec, components)
     if settings.text_length != "auto":
         spec = replace(spec, text_length=settings.text_length)
     if source.family in BUILT_IN_FAMILIES:
         return LocatedModel(settings, spec, components)
+    if spec_class.pipelines and "transformer" not in components:
+        cause = f"the family {source.family} lists no component named transformer"
+        raise KeyProblem("model.name", f"{cause}. Have its spec's `read` give the denoiser that name")
     return _with_code_digest(LocatedModel(settings, spec, components))
 
 

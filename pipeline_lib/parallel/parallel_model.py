@@ -1,8 +1,10 @@
 """From gradients to new weights and checkpoints, the same under every plugin: loss scaling, clipping and the EMA."""
 
+import io
 import json
 import math
 import os
+import pickle
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -14,7 +16,7 @@ import torch.distributed
 from torch import Tensor, nn
 
 from pipeline_lib.checkpoint.dcp import broadcast_from_first, write_checkpoint_shards
-from pipeline_lib.checkpoint.folders import Checkpoint, check_replaceable, commit_checkpoint
+from pipeline_lib.checkpoint.folders import EXTRA, Checkpoint, check_replaceable, commit_checkpoint
 from pipeline_lib.checkpoint.shard import FlatShard, FlatShards
 from pipeline_lib.checkpoint.weights import SavedState, check_fit
 from pipeline_lib.config.plugins import PluginTraits
@@ -24,6 +26,7 @@ from pipeline_lib.parallel.optimizer import Ema, LossScale, ShardedOptimizer
 from pipeline_lib.parallel.plugins.base import Plugin
 from pipeline_lib.parallel.readback import Readback
 from pipeline_lib.parallel.worker import ParallelDims
+from pipeline_lib.utils.hashing import file_sha256
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,7 @@ class ParallelModel:
     loss_scale: LossScale | None
     max_grad_norm: float | None
     sums_over_ranks: bool
+    frozen: dict[str, nn.Parameter]  # that a user's loop must leave so
     whole_shapes: dict[str, tuple[str, tuple[int, ...]]]  # each trainable parameter's name -> its master and its shape
 
     def __post_init__(self) -> None:
@@ -87,6 +91,8 @@ class ParallelModel:
             raise ValueError("parallelize was given no optimizer")
         if not self._is_synced:
             raise ValueError("step() must follow a backward() with sync=True")
+        if unfrozen := [name for name, each in self.frozen.items() if each.requires_grad]:
+            raise ValueError(f"{unfrozen[0]} was frozen when parallelize was called, so it cannot be trained now")
         own_loss = torch.stack(self._losses).sum()
         if not self.sums_over_ranks:
             own_loss = own_loss / self.dims.world_size
@@ -115,12 +121,17 @@ class ParallelModel:
 
     @contextmanager
     def ema_weights(self) -> Iterator[None]:
-        """Within the block, the model computes with the EMA. After an error it still does, since ranks may be gone."""
+        """Within the block, the model computes with the EMA."""
         if not self.ema.shards:
             raise ValueError("there is no EMA. Give parallelize an ema_decay")
         self.ema.swap_with_masters()
         self.plugin.sync_params()
-        yield
+        try:
+            yield
+        except BaseException:
+            self.ema.swap_with_masters()
+            self._sync_before_next_call()  # Not now, since the other ranks may be gone.
+            raise
         self.ema.swap_with_masters()
         self.plugin.sync_params()
 
@@ -139,18 +150,18 @@ class ParallelModel:
         return whole
 
     def save(self, folder: str | os.PathLike[str], extra: Mapping[str, Any] | None = None) -> None:
-        """Write the trainable weights, the buffers, the EMA, the optimizer's state, and the JSON values in `extra`.
+        """Write the trainable weights, the buffers, the EMA, the optimizer's state, and the values in `extra`.
 
         All ranks must see the same folder. It appears whole, and replaces nothing but an earlier checkpoint.
         """
         folder = Path(folder).absolute()
         check_replaceable(folder)
-        meta = {"step": self.ema.age, "final": False, "optimizer": self.optimizer_meta(), "extra": extra or {}}
+        meta = {"step": self.ema.age, "final": False, "optimizer": self.optimizer_meta()}
         try:
             meta = json.loads(json.dumps(meta))
-            meta["extra"] = json.dumps(meta["extra"])  # as text, since a best loss so far may be infinite
         except TypeError as error:
-            raise ValueError(f"extra and the optimizer's settings must be JSON values: {error}") from error
+            raise ValueError(f"the optimizer's settings must be JSON values: {error}") from error
+        extra_bytes = _serialised(extra or {})
         shards = dict(self.own_checkpoint_shards())
         if self.dims.rank == 0:
             shards |= {f"buffers/{name}": FlatShard.whole(each.contiguous()) for name, each in self._buffers().items()}
@@ -160,6 +171,8 @@ class ParallelModel:
         try:
             contents = write_checkpoint_shards(shards, partial, group)
             if self.dims.rank == 0:
+                (partial / EXTRA).write_bytes(extra_bytes)
+                contents["files"][EXTRA] = file_sha256(partial / EXTRA)
                 commit_checkpoint(partial, folder, meta | contents)
         finally:
             if self.dims.rank == 0:
@@ -183,7 +196,9 @@ class ParallelModel:
         saved.buffers.fill(saved_buffers)
         for name, each in buffers.items():
             each.copy_(saved_buffers[name].values.view(each.shape))
-        return dict(json.loads(checkpoint.meta.get("extra", "{}")))
+        if EXTRA not in checkpoint.meta["files"]:  # as in the trainer's checkpoints
+            return {}
+        return dict(torch.load(folder / EXTRA, map_location="cpu", weights_only=True))
 
     # What follows is for the trainer, which saves in the background, and may start from another run.
 
@@ -236,6 +251,14 @@ class ParallelModel:
         """Plugins take the mean over ranks. Undone before the backward pass, that would make fp16 overflow sooner."""
         return (self.dims.world_size if self.sums_over_ranks else 1) / self._scale
 
+    def _sync_before_next_call(self) -> None:
+        def sync(*arguments: object) -> None:
+            for hook in hooks:
+                hook.remove()
+            self.plugin.sync_params()
+
+        hooks = [module.register_forward_pre_hook(sync) for module in self.model.modules()]
+
     def _squared_norm(self) -> Tensor:
         """This rank's term of the sum that is the squared norm of the gradient."""
         gradients = [each for each in self.plugin.gradients() if len(each)]
@@ -271,3 +294,14 @@ class ParallelModel:
         """Those that belong in a state dict."""
         persistent = self.model.state_dict().keys()
         return {name: each for name, each in self.model.named_buffers() if name in persistent and each.numel()}
+
+
+def _serialised(extra: Mapping[str, Any]) -> bytes:
+    """Read back at once, so that a value that cannot be loaded safely is refused now, and not when resuming."""
+    buffer = io.BytesIO()
+    try:
+        torch.save(dict(extra), buffer)
+        torch.load(io.BytesIO(buffer.getvalue()), map_location="cpu", weights_only=True)
+    except (pickle.PickleError, AttributeError, TypeError) as error:
+        raise ValueError("extra may hold only tensors, Python's numbers and text, and containers of those") from error
+    return buffer.getvalue()

@@ -30,8 +30,8 @@ def parallelize(
     ema_decay: float | None = None,
     ulysses: Ulysses | None = None,
     reduction: Literal["mean", "sum"] = "mean",
-    dtype: torch.dtype = torch.float32,
-    loss_scale: float = 2.0**16,
+    param_dtype: torch.dtype | None = None,
+    loss_scale: float | None = None,
     device: torch.device | str | None = None,
     blocks: Sequence[nn.Module] | None = None,
     zero_options: Mapping[str, Any] | None = None,
@@ -42,8 +42,9 @@ def parallelize(
 
     `plugin` is `single`, `ddp`, `fsdp2`, `zero1` or `zero2`. All ranks start from the first one's weights.
     `reduction` says whether a step's loss is the mean or the sum of what the data-parallel ranks give `backward`.
-    `dtype` is that of the model's autocast; with fp16 the loss is scaled. `blocks` are FSDP2's units, by default the
-    members of the model's `nn.ModuleList`s. docs/library.md has the rest.
+    `param_dtype` has ZeRO and FSDP2 compute with rounded copies of the weights. `loss_scale` starts dynamic loss
+    scaling, for fp16. `blocks` are FSDP2's units, by default the members of the model's `nn.ModuleList`s.
+    docs/library.md has the rest.
     """
     traits = _checked_plugin(plugin)
     _check_arguments(model, optimizer, max_grad_norm, ema_decay, reduction)
@@ -70,7 +71,7 @@ def parallelize(
 
     options = PluginOptions(
         device=torch.device(device) if device else _default_device(model, plugin),
-        dtype=dtype,
+        param_dtype=param_dtype,
         blocks=list(find_blocks(model).values()) if blocks is None else blocks,
         sync_frozen=sync_frozen,
         zero=zero_options or {},
@@ -81,7 +82,9 @@ def parallelize(
         for name, shard in started.masters.items()
     }
     sharded_optimizer: ShardedOptimizer | None = None
+    frozen = {}
     if isinstance(optimizer, torch.optim.Optimizer):
+        frozen = {name: each for name, each in model.named_parameters() if not each.requires_grad}
         sharded_optimizer = TorchOptimizer(optimizer, names, masters, traits.shards_optimizer)
     elif optimizer:
         sharded_optimizer = optimizer(masters, traits.shards_optimizer and dims.world_size > 1)
@@ -94,9 +97,10 @@ def parallelize(
         masters=masters,
         optimizer=sharded_optimizer,
         ema=Ema(masters, ema_decay),
-        loss_scale=LossScale(loss_scale) if dtype == torch.float16 else None,
+        loss_scale=LossScale(loss_scale) if loss_scale else None,
         max_grad_norm=max_grad_norm,
         sums_over_ranks=reduction == "sum",
+        frozen=frozen,
         whole_shapes={name: (master, shapes[master]) for name, master in aliases.items()},
     )
 
@@ -126,7 +130,7 @@ def _check_arguments(
         raise ValueError("the model has no parameter that requires a gradient")
     for name, each in trainable.items():
         if each.dtype != torch.float32:
-            raise ValueError(f"{name} is {each.dtype}. Keep trainable weights in fp32, and give dtype and use autocast")
+            raise ValueError(f"{name} is {each.dtype}. Keep trainable weights in fp32, and use torch.autocast")
     if isinstance(optimizer, torch.optim.Optimizer):
         known = {id(each) for each in model.parameters()}
         if any(id(each) not in known for group in optimizer.param_groups for each in group["params"]):

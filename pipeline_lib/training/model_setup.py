@@ -8,6 +8,7 @@ import torch
 
 from pipeline_lib.config.plugins import traits_of
 from pipeline_lib.config.schema import Params
+from pipeline_lib.errors import ReelmillError
 from pipeline_lib.models.denoiser import Denoiser
 from pipeline_lib.models.family import Family
 from pipeline_lib.models.optimizations.policy import WeightPlacement
@@ -16,6 +17,7 @@ from pipeline_lib.parallel.parallel_model import ParallelModel
 from pipeline_lib.parallel.ulysses import Ulysses
 from pipeline_lib.parallel.worker import Worker
 from pipeline_lib.parallel.wrap import parallelize
+from pipeline_lib.randomness import Draws, Purpose
 from pipeline_lib.training.optimizers.base import make_optimizer
 
 
@@ -55,7 +57,7 @@ def parallelize_for_training(
         ema_decay=train.ema.decay if train.ema.enabled else None,
         ulysses=ulysses,
         reduction="sum",  # Each rank gives its term of the step's mean, however many samples it holds.
-        loss_scale=train.loss_scale,
+        loss_scale=train.loss_scale if denoiser.dtype == torch.float16 else None,
         zero_options=params.runtime.zero.model_dump(),
         **_options_of(denoiser, device),
     )
@@ -69,9 +71,32 @@ def parallelize_for_inference(denoiser: Denoiser, plugin: str, device: torch.dev
     return parallelize(denoiser, None, plugin, **_options_of(denoiser, device))
 
 
+def seed_torch(draws: Draws, device: torch.device) -> None:
+    """Before a pass through a user's code, so that its dropout is the same after a resume, and along a sequence."""
+    seed = int(draws.rng(Purpose.DROPOUT).integers(2**63))
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
+
+
+@contextmanager
+def constant_buffers(denoiser: Denoiser) -> Iterator[None]:
+    """Raise if the block changes a persistent buffer. Checkpoints hold only parameters, so it would be lost."""
+    persistent = denoiser.state_dict().keys()
+    before = {name: each.clone() for name, each in denoiser.named_buffers() if name in persistent}
+    yield
+    for name, each in denoiser.named_buffers():
+        if name in before and not torch.equal(each, before[name]):
+            raise ReelmillError(
+                f"the model's buffer {denoiser.saved_name(name)} changes in training, as a BatchNorm's does, and only "
+                "parameters are saved and exported. Use a LayerNorm or GroupNorm, or keep the buffer constant."
+            )
+
+
 def _options_of(denoiser: Denoiser, device: torch.device) -> dict[str, Any]:
+    trains_all = all(each.requires_grad for each in denoiser.parameters())
     return {
-        "dtype": denoiser.dtype,
+        "param_dtype": denoiser.dtype if trains_all else None,  # A LoRA is small, so its copies stay exact.
         "device": device,
         "blocks": denoiser.blocks,
         "sync_frozen": False,  # Every rank has read them, and may have offloaded some.

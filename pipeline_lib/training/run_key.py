@@ -14,6 +14,7 @@ from pipeline_lib.conditioning.masks import is_degraded
 from pipeline_lib.config.load import flattened
 from pipeline_lib.config.schema import Train
 from pipeline_lib.errors import ReelmillError
+from pipeline_lib.extraction.cache_keys import text_components
 from pipeline_lib.fileio import read_json, write_json
 from pipeline_lib.models.identity import FAMILY_CODE, ModelIdentity
 from pipeline_lib.models.spec import ALL_SIGMAS
@@ -43,6 +44,7 @@ _CAUSES = {
     "noise": ("the checkpoint's noise levels (model.name)", ("model.name", "model.expert")),
     "image_encoder": ("the image encoder's files (model.name)", ("model.name", "model.files.image_encoder")),
     "family_code": ("the code of the model's family (model.name)", ("model.name",)),
+    "components": ("the model's other files (model.name)", ("model.name",)),
     "loss_code": ("the code of train.loss", ("train.loss",)),
     "custom": ("the section custom", ("custom.",)),
     "recipe": ("this version of Reelmill's training", ()),
@@ -78,6 +80,8 @@ class RunKey:
             parts["image_encoder"] = digest(*image_encoder)
         if identity[FAMILY_CODE]:
             parts["family_code"] = digest(identity.family, identity[FAMILY_CODE])
+            covered = {FAMILY_CODE, "transformer", *spec.latent_components, *text_components(spec, identity)}
+            parts["components"] = digest({name: identity[name] for name in sorted(identity.digests.keys() - covered)})
         if project.loss_code:
             parts["loss_code"] = project.loss_code.digest
         if params.custom:

@@ -25,7 +25,13 @@ from pipeline_lib.training.job import DIVERGENCE_FIX, TrainingJob
 from pipeline_lib.training.loss import CustomLoss, LossFunction, add_noise, mse_loss
 from pipeline_lib.training.memory_manager import MemoryManager
 from pipeline_lib.training.metrics import MetricsLogger
-from pipeline_lib.training.model_setup import load_denoiser, parallelize_for_training, process_groups
+from pipeline_lib.training.model_setup import (
+    constant_buffers,
+    load_denoiser,
+    parallelize_for_training,
+    process_groups,
+    seed_torch,
+)
 from pipeline_lib.training.optimizers.base import TrainerOptimizer, learning_rate
 from pipeline_lib.training.validation_videos import ValidationVideos
 
@@ -79,7 +85,9 @@ class Trainer:
             return KeyboardInterrupt()
         with closing(self.loader.steps(self.position, job.params.train.steps - job.steps_done)) as steps:
             for step, data in enumerate(self.metrics.throughput.timed(steps), job.steps_done + 1):
-                losses = self.accumulate_with_retries(step, data)
+                is_new_code = step == job.steps_done + 1 and job.model.code_digest
+                with constant_buffers(self.model) if is_new_code else nullcontext():
+                    losses = self.accumulate_with_retries(step, data)
                 reason = KeyboardInterrupt() if stop.asked else data.load_error
                 checkpointer.before_weights_change()
                 result = self.update(step, losses, wants_to_stop=reason is not None)
@@ -111,6 +119,8 @@ class Trainer:
         losses = []
         for number, batch in enumerate(batches, 1):
             is_padding = number > len(data.batches)
+            if self.job.model.code_digest or self.job.loss_code:
+                seed_torch(batch.draws[0], device)
             with self.memory.planned_pass(self.model, batch.shape):
                 sample_losses = self.loss_function(self.model, add_noise(batch, self.family.noise_schedule, device))
                 weight = 0.0 if is_padding else 1 / data.samples

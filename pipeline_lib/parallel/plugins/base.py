@@ -17,7 +17,7 @@ from pipeline_lib.checkpoint.shard import FlatShard, FlatShards
 @dataclass(frozen=True)
 class PluginOptions:
     device: torch.device
-    dtype: torch.dtype  # that the model computes in
+    param_dtype: torch.dtype | None  # of the weights that the model computes with, where those are copies
     blocks: Sequence[nn.Module]
     sync_frozen: bool  # whether frozen weights and buffers are taken from rank 0, as the trainable weights are
     zero: Mapping[str, Any]

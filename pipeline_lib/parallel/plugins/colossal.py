@@ -15,6 +15,9 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 
+from pipeline_lib.utils.environment import import_bitsandbytes_offline
+
+import_bitsandbytes_offline()  # before ColossalAI does
 _before = os.environ.copy()
 with (
     warnings.catch_warnings(action="ignore"),  # of packages that only its other parts use
@@ -84,6 +87,12 @@ class Sharder(LowLevelZeroOptimizer):
     def step_with(self, update: Callable[[list[Any]], None]) -> None:
         self.optim.step = lambda: update([shard.grad for shard in self.shards])
         self.step()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Also forgets a pass that reached these weights from another model's loss, as a GAN's generator's does."""
+        super().zero_grad(set_to_none)
+        self._turn = len(self._parameters)
+        self._ready.clear()
 
     def _add_to_bucket(self, param: nn.Parameter, group_id: int) -> None:
         """In one fixed order, last layer first.

@@ -22,9 +22,8 @@ class Fsdp2(Plugin):
         """The first rank sends the model block by block, from any device. The others' may be on the meta device."""
         mesh = init_device_mesh(options.device.type, (torch.distributed.get_world_size(),))
         policy = MixedPrecisionPolicy()
-        # Where all weights are trained, a block's are gathered in the compute dtype, as under ZeRO.
-        if all(each.requires_grad for each in model.parameters()):
-            policy = MixedPrecisionPolicy(options.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        if options.param_dtype:
+            policy = MixedPrecisionPolicy(options.param_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         for block in _without_tied_weights(options.blocks, model):
             _receive(block, options.device)
             # torch 2.11 makes each shard with a gradient at first, which the bytes of an fp8 weight cannot have.
@@ -68,6 +67,8 @@ def _receive(unit: nn.Module, device: torch.device) -> None:
         for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
         if not isinstance(tensor, DTensor)
     ]
+    if not places:
+        return
     dtypes: list[Any] = [tensor.dtype for _, _, tensor in places]
     torch.distributed.broadcast_object_list(dtypes, 0)
     received: dict[int, Tensor] = {}  # so that tied weights stay tied

@@ -18,15 +18,15 @@ class Zero(Plugin):
         self._stage = stage
         broadcast_weights(model, options)
         exact = {name: each.data.view(-1) for name, each in trainable_parameters(model).items()}
-        # A whole model computes with copies in half the room. A LoRA is small, so its copies stay exact.
-        if all(each.requires_grad for each in model.parameters()):
-            for each in model.parameters():
-                each.data = each.data.to(options.device, options.dtype)
+        if options.param_dtype:
+            for each in trainable_parameters(model).values():
+                each.data = each.data.to(options.device, options.param_dtype)
                 # Stage 1 sums a step's passes here, and fp16 has no range for a division among many ranks.
-                if stage == 1 or options.dtype == torch.float16:
+                if stage == 1 or options.param_dtype == torch.float16:
                     each.grad_dtype = torch.float32
         model.to(options.device)
         self.parameters = trainable_parameters(model)
+        _refuse_state_dicts(model, {id(each) for each in self.parameters.values()})
 
         # Over all ranks, also where some share a sequence: their gradients add up like any others.
         self._sharder = Sharder(list(self.parameters.values()), stage, **options.zero)
@@ -59,3 +59,15 @@ class Zero(Plugin):
 
     def _unpadded(self, shards: list[Tensor]) -> list[Tensor]:
         return [shard[: len(master.values)] for shard, master in zip(shards, self.masters.values(), strict=True)]
+
+
+def _refuse_state_dicts(model: nn.Module, trainable: set[int]) -> None:
+    """They would reach only the copies that the model computes with, which the next step overwrites."""
+
+    def check(module: nn.Module, state_dict: dict[str, Tensor], prefix: str, *others: object) -> None:
+        for name, each in module.named_parameters(recurse=False):
+            if id(each) in trainable and prefix + name in state_dict:
+                raise ValueError("under ZeRO, call load_state_dict before parallelize, or use ParallelModel.load")
+
+    for module in model.modules():
+        module.register_load_state_dict_pre_hook(check)
