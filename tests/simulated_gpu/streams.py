@@ -69,7 +69,7 @@ class Streams:
                 case Notice.HOST_WAITS_FOR_STREAM:
                     self._host_waits(name.decode(), [self._clocks[stream]])
                 case Notice.HOST_WAITS_FOR_EVENT:
-                    self._host_waits(name.decode(), [self._events.get(key, {})])
+                    self._host_waits(name.decode(), [self._events.get(key, {})], warns=False)
                 case Notice.HOST_WAITS_FOR_DEVICE:
                     self._host_waits(name.decode(), list(self._clocks.values()))
                 case Notice.HOST_STAGES_COPY:
@@ -114,9 +114,10 @@ class Streams:
         if not self._follows(block.home, uses):
             self._freed_in_use[block.home].append((uses, _place()))
 
-    def _host_waits(self, what, clocks):
+    def _host_waits(self, what, clocks, warns=True):
+        """torch's sync debug mode says nothing of a wait for an event."""
         _report("wait", what)
-        if self.warns_of_waits and clocks:
+        if self.warns_of_waits and warns and clocks:
             warnings.warn("called a synchronizing CUDA operation", stacklevel=4)
         for clock in clocks:
             _merge(self._host, clock)

@@ -61,7 +61,7 @@ def dry_training(project, gib, processes=1):
     shapes = largest_batches(work.stream, project.params)
     worker = Worker(0, processes, GPU)
     cache = SimpleNamespace(spec=project.model.spec, store=None, keys=SimpleNamespace(of_caption=str))
-    rows = work.samples.assign(latent_key="", text_keys="")
+    rows = work.samples.assign(latent_key="", text_keys="", path="")
     fields = {"identity": None, "validation": None, "run_folder": None, "log_file": None, "labels": {}}
     job = TrainingJob(params=project.params, model=project.model, cache=cache, rows=rows, **fields)
     plugin, _ = choose_plugin(project.params, processes)
