@@ -166,10 +166,9 @@ class ParallelModel:
         if self.dims.rank == 0:
             shards |= {f"buffers/{name}": FlatShard.whole(each.contiguous()) for name, each in self._buffers().items()}
 
-        group = torch.distributed.group.WORLD if self.dims.world_size > 1 else None
-        partial = broadcast_from_first(partial_path(folder), group)
+        partial = broadcast_from_first(partial_path(folder), self._group)
         try:
-            contents = write_checkpoint_shards(shards, partial, group)
+            contents = write_checkpoint_shards(shards, partial, self._group)
             if self.dims.rank == 0:
                 (partial / EXTRA).write_bytes(extra_bytes)
                 contents["files"][EXTRA] = file_sha256(partial / EXTRA)
@@ -177,14 +176,13 @@ class ParallelModel:
         finally:
             if self.dims.rank == 0:
                 remove(partial)
-        broadcast_from_first(None, group)  # so that no rank returns before the folder is there
+        broadcast_from_first(None, self._group)  # so that no rank returns before the folder is there
 
     def load(self, folder: str | os.PathLike[str]) -> dict[str, Any]:
         """Take what `save` wrote under any plugin and world size. Returns its `extra`."""
         folder = Path(folder)
         checkpoint = Checkpoint.read(folder) if folder.is_dir() else None
-        group = torch.distributed.group.WORLD if self.dims.world_size > 1 else None
-        is_sound = broadcast_from_first(self.dims.rank == 0 and checkpoint and checkpoint.is_sound(), group)
+        is_sound = broadcast_from_first(self.dims.rank == 0 and checkpoint and checkpoint.is_sound(), self._group)
         if not (checkpoint and is_sound):
             raise ReelmillError(f"{folder} is no checkpoint, or is damaged. Give another that `save` wrote.")
         fix = "Build the model, and choose ema_decay, as when it was saved."
@@ -243,6 +241,10 @@ class ParallelModel:
             self.ema.age = checkpoint.meta["optimizer"]["ema_age"]
 
     @property
+    def _group(self) -> Any:
+        return torch.distributed.group.WORLD if self.dims.world_size > 1 else None
+
+    @property
     def _scale(self) -> float:
         return self.loss_scale.value if self.loss_scale else 1.0
 
@@ -291,9 +293,13 @@ class ParallelModel:
         return whole
 
     def _buffers(self) -> dict[str, Tensor]:
-        """Those that belong in a state dict."""
-        persistent = self.model.state_dict().keys()
-        return {name: each for name, each in self.model.named_buffers() if name in persistent and each.numel()}
+        return {name: each for name, each in persistent_buffers(self.model).items() if each.numel()}
+
+
+def persistent_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """Those that belong in a state dict."""
+    persistent = model.state_dict().keys()
+    return {name: each for name, each in model.named_buffers() if name in persistent}
 
 
 def _serialised(extra: Mapping[str, Any]) -> bytes:

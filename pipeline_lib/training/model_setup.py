@@ -13,7 +13,7 @@ from pipeline_lib.models.denoiser import Denoiser
 from pipeline_lib.models.family import Family
 from pipeline_lib.models.optimizations.policy import WeightPlacement
 from pipeline_lib.models.precision import CPU, allow_tf32, training_dtype
-from pipeline_lib.parallel.parallel_model import ParallelModel
+from pipeline_lib.parallel.parallel_model import ParallelModel, persistent_buffers
 from pipeline_lib.parallel.ulysses import Ulysses
 from pipeline_lib.parallel.worker import Worker
 from pipeline_lib.parallel.wrap import parallelize
@@ -82,8 +82,7 @@ def seed_torch(draws: Draws, device: torch.device) -> None:
 @contextmanager
 def constant_buffers(denoiser: Denoiser) -> Iterator[None]:
     """Raise if the block changes a persistent buffer. Checkpoints hold only parameters, so it would be lost."""
-    persistent = denoiser.state_dict().keys()
-    before = {name: each.clone() for name, each in denoiser.named_buffers() if name in persistent}
+    before = {name: each.clone() for name, each in persistent_buffers(denoiser).items()}
     yield
     for name, each in denoiser.named_buffers():
         if name in before and not torch.equal(each, before[name]):
