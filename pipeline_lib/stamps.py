@@ -19,6 +19,7 @@ from pipeline_lib.config.schema import CARD_SECTIONS
 from pipeline_lib.console import warn
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.fileio import read_json, write_json
+from pipeline_lib.models.loading.commits import lock_commits
 from pipeline_lib.project import Project
 from pipeline_lib.utils.hashing import digest
 
@@ -87,6 +88,7 @@ def outdated_stages(scripts: Path) -> str | None:
 def write_stamps(project: Project, folder: Path, scripts: Path) -> None:
     if warning := outdated_stages(scripts):
         warn(warning)
+    lock_commits(project.root, project.model.lock_entries)  # Here, since the `prepare` of every release calls this.
     for stage in STAGE_KEYS:
         write_json(folder / f"{stage}.json", stamp_of(project, scripts, stage))
 

@@ -13,16 +13,19 @@ from torch.testing import assert_close
 from pipeline_lib.config import ParamsError
 from pipeline_lib.dataset.curate import curate
 from pipeline_lib.dataset.scan import scan
-from pipeline_lib.errors import ReelmillError
+from pipeline_lib.errors import ReelmillError, plain_errors
 from pipeline_lib.extraction.extract import extract
+from pipeline_lib.fileio import read_json
 from pipeline_lib.models.identity import identify
 from pipeline_lib.models.registry import open_family
 from pipeline_lib.sampling.plan import plan_samples
 from pipeline_lib.sampling.shapes import Grid
+from pipeline_lib.stamps import write_stamps
 from tests.support import comfyui
 from tests.support.footage import add_clip
 from tests.support.hub import local_hub
-from tests.support.projects import load_project
+from tests.support.projects import REPOSITORY, load_project
+from tests.support.tiny_wan import save_tiny_wan
 from tests.support.training import wan_inputs
 
 CPU = torch.device("cpu")
@@ -192,10 +195,56 @@ def test_the_advice_for_a_truncated_file_in_the_hubs_cache_mends_it(tiny_wan, tm
     with local_hub({"org/wan": tiny_wan}, tmp_path / "cache", monkeypatch):
         [file] = Path(snapshot_download("org/wan")).glob(pattern)
         file.write_bytes(file.read_bytes()[:-40])
-        with pytest.raises(ReelmillError, match="`hf download org/wan --force-download`"):
+        with pytest.raises(ReelmillError, match="`hf download org/wan --force-download --revision 1111"):
             load()
         snapshot_download("org/wan", force_download=True)
         load()
+
+
+def test_a_project_keeps_to_the_commit_that_it_first_used(tiny_wan, tmp_path, monkeypatch):
+    def transformer(settings):
+        project = load_project(tmp_path, {"model.name": "org/wan"} | settings)
+        write_stamps(project, tmp_path / "stamps", REPOSITORY / "stages")
+        project.model.download()
+        return project.model.commit, identify(project.model, project.store)["transformer"]
+
+    later = "2" * 40, save_tiny_wan(tmp_path / "later", seed=1)
+    commits = {later[0]: later, "v2": later}
+    with local_hub({"org/wan": tiny_wan}, tmp_path / "cache", monkeypatch, commits):
+        first = transformer({})
+        commits["main"] = later
+        snapshot_download("org/wan", allow_patterns=["model_index.json"])  # as any other program may
+        assert transformer({}) == first
+        shutil.rmtree(tmp_path / "cache")  # as on another machine
+        assert transformer({}) == first
+        pinned = transformer({"model.revision": "v2"})
+        assert pinned[0] == later[0] and pinned[1] != first[1]
+        assert read_json(tmp_path / "models.lock")["commits"] == {"org/wan": first[0], "org/wan@v2": later[0]}
+        with pytest.raises(ParamsError, match=r"has no such revision.*model\.revision"):
+            transformer({"model.revision": "v3"})
+    with pytest.raises(ParamsError, match=r"model\.revision: .* is no hub id"):
+        load_project(tmp_path, {"model.name": tiny_wan, "model.revision": "v2"})
+    (tmp_path / "models.lock").write_text('{"format_version": 1, "commits": {"org/wan": "../.."}}')
+    with pytest.raises(ReelmillError, match=r"models\.lock is damaged"):
+        load_project(tmp_path, {"model.name": "org/wan"})
+
+
+def test_a_download_has_its_size_beforehand_and_a_full_disk_is_called_one(tiny_wan, tmp_path, monkeypatch):
+    with local_hub({"org/wan": tiny_wan}, tmp_path / "cache", monkeypatch) as fetched:
+        model = load_project(tmp_path, {"model.name": "org/wan"}).model
+        fetched.clear()
+        size = model.bytes_to_download()
+        assert not fetched
+        model.download()
+        assert size == sum((tiny_wan / name).stat().st_size for name in fetched) > 0
+        assert model.bytes_to_download() == 0
+
+    def as_xet_fails(*arguments, **options):
+        raise RuntimeError("Data processing error: IO Error: No space left on device (os error 28)")
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", as_xet_fails)
+    with pytest.raises(SystemExit, match=r"cache: No space left for org/wan.*Free some space"), plain_errors("extract"):
+        model.download()
 
 
 @pytest.mark.parametrize(("name", "file"), [("wan2.1", "tokenizer/tokenizer.json"), ("t5", "spiece.model")])

@@ -58,6 +58,12 @@ def _no_url(text: str) -> str:
     return text
 
 
+def _revision(text: str) -> str:
+    if not re.fullmatch(r"\w[\w./-]*", text, re.ASCII) or ".." in text:
+        raise ValueError("should be a commit, branch or tag on the hub, such as main")
+    return text
+
+
 def _function(text: str) -> str:
     module, _, function = text.partition(":")
     if not all(name.isidentifier() for name in (*module.split("."), function)) or module.endswith(".py"):
@@ -170,6 +176,7 @@ class Files(Section):
 
 class Model(Section):
     name: Name = SCRATCH
+    revision: Annotated[str, AfterValidator(_revision)] | None = None
     expert: Literal["auto", "high_noise", "low_noise"] = "auto"
     text_length: Auto | Annotated[int, Field(ge=2, le=4096), _NUMBER] = "auto"
     files: Files = Files()

@@ -87,7 +87,8 @@ def _project(root: Path, current: Params, checkpoint: Checkpoint, settings: Expo
     expected = {name: each for name, each in recorded.items() if each}  # Release 1 listed absent components too.
     # The model may have moved since, and params.yaml with it.
     moved = current.model.model_copy(update={"expert": params.model.expert, "text_length": params.model.text_length})
-    for model in (params.model, moved):
+    pinned = params.model.model_copy(update={"revision": checkpoint.meta.get("commit")})
+    for model in (pinned, moved):
         with suppress(KeyProblem):
             project = Project(params.model_copy(update={"model": model}), root, locate(model, root))
             project.model.download()

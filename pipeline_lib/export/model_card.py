@@ -92,6 +92,8 @@ def _snippet(params: Params, model: LocatedModel, manifest: ExportManifest, pipe
     frames, height, width = manifest.shapes[0]
     is_second_expert = spec.sigmas[1] < 1
     base = f"{pipeline}.from_pretrained({params.model.name!r}"
+    if model.commit:
+        base += f", revision={model.commit!r}"
     merged = manifest.is_lora and params.export.merged and _base_file(model)
     if manifest.is_lora and not merged:
         expert = ", load_into_transformer_2=True" if is_second_expert else ""

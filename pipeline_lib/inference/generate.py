@@ -140,7 +140,9 @@ def locate_base(export: Path, manifest: ExportManifest, base: str | None) -> Loc
     if base and (given := user_path(base, Path.cwd())).is_file():
         files[own] = str(given)
     elif base:
-        settings = settings.model_copy(update={"name": str(given) if given.is_dir() else base})
+        name = str(given) if given.is_dir() else base
+        revision = settings.revision if name == settings.name else None
+        settings = settings.model_copy(update={"name": name, "revision": revision})
     try:
         return locate(settings.model_copy(update={"files": Files(**files)}), project)
     except KeyProblem as error:

@@ -146,7 +146,7 @@ def check_model(root: Path, name: str | None) -> None:
     settings = Model(name=name) if name else load_params(root / "params.yaml").model
     ours = locate(settings, root)
     # diffusers' pipeline reads the model's folder, so any single files are checked against that.
-    stock = locate(Model(name=settings.name, text_length=settings.text_length), root)
+    stock = locate(Model(name=settings.name, revision=settings.revision, text_length=settings.text_length), root)
     _family_of(ours)
     stock.download()
     with claim_devices(1, most=1) as [device]:

@@ -10,7 +10,7 @@ from pipeline_lib.errors import KeyProblem, ReelmillError, first_line
 from pipeline_lib.fileio import user_path
 from pipeline_lib.models.cogvideox.spec import CogVideoXSpec
 from pipeline_lib.models.loading.components import Components, ModelSource
-from pipeline_lib.models.loading.hub import INDEX, Repository
+from pipeline_lib.models.loading.hub import INDEX, Repository, bytes_to_download
 from pipeline_lib.models.scratch.spec import WanScratchSpec
 from pipeline_lib.models.spec import ALL_SIGMAS, ModelSpec
 from pipeline_lib.models.wan.spec import WanSpec
@@ -34,6 +34,27 @@ class LocatedModel:
     @property
     def is_pretrained(self) -> bool:
         return "transformer" in self.components
+
+    @property
+    def commit(self) -> str | None:
+        """Of the hub model that model.name names."""
+        return self.components["transformer"].repository.commit if self.is_pretrained else None
+
+    @property
+    def lock_entries(self) -> dict[str, str]:
+        return {
+            name: commit for each in self.components.values() for name, commit in each.repository.lock_entries.items()
+        }
+
+    def bytes_to_download(self) -> int:
+        """What `download` would fetch. Raises `KeyProblem` if the hub does not say."""
+        total = 0
+        for repository in dict.fromkeys(component.repository for component in self.components.values()):
+            if repository.hub_id:
+                components = [each for each in self.components.values() if each.repository == repository]
+                patterns = [pattern for component in components for pattern in component.patterns()]
+                total += bytes_to_download(repository.hub_id, repository.key, patterns, repository.commit)
+        return total
 
     def download(self, leave_out: Collection[str] = ()) -> None:
         """Fetch what is missing of the weights."""
@@ -89,7 +110,7 @@ def _find_family(settings: Model, root: Path) -> tuple[type[ModelSpec], ModelSou
             "diffusers model that it is a copy of, such as Wan-AI/Wan2.1-T2V-14B-Diffusers; its weights are not fetched"
         )
         raise KeyProblem("model.name", message)
-    repository = Repository.find(name, root, "model.name", lambda: [SCRATCH, *_entry_points()])
+    repository = Repository.find(name, root, "model.name", lambda: [SCRATCH, *_entry_points()], settings.revision)
     source = ModelSource("", settings, root, repository, _supported)
     if not repository.has(INDEX):
         raise source.unsupported(f"has no {INDEX}, so it is not in diffusers format")
@@ -105,6 +126,8 @@ def _find_family(settings: Model, root: Path) -> tuple[type[ModelSpec], ModelSou
 
 
 def _check_settings(settings: Model, spec: ModelSpec, components: Components) -> None:
+    if settings.revision and not ("transformer" in components and components["transformer"].repository.hub_id):
+        raise KeyProblem("model.revision", f"model.name, {settings.name}, is no hub id. Nearest valid: null")
     if settings.expert != "auto" and spec.sigmas == ALL_SIGMAS:
         raise KeyProblem("model.expert", f"{settings.name} has one transformer, not two. Nearest valid: auto")
     taken = {component.role for component in components.values() if component.file}

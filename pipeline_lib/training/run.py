@@ -81,6 +81,7 @@ def _make_job(
         labels={
             "code": code,
             "base": identity["transformer"],
+            "commit": project.model.commit,
             "settings": run_key.settings,
             "data": data_summary(latents),
             "identity": identity.as_dict(),

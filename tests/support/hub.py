@@ -11,23 +11,32 @@ COMMIT = "1" * 40
 
 
 @contextmanager
-def local_hub(models, cache, monkeypatch):
-    """Yields the list of files that were fetched. Any other id is missing, except that `org/gated` is gated."""
+def local_hub(models, cache, monkeypatch, commits=None):
+    """Yields the list of files that were fetched. Any other id is missing, except that `org/gated` is gated.
+
+    `commits` gives the commit and the folder of a revision, for a model that has several.
+    """
     fetched = []
+    commits = {} if commits is None else commits
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            model, verb, rest = re.match(r"/(?:api/models/)?([^/]+/[^/?]+)/?(\w*)/?[^/?]*/?([^?]*)", self.path).groups()
+            address = re.match(r"/(?:api/models/)?([^/]+/[^/?]+)/?(\w*)/?([^/?]*)/?([^?]*)", self.path)
+            model, verb, revision, rest = address.groups()
             if model not in models:
                 gated = model == "org/gated"
                 return self.answer(401, b"", {"X-Error-Code": "GatedRepo" if gated else "RepoNotFound"})
-            files = {str(path.relative_to(models[model])): path.read_bytes() for path in models[model].rglob("*.*")}
+            known = {"main": (COMMIT, models[model]), COMMIT: (COMMIT, models[model])} | commits
+            if (revision or "main") not in known:
+                return self.answer(404, b"", {"X-Error-Code": "RevisionNotFound"})
+            commit, folder = known[revision or "main"]
+            files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*.*")}
             digests = {name: hashlib.sha1(content).hexdigest() for name, content in files.items()}
             if verb == "resolve":
                 fetched.extend([rest] * (self.command == "GET"))
-                return self.answer(200, files[rest], {"ETag": digests[rest], "X-Repo-Commit": COMMIT})
+                return self.answer(200, files[rest], {"ETag": digests[rest], "X-Repo-Commit": commit})
             tree = [{"type": "file", "path": name, "size": len(files[name]), "oid": digests[name]} for name in files]
-            info = {"id": model, "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+            info = {"id": model, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
             return self.answer(200, json.dumps(tree if verb == "tree" else info).encode(), {})
 
         do_HEAD = do_GET

@@ -1,17 +1,21 @@
 """A folder of model files, on this machine or on the hub."""
 
+import errno
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pipeline_lib.console import silenced
 from pipeline_lib.errors import KeyProblem, ReelmillError, closest_match, first_line, is_disk_full
 from pipeline_lib.fileio import read_json, user_path
+from pipeline_lib.models.loading.commits import LOCK_FILE, lock_entry, locked_commits
 
 INDEX = "model_index.json"
 CONFIG = "config.json"
 _CONFIGS = [INDEX, CONFIG, f"*/{CONFIG}", "scheduler/*.json"]
+_XET_DISK_FULL = "os error 28"  # in a RuntimeError
 
 
 @dataclass(frozen=True)
@@ -19,9 +23,12 @@ class Repository:
     folder: Path  # for a hub model its snapshot, which may hold only configs so far
     key: str  # the params key that names it
     hub_id: str | None = None
+    revision: str | None = None  # as the params give it
 
     @classmethod
-    def find(cls, name: str, root: Path, key: str, keywords: Callable[[], list[str]]) -> "Repository":
+    def find(
+        cls, name: str, root: Path, key: str, keywords: Callable[[], list[str]], revision: str | None = None
+    ) -> "Repository":
         """`keywords` lists the values of that key that need no files."""
         folder = user_path(name, root)
         if folder.is_dir():
@@ -30,12 +37,22 @@ class Repository:
             raise KeyProblem(
                 key, f"{folder} is a file. Give a folder in diffusers' or transformers' format, or a hub id"
             )
-        if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or folder.parent.is_dir():
+        if not is_hub_id(name, root):
             models = [path.parent.name for each in (INDEX, CONFIG) for path in folder.parent.glob(f"*/{each}")]
-            near = closest_match(folder.name, [*keywords(), *models])
-            valid = near if near in keywords() else Path(name).with_name(near)
+            near = closest_match(folder.name, [*keywords(), *models] or ["null"])
+            valid = near if near in ("null", *keywords()) else Path(name).with_name(near)
             raise KeyProblem(key, f"there is no folder {folder}, and it is not a hub id. Nearest valid: {valid}")
-        return cls(_cached_snapshot(name) or _fetch(name, key, _CONFIGS, None), key, name)
+        wanted = locked_commits(root).get(lock_entry(name, revision), revision)
+        return cls(cached_snapshot(name, wanted) or _fetch(name, key, _CONFIGS, wanted), key, name, revision)
+
+    @property
+    def commit(self) -> str | None:
+        return self.folder.name if self.hub_id else None
+
+    @property
+    def lock_entries(self) -> dict[str, str]:
+        """What `models.lock` is to hold of it."""
+        return {lock_entry(self.hub_id, self.revision): self.folder.name} if self.hub_id else {}
 
     @property
     def name(self) -> str:
@@ -44,7 +61,9 @@ class Repository:
     @property
     def refetch_advice(self) -> str:
         """How to replace a damaged file. The hub's client trusts any file in its cache, unless it is forced."""
-        return f"Run `hf download {self.hub_id} --force-download`" if self.hub_id else "Fetch the model again"
+        if not self.hub_id:
+            return "Fetch the model again"
+        return f"Run `hf download {self.hub_id} --force-download --revision {self.commit}`"
 
     def has(self, config: str) -> bool:
         """Whether it has this config, fetched if need be: another program may have cached only some of them."""
@@ -67,14 +86,37 @@ class Repository:
     def download(self, patterns: Sequence[str]) -> None:
         """Fetch what is missing of these files. A hub model stays at the revision that its configs came from."""
         if self.hub_id:
-            _fetch(self.hub_id, self.key, patterns, revision=self.folder.name)
+            _fetch(self.hub_id, self.key, patterns, revision=self.commit)
 
 
-def _cached_snapshot(hub_id: str) -> Path | None:
+def is_hub_id(name: str, root: Path) -> bool:
+    """Whether a model's name is that of a model on the hub, and not a path."""
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and not user_path(name, root).parent.is_dir()
+
+
+def bytes_to_download(hub_id: str, key: str, patterns: Sequence[str], revision: str | None) -> int:
+    """The size of those of these files that the hub's cache lacks. It asks the hub, and fetches none."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        with silenced():
+            files = snapshot_download(hub_id, revision=revision, allow_patterns=list(patterns), dry_run=True)
+    except Exception as error:  # The hub's client raises its own errors and those of its HTTP library.
+        raise KeyProblem(key, f"{hub_id} {_why_not(error)}") from error
+    return sum(each.file_size for each in files if each.will_download)
+
+
+def cache_folder() -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE)
+
+
+def cached_snapshot(hub_id: str, revision: str | None) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
     try:
-        paths = [try_to_load_from_cache(hub_id, name) for name in (INDEX, CONFIG)]
+        paths = [try_to_load_from_cache(hub_id, name, revision=revision) for name in (INDEX, CONFIG)]
     except ValueError:
         return None
     return next((Path(path).parent for path in paths if isinstance(path, str)), None)
@@ -91,8 +133,9 @@ def _fetch(hub_id: str, key: str, patterns: Sequence[str], revision: str | None)
             )
         )
     except Exception as error:  # The hub's client raises its own errors and those of its HTTP library.
-        if is_disk_full(error):
-            raise
+        if any(is_disk_full(each) or _XET_DISK_FULL in str(each) for each in _causes(error)):
+            cause = f"No space left for {hub_id} (HF_HOME moves this cache to another disk)"
+            raise OSError(errno.ENOSPC, cause, str(cache_folder())) from error
         raise KeyProblem(key, f"{hub_id} {_why_not(error)}") from error
 
 
@@ -103,6 +146,8 @@ def _why_not(error: BaseException) -> str:
     statuses = [each.response.status_code for each in causes if isinstance(each, errors.HfHubHTTPError)]
     if any(isinstance(each, errors.GatedRepoError) for each in causes) or 403 in statuses:
         return "is gated, or access to it is blocked. Accept its terms on its page there, then run `hf auth login`"
+    if any(isinstance(each, errors.RevisionNotFoundError) for each in causes):
+        return f"has no such revision on the hub. Correct model.revision, or delete the model's line in {LOCK_FILE}"
     if {401, 404} & set(statuses) or isinstance(error, errors.HFValidationError):
         return "is neither a folder here nor a model on the hub. Check the name; if it is private, run `hf auth login`"
     elsewhere = "or download it elsewhere with `hf download` and give its folder"
