@@ -16,14 +16,19 @@ stages:
     deps: [data/stamps/scan.json]
     outs: [data/files.parquet, outputs/scan.json]
   curate:
-    desc: Split scenes, crop and filter, and choose the validation split
+    desc: Split scenes, crop and filter, choose the validation split, and apply edits.csv
     cmd: python -m stages.curate
     deps: [data/stamps/curate.json, data/files.parquet]
     outs: [data/clips.parquet, outputs/metrics/curate.json]
+  caption:
+    desc: Caption the clips that have no caption, if caption.model is set
+    cmd: python -m stages.caption
+    deps: [data/stamps/caption.json, data/clips.parquet]
+    outs: [data/captioned.parquet]
   plan:
     desc: List the training samples and the buckets that each can use
     cmd: python -m stages.plan
-    deps: [data/stamps/plan.json, data/clips.parquet]
+    deps: [data/stamps/plan.json, data/captioned.parquet]
     outs: [data/samples.parquet, outputs/plan.json, outputs/metrics/plan.json]
   extract:
     desc: Cache the VAE latents and text embeddings that are missing
@@ -66,7 +71,7 @@ stages:
     deps:
       - data/stamps/report.json
       - data/files.parquet
-      - data/clips.parquet
+      - data/captioned.parquet
       - data/latents.parquet
       - outputs/scan.json
       - outputs/plan.json

@@ -11,9 +11,10 @@ data:
     start: null           # the column with the clip's start in the file: seconds, or h:mm:ss.s
     end: null             # the column with its end
   encoding: null          # of captions and manifests that are not Unicode, such as cp932; null assumes cp1252
-  default_caption: null   # caption for files that have none; null skips and lists them
+  default_caption: null   # caption for files that have none; null leaves them to caption.model, or else skips them
   require_captions: false # true makes a file without a caption an error
   trigger: ""             # trigger word, put before every caption that lacks it
+  regularization: []      # those of data.source that are regularization data: no trigger word, and never validation
   caption_per_line: false # true treats each line as a separate caption; one is picked each epoch
   seed: 0                 # seeds the validation split and the cached degradations
 
@@ -39,9 +40,9 @@ model:
 train:
   method: full            # lora, or full to train every weight
   steps: 1500             # optimizer steps, not epochs; raising it continues the run if the schedule is constant
-  batches_per_step: 2     # gradient accumulation, counted over all GPUs: the micro-batches in one step.
+  batches_per_step: 2     # gradient accumulation: the micro-batches in one step.
                           # The effective batch size is this times a bucket's batch_size.
-                          # It must be at least runtime.processes / runtime.sp_size
+                          # It is counted over all GPUs, and must be at least runtime.processes / runtime.sp_size
   optimizer:
     name: adamw           # adam, adamw, adam8bit, adamw8bit or prodigy
     lr: 0.002             # peak learning rate; for Wan try 1e-4 (lora) or 1e-5 (full); 1 for prodigy
@@ -118,11 +119,12 @@ train:
   init_from: null         # start from an earlier run (its key, or a run, checkpoint or weights folder), or a LoRA file
   init_optimizer: false   # also load that run's optimizer state
   init_ema: false         # also load that run's EMA
+  init_step: false        # also count on from that run's step, with its curves; `reelmill continue` sets these four
 
 buckets:
   table:                  # a clip takes the largest row that it fills; rows with 1 frame hold images
     # resolution: side of a square of the same area. frames: 4k+1, or 8k+1 for CogVideoX.
-    # batch_size: samples (training examples) in a micro-batch, on one GPU.
+    # batch_size: samples (training examples) in a micro-batch.
     # keep_prob: chance, each epoch, that a clip stays in this row instead of moving down to the next that it fits.
     - {resolution: 64, frames: 9, batch_size: 8, keep_prob: 1.0}
     - {resolution: 64, frames: 1, batch_size: 8, keep_prob: 1.0}
@@ -133,6 +135,7 @@ buckets:
 
 curate:
   holdout: 0.1            # the validation split: the share of source files that are kept out of training
+  max_holdout: null       # the most files to keep out, however many that share comes to; null is no limit
   enabled: true           # false keeps every readable file whole; docs/curation.md explains the keys below
   split_scenes: true      # scene detection: make each scene a separate clip
   cut_threshold: 3.0      # a cut is a frame that changes this many times as much as its neighbours
@@ -152,6 +155,19 @@ curate:
   duplicate_distance: 4.0 # how much two copies may differ, in 8-bit levels
   drop_duplicates: same_caption  # which copies to drop, keeping the largest: same_caption, all or none
 
+caption:                  # automatic captions; see docs/captions.md
+  model: null             # the vision-language model for clips without a caption: a hub id or folder; null is off
+  url: null               # an OpenAI-compatible server that has this model, and is sent the frames; null runs it here
+  prompt: auto            # what the model is asked; auto asks for the style that model.name was trained on
+  replace_shared: false   # also caption the scenes that would share one caption of their file
+  fps: 2                  # frames a second that the model is shown
+  max_frames: 16          # the most frames, spread over a longer clip
+  resolution: 512         # frames are shrunk to the area of a square of this side
+  max_tokens: 400         # an answer that is longer counts as cut off
+  concurrency: 8          # requests to the server at once
+  timeout: 300            # seconds that a request may take
+  retries: 5              # how often one is sent again, with backoff, after a time-out, a rate limit or an outage
+
 evaluate:
   prompts: auto           # validation prompts, as a list; auto takes the demo's own, or four of your captions
   samples_per_prompt: 2   # videos to generate for each prompt; 0 generates none
@@ -159,6 +175,8 @@ evaluate:
   base_samples: 4         # how many of the videos the base model also generates, from the same noise
   steps: 20               # inference (denoising) steps per video
   guidance: auto          # the CFG scale; 1 turns CFG off; auto is 5 for Wan, 6 for CogVideoX and 2 for scratch
+  guidance_2: null        # the CFG scale of Wan 2.2 A14B's low-noise expert; null is evaluate.guidance
+  shift: auto             # the sampler's flow shift; auto is that of the model's own scheduler
   negative_prompt: ""     # the negative prompt for CFG
   frames: null            # frames in a generated video; null takes the value of the fullest bucket
   height: null            # its height in pixels; null takes the value of the fullest bucket
@@ -181,6 +199,7 @@ runtime:                  # hardware, speed and logging: these do not change the
   evaluate_every: 500     # steps between validation losses, each with a checkpoint; null turns them off
   sample_every: 500       # steps between validation videos during training; null turns them off
   sample_count: 2         # how many videos each time: one for each of the first evaluate.prompts
+  keep_sampled_weights: auto  # keep each such step's weights, for `reelmill export`; auto does if all fit in 32 GiB
   tensorboard: false      # also log to TensorBoard
   wandb: false            # also log to Weights & Biases
   export_every: null      # steps between LoRA snapshots, which are never deleted; null turns them off
@@ -207,5 +226,6 @@ preview:
 export:
   weights: auto           # raw or ema, for both evaluation and export; auto takes the EMA if there is one
   merged: false           # with a LoRA, also write the transformer with the LoRA merged in
+  inference_defaults: false  # make evaluate's guidance, shift and negative prompt those of `reelmill generate`
 
 custom: {}                # your own keys, which the train.loss function reads and `dvc exp run -S` can sweep

@@ -1,25 +1,31 @@
-"""Scan, curate and plan a project's footage, with the same settings as the stages of those names."""
+"""Scan, curate and plan a project's footage, as the stages of those names do."""
 
 import pandas as pd
 
+from pipeline_lib.captioning.stored import PendingCaptions, with_expected_captions
 from pipeline_lib.config.schema import DEMO
 from pipeline_lib.dataset.curate import curate_files
 from pipeline_lib.dataset.demo import ensure_demo
+from pipeline_lib.dataset.edits_file import EditsFile
 from pipeline_lib.dataset.measurer import Measurer
 from pipeline_lib.dataset.scan import Scan, scan_sources
 from pipeline_lib.project import Project
 from pipeline_lib.sampling.plan import Plan, plan_samples
 
 
-def plan_footage(project: Project) -> Plan:
-    """Scan, curate and plan, and write no table. The stages then find the probes and measures in the store."""
+def plan_footage(project: Project) -> tuple[Plan, PendingCaptions]:
+    """Scan, curate and plan, and write no table or caption. The stages find the probes and measures in the store."""
+    clips, pending = with_expected_captions(project, curate_footage(project))
+    return plan_project(project, clips), pending
+
+
+def curate_footage(project: Project) -> pd.DataFrame:
+    """Scan and curate."""
     files = scan_project(project).files
-    measurer = measurer_of(project, retry=project.params.runtime.retry_failed)
-    clips = curate_project(project, files, measurer)
-    return plan_project(project, clips)
+    return curate_project(project, files, measurer_of(project, retry=project.params.runtime.retry_failed))
 
 
-def scan_project(project: Project) -> Scan:
+def scan_project(project: Project, needs_captions: bool = True) -> Scan:
     """The files of every source. The demo's are written first, if it is one."""
     params = project.params
     store = project.store
@@ -27,7 +33,14 @@ def scan_project(project: Project) -> Scan:
     if DEMO in sources:
         ensure_demo(sources[DEMO], store.lock_file(DEMO))
     own_folders = [store.folder, project.root / "outputs", project.source_folder(DEMO)]
-    return scan_sources(sources, store, params.data, project.workers, own_folders, params.runtime.retry_failed)
+    captioned_later = bool(params.caption.model) or not needs_captions or edits_of(project)
+    return scan_sources(
+        sources, store, params.data, project.workers, own_folders, params.runtime.retry_failed, captioned_later
+    )
+
+
+def edits_of(project: Project) -> EditsFile:
+    return EditsFile.read(project.edits_path, project.params.data.encoding)
 
 
 def measurer_of(project: Project, retry: bool) -> Measurer:
@@ -36,8 +49,9 @@ def measurer_of(project: Project, retry: bool) -> Measurer:
 
 
 def curate_project(project: Project, files: pd.DataFrame, measurer: Measurer | None) -> pd.DataFrame:
-    """The clips table. Without a measurer, each file is one clip."""
-    return curate_files(files, project.params.curate, project.params.data.seed, measurer)
+    """The clips table, after edits.csv. Without a measurer, each file is one clip."""
+    data = project.params.data
+    return curate_files(files, project.params.curate, data.seed, measurer, edits_of(project), data.regularization)
 
 
 def plan_project(project: Project, clips: pd.DataFrame) -> Plan:

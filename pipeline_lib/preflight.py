@@ -47,6 +47,11 @@ def init_from_problems(params: Params, root: Path, model: LocatedModel | None) -
         return []
     settings = source.checkpoint.meta["settings"] if source.checkpoint else None
     found = list(mismatches(params, settings, source.has_ema, model.is_pretrained))
+    if (first := source.first_step(params.train)) >= params.train.steps:
+        message = (
+            f"train.init_step counts on from step {first:,}, which leaves none to take. Nearest valid: {first + 1}"
+        )
+        found.append(Problem(("train", "steps"), message))
     return found + (list(lora_problems(source.lora_file, params.train, model.spec)) if source.lora_file else [])
 
 

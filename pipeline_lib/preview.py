@@ -59,5 +59,6 @@ def _reconstruct(project: Project, rows: pd.DataFrame, identity: ModelIdentity, 
             name = f"{number:02}-{safe_name(Path(row.path).stem)}.mp4"
             write_mp4(folder / name, np.concatenate([source, decoded], axis=2), project.params.buckets.fps)
             shape = f"{row.height}×{row.width}×{row.frames}"
-            entries.append({"path": row.path, "shape": shape, "psnr": round(psnr_db(source, decoded), 2), "mp4": name})
+            clip = {"path": row.path, "unit": row.unit, "start": row.start, "length": row.step * row.frames}
+            entries.append(clip | {"shape": shape, "psnr": round(psnr_db(source, decoded), 2), "mp4": name})
     return entries

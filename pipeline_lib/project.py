@@ -13,6 +13,7 @@ from pipeline_lib.config.schema import Params
 from pipeline_lib.errors import KeyProblem
 from pipeline_lib.fileio import check_project_path, folder_of, user_path
 from pipeline_lib.models.constraints import model_problems
+from pipeline_lib.models.loading.caption_model import caption_problems
 from pipeline_lib.models.locate import LocatedModel, locate
 from pipeline_lib.preflight import (
     find_loss,
@@ -26,6 +27,8 @@ from pipeline_lib.preflight import (
 from pipeline_lib.store import Store
 from pipeline_lib.utils.hardware import worker_processes
 from pipeline_lib.utils.user_code import UserCode
+
+EDITS = "edits.csv"
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ class Project:
         faulty = {problem.location[:2] for problem in problems}
         problems += store_problems(params, root)
         problems += missing_packages(params)
+        problems += caption_problems(params.caption, root)
         model = None
         if not faulty & {("model",), ("model", "name")}:
             try:
@@ -77,6 +81,12 @@ class Project:
         """The module that `train.loss` names."""
         name = self.params.train.loss
         return find_loss(name, (self.params_folder or self.root, self.root)) if name else None
+
+    @property
+    def edits_path(self) -> Path:
+        """An experiment has its own copy, unless git does not track the file yet."""
+        own = (self.params_folder or self.root) / EDITS
+        return own if own.exists() else self.root / EDITS
 
     @property
     def sources(self) -> dict[str, Path]:

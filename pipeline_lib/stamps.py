@@ -19,18 +19,29 @@ from pipeline_lib.config.schema import CARD_SECTIONS
 from pipeline_lib.console import warn
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.fileio import read_json, write_json
+from pipeline_lib.models.loading.caption_model import folder_digest
 from pipeline_lib.models.loading.commits import lock_commits
 from pipeline_lib.project import Project
-from pipeline_lib.utils.hashing import digest
+from pipeline_lib.utils.hashing import digest, file_sha256
 
 _LIBRARY = Path(pipeline_lib.__file__).parent
 _IMPORT = re.compile(r"\b(?:from\s+([\w.]+)\s+)?import\s+(\([^)]*\)|(?:\\\r?\n|.)+)")
 _CONDITIONING = ("train.masks", "train.degradations", "data.seed")
-_DERIVED = {"origin": "what train.init_from names", "loss_code": "the code of train.loss", "spec": "the model"}
+_INFERENCE = ("evaluate.guidance", "evaluate.guidance_2", "evaluate.shift", "evaluate.negative_prompt")
+DERIVED_KEYS = {
+    "origin": "what train.init_from names",
+    "loss_code": "the code of train.loss",
+    "spec": "the model's configs",
+    "edits": "edits.csv",
+    "captioner": "the files of caption.model",
+}
+"""What a stamp holds beside params, and how to name each to the user."""
+_CAPTION_KEYS = ("model", "url", "prompt", "replace_shared", "fps", "max_frames", "resolution", "max_tokens")
 _LATER_FEATURES = {
-    ("curate.py", "curate_files"): (
+    ("curate.py", "curate_files|curate_project"): (
         "it heeds no key of `curate` but holdout, nor data.repeats, data.columns or data.require_captions"
     ),
+    ("plan.py", "captioned"): ("it has no stage `caption`, and heeds no edits.csv"),
     ("train.py", "progress"): "the report has no thumbnails, and nothing of the course of training",
     ("scan.py", "announce_changes"): (
         "`dvc status` misses edits outside `train`, `scan` does not say how the footage differs from dvc.lock's, "
@@ -47,10 +58,21 @@ STAGE_KEYS = {
         "data.encoding",
         "data.default_caption",
         "data.require_captions",
+        "caption.model",
+        "edits",
     ),
-    "curate": ("curate", "data.seed"),
+    "curate": ("curate", "data.seed", "data.regularization", "data.encoding", "edits"),
+    "caption": (*(f"caption.{key}" for key in _CAPTION_KEYS), "captioner", "spec"),
     "plan": ("buckets", "spec"),
-    "extract": ("model", "extract", "data.trigger", "data.caption_per_line", "spec", *_CONDITIONING),
+    "extract": (
+        "model",
+        "extract",
+        "data.trigger",
+        "data.regularization",
+        "data.caption_per_line",
+        "spec",
+        *_CONDITIONING,
+    ),
     "preview": ("preview", "extract", "buckets.fps"),
     "buckets": ("seed", "train.batches_per_step", "spec"),
     "train": ("seed", "train", "origin", "custom", "loss_code", "data.seed", "spec"),
@@ -67,7 +89,7 @@ STAGE_KEYS = {
         "spec",
         *_CONDITIONING,
     ),
-    "export": (*CARD_SECTIONS, "spec"),
+    "export": (*CARD_SECTIONS, *_INFERENCE, "spec"),
     "report": ("model.name", "train.method"),
 }
 
@@ -77,7 +99,7 @@ def outdated_stages(scripts: Path) -> str | None:
     lacking = [
         what
         for (script, word), what in _LATER_FEATURES.items()
-        if (scripts / script).is_file() and word not in (scripts / script).read_text("utf-8", "replace")
+        if (scripts / script).is_file() and not re.search(word, (scripts / script).read_text("utf-8", "replace"))
     ]
     if not lacking:
         return None
@@ -104,7 +126,7 @@ def check_stamp(project: Project, folder: Path, scripts: Path, stage: str) -> No
         raise ReelmillError(f"{path} is missing. Run `dvc repro {stage}`, without -s.")
     stamp = read_json(path)
     changed = [key for key, value in _params(project, stage).items() if stamp["params"].get(key) != value]
-    changed = [_DERIVED.get(key, key) for key in changed]
+    changed = [DERIVED_KEYS.get(key, key) for key in changed]
     if stamp["code"] != code_hash(scripts / f"{stage}.py"):
         changed.append("the code")
     if changed:
@@ -117,6 +139,10 @@ def _params(project: Project, stage: str) -> dict[str, Any]:
         values["origin"] = project.init_from and project.init_from.digest(project.store)
     if "loss_code" in STAGE_KEYS[stage]:
         values["loss_code"] = project.loss_code and project.loss_code.digest
+    if "edits" in STAGE_KEYS[stage]:
+        values["edits"] = file_sha256(project.edits_path) if project.edits_path.exists() else None
+    if "captioner" in STAGE_KEYS[stage]:
+        values["captioner"] = folder_digest(project.params.caption, project.root, project.store)
     chosen = {key: functools.reduce(dict.__getitem__, key.split("."), values) for key in STAGE_KEYS[stage]}
     return dict(json.loads(json.dumps(chosen)))
 

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -80,11 +81,21 @@ CLIPS = pa.schema(
         **_CROP,
         **dict.fromkeys(SCORES, _FLOAT),
         "duplicate_of": _TEXT,
+        "caption_from": _TEXT,  # a `CaptionFrom`
         **_READING,
     }
 )
 SAMPLES = pa.schema(_SAMPLE)
 LATENTS = pa.schema({**_SAMPLE, "latent_key": _TEXT, "text_keys": pa.list_(_TEXT), **_STATUS})
+
+
+class CaptionFrom:
+    """The values of a clip's `caption_from`."""
+
+    FILE = ""  # its sidecar, manifest or data.default_caption; also where it has no caption
+    SHARED = "shared"  # the same, where that is the caption of several scenes
+    EDITS = "edits"
+    MODEL = "model"
 
 
 # What each column that earlier tables lack is for a whole, uncropped file.
@@ -93,6 +104,7 @@ _DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(("start", "end", *SCORES), math.nan),
     "repeats": 1,
     "duplicate_of": "",
+    "caption_from": "",
     "period": 0.0,
     "corrections": "",
     "until": ON_SHOW,
@@ -132,8 +144,21 @@ def to_frame(table: pa.Table) -> pd.DataFrame:
     )
 
 
+def records_of(rows: pd.DataFrame, schema: pa.Schema) -> list[dict[str, Any]]:
+    """Each row as a dict of plain values, with None for NaN."""
+    return list(pa.Table.from_pandas(rows, schema, preserve_index=False).to_pylist())
+
+
+def table_of(records: list[dict[str, Any]], schema: pa.Schema) -> pd.DataFrame:
+    return to_frame(pa.Table.from_pylist(records, schema))
+
+
 def is_own_table(schema: pa.Schema) -> bool:
     return _VERSION_KEY in (schema.metadata or {})
+
+
+def has_captions(rows: pd.DataFrame) -> np.ndarray:
+    return np.asarray(pc.list_value_length(pa.array(rows["captions"], pa.list_(_TEXT)))) > 0
 
 
 def joined_captions(rows: pd.DataFrame) -> pd.Series:

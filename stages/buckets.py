@@ -2,6 +2,7 @@
 
 from pipeline_lib.console import say
 from pipeline_lib.fileio import write_json
+from pipeline_lib.forecast.machine import Machine
 from pipeline_lib.sampling.display import statistics_table, write_charts
 from pipeline_lib.sampling.statistics import bucket_statistics
 from pipeline_lib.tables import LATENTS, read_table, usable_rows
@@ -14,5 +15,5 @@ if __name__ == "__main__":
         rows = usable_rows(read_table(DATA / "latents.parquet", LATENTS, leave_out=unread), "train")
         statistics = bucket_statistics(rows, spec.tokens, spec.flops, params.train.batches_per_step, params.seed)
         write_json(OUTPUTS / "buckets.json", statistics)
-        write_charts(statistics, OUTPUTS / "plots")
-        say(statistics_table(statistics))
+        write_charts(statistics, OUTPUTS / "plots", for_several_gpus=params.train.batches_per_step > 1)
+        say(statistics_table(statistics, for_several_gpus=Machine.without_torch().has_several_devices(params)))

@@ -1,16 +1,14 @@
-"""Cut the files into clips, crop, score and filter them, and split off a validation set."""
+"""Cut the files into clips, crop, score and filter them, split off a validation set, and apply edits.csv."""
 
-from pipeline_lib.dataset.curate import curate_files
-from pipeline_lib.dataset.measurer import Measurer
+from pipeline_lib.footage import curate_project, measurer_of
 from pipeline_lib.metrics import write_stage_metrics
 from pipeline_lib.tables import CLIPS, FILES, read_table, write_table
 from stages.common import DATA, METRICS, stage
 
 if __name__ == "__main__":
     with stage("curate") as project:
-        params, files = project.params, read_table(DATA / "files.parquet", FILES)
-        measurer = Measurer(project.sources, project.store, project.workers, params.runtime.retry_failed)
-        clips = curate_files(files, params.curate, params.data.seed, measurer)
+        files = read_table(DATA / "files.parquet", FILES)
+        clips = curate_project(project, files, measurer_of(project, project.params.runtime.retry_failed))
         write_table(DATA / "clips.parquet", clips, CLIPS)
         kept = int(clips["kept"].sum())
         rejected = int((files["status"] != "ok").sum())

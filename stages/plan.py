@@ -10,7 +10,7 @@ from stages.common import DATA, METRICS, OUTPUTS, stage
 
 if __name__ == "__main__":
     with stage("plan") as project:
-        clips = read_table(DATA / "clips.parquet", CLIPS)
+        clips = read_table(DATA / "captioned.parquet", CLIPS)
         plan = plan_samples(clips, project.params.buckets, project.model.spec.grid)
         summary = plan.summary()
         write_json(OUTPUTS / "plan.json", summary)

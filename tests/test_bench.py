@@ -30,7 +30,7 @@ def test_scanning_and_decoding_agree_with_their_baselines(tmp_path, monkeypatch)
 
 def test_each_stage_is_measured_in_a_process_of_its_own(tmp_path):
     costs = list(bench_scale(tmp_path, make_project, rows=[1200], seconds=[]))
-    assert [cost.work.partition(",")[0] for cost in costs] == ["scan", "scan", "curate", "plan", "buckets"]
+    assert [cost.work.partition(",")[0] for cost in costs] == ["scan", "scan", "curate", "caption", "plan", "buckets"]
     assert all(20 < cost.peak_mib < 2048 for cost in costs)
 
 

@@ -61,7 +61,7 @@ def test_only_a_crash_is_remembered_and_the_rest_is_tried_again(stage, tmp_path,
         "curate": (frame_analysis, "measure_scanned", decoders.troubled_measure, (measurer, "_seconds"), "clips"),
         "extract": (decode, "_decode", decoders.troubled_decode, (decode, "_seconds"), "latents"),
     }[stage]
-    stages = ["prepare", "scan", "curate", "plan", "extract"]
+    stages = ["prepare", "scan", "curate", "caption", "plan", "extract"]
 
     def seconds(job):
         is_first_sleep = "sleeps once" in str(job) and not any(workspace.raw.glob("*.slept"))

@@ -56,7 +56,7 @@ def bench_scale(
         (project / "params.yaml").write_text(_PARAMS)
         _write_dataset(project / "data/raw", number)
         run_in(project, "stages.prepare")
-        for work in ("scan, first", "scan, again", "curate, switched off", "plan", "buckets"):
+        for work in ("scan, first", "scan, again", "curate, switched off", "caption, switched off", "plan", "buckets"):
             if work == "buckets":  # It reads no latent, so none is encoded.
                 samples = read_table(project / "data/samples.parquet", SAMPLES)
                 encoded = samples.assign(latent_key="", text_keys=samples["captions"], status="ok", reason="")

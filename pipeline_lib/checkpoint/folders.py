@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pipeline_lib.config.schema import Params
 from pipeline_lib.console import say
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.fileio import PARTIAL_SUFFIX, check_format, partial_path, publish, read_json, remove, write_json
@@ -23,10 +24,12 @@ FORMAT_VERSION = 2
 META = "checkpoint.json"
 LOG = "log.csv"
 EXTRA = "extra.pt"  # what a user's own script saves with the model
-# These three are in a run's folder.
+# These are in a run's folder.
+SAMPLED_FOLDER = "sampled"  # the weights of each step that has validation videos, named as checkpoints are
 LORA_FOLDER = "loras"
 RECORD = "run.json"
 VALIDATION_FILE = "held_out.json"
+_AUTOMATIC_SAMPLED_BYTES = 32 * 2**30
 _CHECKPOINT_FILE = re.compile(r"checkpoint\.json|extra\.pt|\.metadata|__\d+_\d+\.distcp")
 _PART = r"\.?\w[\w.-]*"
 _OWN_FILE = re.compile(f"({_PART}/)?{_PART}", re.ASCII)  # Format 1 has a folder for each kind of tensor.
@@ -60,6 +63,11 @@ class Checkpoint:
     @property
     def step(self) -> int:
         return int(self.meta["step"])
+
+    @property
+    def weights_only(self) -> str | None:
+        """For a step's sampled weights: which they are, raw or ema. None for a whole checkpoint."""
+        return next((kind for kind in ("raw", "ema") if self.meta.get("weights_only") == kind), None)
 
     def is_sound(self) -> bool:
         files = self.meta["files"]
@@ -119,6 +127,16 @@ def commit_checkpoint(partial: Path, folder: Path, meta: dict[str, Any]) -> None
     publish(partial, folder)
 
 
+def sampled_weights_bytes(params: Params, weights: float) -> float:
+    """What a run with this many trained weights keeps in SAMPLED_FOLDER, if it generates validation videos."""
+    runtime = params.runtime
+    size = 4 * weights * (params.train.steps // runtime.sample_every if runtime.sample_every else 0)
+    is_kept = (
+        size <= _AUTOMATIC_SAMPLED_BYTES if runtime.keep_sampled_weights == "auto" else runtime.keep_sampled_weights
+    )
+    return size if is_kept else 0
+
+
 def check_replaceable(folder: Path) -> None:
     """Raise if writing a checkpoint there would delete anything but an earlier one."""
     if not folder.exists():
@@ -147,6 +165,12 @@ class ValidationHistory:
     run_folder: Path
     key: str  # of what they are measured on; losses under other keys do not compare
 
+    @classmethod
+    def latest(cls, run_folder: Path) -> "ValidationHistory":
+        """Under the key that the run's last validation loss was measured with."""
+        by_key = cls(run_folder, "")._by_key()
+        return cls(run_folder, max(reversed(by_key), key=lambda key: max(by_key[key], default=0), default=""))
+
     @property
     def losses(self) -> dict[int, float]:
         """The validation losses, by step."""
@@ -156,6 +180,20 @@ class ValidationHistory:
         if math.isfinite(loss):
             losses = self._by_key() | {self.key: self.losses | {step: loss}}
             write_json(self._file, {"format_version": _HISTORY_VERSION, "losses": losses})
+
+    def inherit(self, earlier_run: Path, step: int) -> None:
+        """Begin with the losses that an earlier run had up to this step."""
+        losses = {
+            key: kept
+            for key, each in ValidationHistory(earlier_run, "")._by_key().items()
+            if (kept := {at: loss for at, loss in each.items() if at <= step})
+        }
+        write_json(self._file, {"format_version": _HISTORY_VERSION, "losses": losses})
+
+    def on_other_sets(self, step: int) -> list[dict[int, float]]:
+        """The curves up to this step that were measured under other keys."""
+        others = (losses for key, losses in self._by_key().items() if key != self.key)
+        return [kept for each in others if (kept := {at: loss for at, loss in each.items() if at <= step})]
 
     def best_of(self, steps: Collection[int]) -> int | None:
         return _best(self.losses, steps)

@@ -9,7 +9,7 @@ from typing import Any
 
 from pipeline_lib.checkpoint.folders import META, Checkpoint, Checkpoints
 from pipeline_lib.config.load import flattened
-from pipeline_lib.config.schema import Params
+from pipeline_lib.config.schema import Params, Train
 from pipeline_lib.errors import Problem, ReelmillError
 from pipeline_lib.fileio import user_path
 from pipeline_lib.store.store import Store
@@ -50,6 +50,8 @@ class InitSource:
         if steps or (folder / META).exists():
             if not (checkpoint := Checkpoint.read(folder)):
                 raise ReelmillError(f"{folder} is damaged. Give another of that run's checkpoints")
+            if checkpoint.weights_only:
+                return cls(folder / checkpoint.weights_only, None)
             return cls(folder, checkpoint)
         files = list(cls(folder, None)._weight_files())
         if not files:
@@ -59,6 +61,10 @@ class InitSource:
         if len(files) > 1:
             raise ReelmillError(f"{folder} holds several .safetensors files. Give one, such as {min(files)}")
         return cls(folder, None, files[0])
+
+    def first_step(self, train: Train) -> int:
+        """The steps that a run which starts from this counts as done."""
+        return self.checkpoint.step if self.checkpoint and train.init_step else 0
 
     @property
     def has_ema(self) -> bool:
@@ -100,9 +106,10 @@ def mismatches(
     if train.init_ema and not has_ema:
         yield Problem(("train", "init_ema"), "train.init_from has no EMA. Nearest valid: false")
     if earlier is None:
-        if train.init_optimizer:
-            message = "train.init_from holds weights alone. Give it the run's key or a checkpoint. Nearest valid: false"
-            yield Problem(("train", "init_optimizer"), message)
+        message = "train.init_from holds weights alone. Give it the run's key or a checkpoint. Nearest valid: false"
+        for key in ("init_optimizer", "init_step"):
+            if getattr(train, key):
+                yield Problem(("train", key), message)
         return
     # Weights mean something else under another alpha or number of heads, even where their shapes fit.
     shared = ["train.method"]

@@ -35,9 +35,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--guidance",
         type=number(1, 100),
         metavar="X",
-        help="the CFG scale; 1 turns it off (5 for Wan, 6 for CogVideoX, 2 for scratch)",
+        help="the CFG scale; 1 turns it off (the export's, or 5 for Wan, 6 for CogVideoX, 2 for scratch)",
     )
-    add("--negative-prompt", type=text, default="", metavar="TEXT", help="what CFG steers away from")
+    add("--shift", type=number(0.01, 1000), metavar="X", help="the flow shift (the export's, or else the model's)")
+    add("--negative-prompt", type=text, metavar="TEXT", help="what CFG steers away from (the export's, or none)")
     add("--seed", type=whole(0), default=0, metavar="N", help="with the prompt, it decides the noise (0)")
 
     add = parser.add_argument_group("output").add_argument

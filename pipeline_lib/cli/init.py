@@ -8,15 +8,19 @@ import subprocess
 import sys
 from pathlib import Path
 
+from pipeline_lib.cli.presets import PRESETS
 from pipeline_lib.cli.template import IGNORE_FILES, project_files
-from pipeline_lib.console import say
+from pipeline_lib.console import listing, pluralize, say
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.fileio import check_project_path, user_path
 
 
-def init_project(folder: Path, preset: str = "demo", source: str | None = None) -> None:
-    """`reelmill init`: make the project, and say which commands come next."""
-    is_committed = make_project(folder, preset, source)
+def init_project(folder: Path, preset: str = "demo", source: str | None = None, all_keys: bool = False) -> None:
+    """`reelmill init`: make the project, and say what footage it has and which commands come next."""
+    is_committed = make_project(folder, preset, source, all_keys)
+    captioner = PRESETS[preset].get("caption.model")
+    if source:
+        say(_describe_footage(_find_source(source, folder), captioner))
     is_demo = preset == "demo" and not source
     commands = []
     if folder.resolve() != Path.cwd():
@@ -25,7 +29,7 @@ def init_project(folder: Path, preset: str = "demo", source: str | None = None) 
     if not is_committed:
         commands.append(f'git commit -m "{COMMIT_MESSAGE}"')
     if not is_demo:
-        commands.append("reelmill forecast")
+        commands += ["reelmill forecast", "dvc repro caption", "reelmill review"]
     commands.append("dvc repro")
 
     if is_demo:
@@ -37,7 +41,38 @@ def init_project(folder: Path, preset: str = "demo", source: str | None = None) 
     say("\n  ".join([heading, *commands]))
 
 
-def make_project(folder: Path, preset: str = "demo", source: str | None = None) -> bool:
+def _describe_footage(place: Path, captioner: str | None) -> str:
+    """From names and captions alone, so that it is quick: `scan` opens the files."""
+    import pyarrow.compute as pc  # The benchmark's model parts run without these.
+
+    from pipeline_lib.config.schema import Columns
+    from pipeline_lib.dataset.captions import list_entries
+    from pipeline_lib.utils.archives import PICTURE_SUFFIXES
+
+    try:
+        entries, _ = list_entries(place, Columns(), skip=[])
+    except ReelmillError as error:
+        return f"The footage cannot be listed yet: {error}"
+    usable = entries.filter(pc.equal(entries["problem"], ""))
+    paths = set(usable["path"].to_pylist())
+    images = sum(path.lower().endswith(PICTURE_SUFFIXES) for path in paths)
+    uncaptioned = len(usable["path"].filter(pc.equal(pc.list_value_length(usable["captions"]), 0)).unique())
+    text = f"Found {pluralize(len(paths) - images, 'video')} and {pluralize(images, 'image')} in {place}"
+    if not paths:
+        text += ". Put your footage there, or correct data.source in params.yaml."
+    elif not uncaptioned:
+        text += ", all with captions."
+    elif captioner:
+        text += f". {uncaptioned:,} of them lack a caption, which {captioner} will write (caption.model)."
+    else:
+        text += f". {uncaptioned:,} of them lack a caption, and are skipped unless you set caption.model."
+    if len(unusable := entries.filter(pc.not_equal(entries["problem"], ""))):
+        listed = listing(unusable["path"].to_pylist(), unusable["problem"].to_pylist(), "")
+        text += f"\nNot usable: {len(unusable):,}{listed}"
+    return text
+
+
+def make_project(folder: Path, preset: str = "demo", source: str | None = None, all_keys: bool = False) -> bool:
     """Write a project's files and set up git and DVC. Returns whether the files were committed."""
     check_project_path(folder)
     if folder.exists() and not folder.is_dir():
@@ -52,7 +87,7 @@ def make_project(folder: Path, preset: str = "demo", source: str | None = None) 
         if folder.resolve() in place.parents:
             inner = place.relative_to(folder.resolve())
         name = (inner or place).as_posix()
-    files = project_files(preset, "./demo" if name == "demo" else name)
+    files = project_files(preset, "./demo" if name == "demo" else name, all_keys)
     _check_nothing_overwritten(folder, files)
     for own in (folder / "data", folder / "outputs"):
         if own.exists():

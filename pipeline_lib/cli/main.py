@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pipeline_lib import __version__
-from pipeline_lib.cli import bench, generate, store
+from pipeline_lib.cli import bench, continuation, generate, store
 from pipeline_lib.cli.presets import PRESETS
-from pipeline_lib.cli.values import number, text, whole
+from pipeline_lib.cli.values import number, step, text, whole
 from pipeline_lib.console import quiet_libraries
 from pipeline_lib.errors import plain_errors
 
@@ -21,6 +21,16 @@ def _parser() -> argparse.ArgumentParser:
     init.add_argument("folder", type=Path, metavar="DIR")
     init.add_argument("--preset", choices=PRESETS, default="demo", help="the model to write params.yaml for (demo)")
     init.add_argument("--source", type=text, metavar="PATH", help="your footage: a folder, manifest or tar (data/raw)")
+    init.add_argument("--all-keys", action="store_true", help="write every key into a preset's params.yaml")
+
+    review = commands.add_parser("review", help="watch the clips in a browser, and correct their captions and crops")
+    review.add_argument("--port", type=whole(0, 65535), default=0, metavar="N", help="on 127.0.0.1 (any free one)")
+    review.add_argument("--no-browser", action="store_true", help="only print the page's address")
+    clips = commands.add_parser("clips", help="write the clips out as files with captions, for other tools")
+    clips.add_argument("folder", type=Path, metavar="DIR", help="a new folder")
+    continuation.add_arguments(
+        commands.add_parser("continue", help="train on from the last run, after the footage or params have changed")
+    )
 
     commands.add_parser("status", help="say what `dvc repro` would run and encode, and whether training would restart")
     commands.add_parser("doctor", help="check this machine, its libraries and the project, and say how to fix them")
@@ -33,9 +43,9 @@ def _parser() -> argparse.ArgumentParser:
 
     generate.add_arguments(commands.add_parser("generate", help="inference: generate a video with an exported model"))
 
-    export = commands.add_parser("export", help="export any kept checkpoint of this project")
+    export = commands.add_parser("export", help="export any step that has a checkpoint or validation videos")
     export.add_argument("run", nargs="?", metavar="RUN", help="a run's key or folder, or a checkpoint (params.yaml's)")
-    export.add_argument("--step", type=whole(1), metavar="N", help="which of its checkpoints (the newest)")
+    export.add_argument("--step", type=step, metavar="N", help="a step's number, or best (the newest)")
     export.add_argument(
         "--weights", choices=("auto", "raw", "ema"), default="auto", help="auto is the EMA if there is one"
     )
@@ -58,7 +68,17 @@ def main(argv: Sequence[str] | None = None) -> None:
         if arguments.command == "init":
             from pipeline_lib.cli.init import init_project
 
-            init_project(arguments.folder, arguments.preset, arguments.source)
+            init_project(arguments.folder, arguments.preset, arguments.source, arguments.all_keys)
+        elif arguments.command == "review":
+            from pipeline_lib.review.server import review
+
+            review(Path.cwd(), arguments.port, opens_browser=not arguments.no_browser)
+        elif arguments.command == "clips":
+            from pipeline_lib.review.clip_files import write_clips
+
+            write_clips(Path.cwd(), arguments.folder)
+        elif arguments.command == "continue":
+            continuation.run(arguments)
         elif arguments.command == "status":
             from pipeline_lib.status.run import status
 

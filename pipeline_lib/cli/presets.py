@@ -7,7 +7,8 @@ def _rows(*rows: tuple[float, ...]) -> list[dict[str, float]]:
     return [dict(zip(("resolution", "frames", "batch_size", "keep_prob"), (*row, 1.0), strict=False)) for row in rows]
 
 
-_LORA = {
+_CAPTIONS = {"caption.model": "Qwen/Qwen3-VL-8B-Instruct"}
+_LORA = _CAPTIONS | {
     "train.method": "lora",
     "train.steps": 2000,
     "train.batches_per_step": 1,
@@ -19,32 +20,84 @@ _LORA = {
     "runtime.checkpoint_every": 250,
     "runtime.evaluate_every": 250,
     "runtime.sample_count": 1,
+    "curate.max_holdout": 4,
+    "export.inference_defaults": True,
 }
-# The lower rows take the clips that are too short or too small for the upper ones. 632 is 480×832 at 16:9.
-_WAN_VIDEOS = (632, 81, 1, 0.3), (632, 33, 1), (632, 17, 1), (320, 17, 2)
-_WAN = _LORA | {"buckets.fps": 16, "buckets.table": _rows(*_WAN_VIDEOS, (632, 1, 4), (320, 1, 4))}
-_WAN_14B = _WAN | {"buckets.table": _rows(*_WAN_VIDEOS[1:], (632, 1, 2), (320, 1, 4))}
+
+_WAN_TARGETS = ["to_q", "to_k", "to_v", "to_out.0", "net.0.proj", "net.2"]
+# `sample_neg_prompt` of the authors' code, which they use for every video, whatever the prompt's language.
+_WAN_NEGATIVE_PROMPT = "\N{FULLWIDTH COMMA}".join(
+    [
+        *("色调艳丽", "过曝", "静态", "细节模糊不清", "字幕", "风格", "作品", "画作", "画面", "静止", "整体发灰"),
+        *("最差质量", "低质量", "JPEG压缩残留", "丑陋的", "残缺的", "多余的手指", "画得不好的手部", "画得不好的脸部"),
+        *("畸形的", "毁容的", "形态畸形的肢体", "手指融合", "静止不动的画面", "杂乱的背景", "三条腿", "背景人很多"),
+        "倒着走",
+    ]
+)
+# The lower rows take the clips that are too short or too small for the upper ones. 632 is 480×832 at 16:9, and 480
+# takes standard definition.
+_WAN_VIDEOS = (632, 81, 1, 0.3), (632, 33, 1), (480, 33, 1), (632, 17, 1), (480, 17, 1), (320, 17, 2)
+_WAN = _LORA | {
+    "train.lora.targets": _WAN_TARGETS,
+    "train.caption_dropout": 0.05,
+    "buckets.fps": 16,
+    "buckets.table": _rows(*_WAN_VIDEOS, (632, 1, 4), (480, 1, 4), (320, 1, 4)),
+    "evaluate.guidance": 5,
+    "evaluate.shift": 5,
+    "evaluate.negative_prompt": _WAN_NEGATIVE_PROMPT,
+}
+_WAN_14B = _WAN | {"buckets.table": _rows(*_WAN_VIDEOS[1:], (632, 1, 2), (480, 1, 2), (320, 1, 4))}
 _COGVIDEOX = _LORA | {
+    "train.lora.rank": 64,
+    "train.lora.alpha": 64,
     "buckets.fps": 8,
     "buckets.aspect_ratios": ["3:2"],
     "buckets.table": _rows((588, 49, 1), (588, 17, 1), (320, 17, 2), (588, 1, 4)),
     "evaluate.steps": 50,
 }
-_SCRATCH = {"train.optimizer.lr": 1e-4, "train.timesteps.distribution": "logit_normal", "evaluate.steps": 30}
+_SCRATCH = _CAPTIONS | {
+    "train.optimizer.lr": 1e-4,
+    "train.timesteps.distribution": "logit_normal",
+    "evaluate.steps": 30,
+    "runtime.keep_sampled_weights": True,
+    "curate.max_holdout": 1000,
+}
 
 PRESETS: dict[str, dict[str, Any]] = {
     "demo": {},
-    "wan-1.3b": _WAN | {"model.name": "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"},
+    "wan-1.3b": _WAN
+    | {
+        "model.name": "Wan-AI/Wan2.1-T2V-1.3B-Diffusers",
+        "evaluate.guidance": 6,
+        "evaluate.shift": 8,
+        "runtime.sample_every": 250,
+    },
     "wan-14b": _WAN_14B | {"model.name": "Wan-AI/Wan2.1-T2V-14B-Diffusers"},
-    "wan-i2v": _WAN | {"model.name": "Wan-AI/Wan2.1-I2V-14B-480P-Diffusers", "buckets.table": _rows(*_WAN_VIDEOS[1:])},
-    "wan-2.2-5b": _LORA
+    "wan-i2v": _WAN
+    | {
+        "model.name": "Wan-AI/Wan2.1-I2V-14B-480P-Diffusers",
+        "train.lora.targets": [*_WAN_TARGETS, "add_k_proj", "add_v_proj"],
+        "buckets.table": _rows(*_WAN_VIDEOS[1:]),
+        "evaluate.shift": 3,
+    },
+    "wan-2.2-5b": _WAN
     | {
         "model.name": "Wan-AI/Wan2.2-TI2V-5B-Diffusers",
         "train.masks.image_head": 0.3,
         "buckets.fps": 24,
-        "buckets.table": _rows((950, 121, 1, 0.3), (950, 49, 1), (632, 25, 1), (320, 25, 2), (950, 1, 4), (320, 1, 4)),
+        "buckets.table": _rows(
+            *((950, 121, 1, 0.3), (950, 49, 1), (632, 25, 1), (480, 25, 1), (320, 25, 2)),
+            *((950, 1, 4), (480, 1, 4), (320, 1, 4)),
+        ),
     },
-    "wan-2.2-a14b": _WAN_14B | {"model.name": "Wan-AI/Wan2.2-T2V-A14B-Diffusers", "model.expert": "high_noise"},
+    "wan-2.2-a14b": _WAN_14B
+    | {
+        "model.name": "Wan-AI/Wan2.2-T2V-A14B-Diffusers",
+        "model.expert": "auto",  # so that each run says that the other expert needs a LoRA too
+        "evaluate.guidance": 4,
+        "evaluate.guidance_2": 3,
+        "evaluate.shift": 12,
+    },
     "cogvideox-2b": _COGVIDEOX | {"model.name": "zai-org/CogVideoX-2b"},
     "cogvideox-5b": _COGVIDEOX | {"model.name": "zai-org/CogVideoX-5b"},
     "cogvideox-i2v": _COGVIDEOX | {"model.name": "zai-org/CogVideoX-5b-I2V", "buckets.table": _rows((588, 49, 1))},
@@ -82,6 +135,8 @@ PRESETS: dict[str, dict[str, Any]] = {
             (632, 81, 1, 0.1), (632, 33, 2, 0.3), (256, 81, 6), (256, 33, 14), (632, 1, 16, 0.5), (256, 1, 64)
         ),
         "curate.holdout": 0.001,
+        **dict.fromkeys(("runtime.processes", "runtime.nodes", "runtime.plugin"), "auto"),
+        "runtime.sp_size": 1,
         "runtime.checkpoint_every": 1000,
         "runtime.evaluate_every": 2000,
         "runtime.sample_every": 2000,

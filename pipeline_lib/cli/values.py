@@ -3,6 +3,7 @@
 import argparse
 import math
 from collections.abc import Callable
+from typing import Literal
 
 
 def whole(lowest: int, highest: int = 2**32 - 1) -> Callable[[str], int]:
@@ -14,6 +15,15 @@ def whole(lowest: int, highest: int = 2**32 - 1) -> Callable[[str], int]:
         return int(text)
 
     return parse
+
+
+def step(text: str) -> int | Literal["best"]:
+    """An argparse type for a run's step."""
+    if text == "best":
+        return "best"
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text} is neither a step's number nor best")
+    return int(text)
 
 
 def number(lowest: float, highest: float) -> Callable[[str], float]:

@@ -7,11 +7,11 @@ from pipeline_lib.config.schema import Data
 from pipeline_lib.randomness import Draws, Purpose
 
 
-def training_captions(captions: Iterable[str], settings: Data) -> list[str]:
+def training_captions(captions: Iterable[str], settings: Data, source: str | None = None) -> list[str]:
     if settings.caption_per_line:
         lines = [line.strip() for caption in captions for line in caption.split("\n")]
         captions = [line for line in lines if line] or [""]
-    trigger = settings.trigger.strip()
+    trigger = "" if source in settings.regularization else settings.trigger.strip()
     return [_with_trigger(each, trigger) for each in captions]
 
 

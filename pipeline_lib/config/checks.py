@@ -48,6 +48,16 @@ def _in_data(params: Params) -> Iterator[Conflict]:
     if data.require_captions and data.default_caption is not None:
         message = "data.default_caption is set too, so no caption is ever missing. Nearest valid: false"
         yield Problem(("data", "require_captions"), message), ("data", "default_caption")
+    for source in data.regularization:
+        if source not in data.source:
+            message = f"{source} is not in data.source. Add it there, or write it as it is written there"
+            yield Problem(("data", "regularization"), message), ("data", "source")
+    if set(data.source) <= set(data.regularization):
+        message = "it lists every source, which leaves no footage to learn from. List only the regularization data"
+        yield Problem(("data", "regularization"), message), ("data", "source")
+    if params.caption.url and not params.caption.model:
+        message = "caption.url is set, so this must be the name under which that server has its model"
+        yield (Problem(("caption", "model"), message),)
 
 
 def _in_training(params: Params) -> Iterator[Conflict]:
@@ -61,7 +71,7 @@ def _in_training(params: Params) -> Iterator[Conflict]:
         yield Problem(("runtime", "export_every"), message), ("train", "method")
     if params.export.weights == "ema" and not train.ema.enabled:
         yield Problem(("export", "weights"), "train.ema.enabled is false. Nearest valid: raw"), ema
-    for key in ("init_optimizer", "init_ema"):
+    for key in ("init_optimizer", "init_ema", "init_step"):
         if getattr(train, key) and train.init_from is None:
             message = "there is no run to take it from. Set train.init_from. Nearest valid: false"
             yield Problem(("train", key), message), ("train", "init_from")

@@ -19,7 +19,9 @@ from pipeline_lib.errors import Location, Problem, ReelmillError, first_line
 from pipeline_lib.utils import input_limits
 
 _TEXTS = (
-    *(("data", key) for key in ("source", "default_caption", "trigger")),
+    *(("data", key) for key in ("source", "default_caption", "trigger", "regularization")),
+    ("model", "revision"),
+    ("caption", "prompt"),
     *(("evaluate", key) for key in ("prompts", "negative_prompt")),
 )
 

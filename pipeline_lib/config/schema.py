@@ -58,6 +58,16 @@ def _no_url(text: str) -> str:
     return text
 
 
+def _server(text: str) -> str:
+    """Params are committed and kept in checkpoints, so the URL must hold no secret."""
+    if not re.fullmatch(r"https?://(\[[\da-fA-F:]+\]|[\w.-]+)(:\d{1,5})?(/[^\s?#]*)?", text):
+        raise ValueError(
+            "should be a URL such as http://localhost:8000/v1, with no password or query. "
+            "An API key goes in the environment variable OPENAI_API_KEY"
+        )
+    return text
+
+
 def _revision(text: str) -> str:
     if not re.fullmatch(r"\w[\w./-]*", text, re.ASCII) or ".." in text:
         raise ValueError("should be a commit, branch or tag on the hub, such as main")
@@ -114,6 +124,7 @@ LimitOrZero = Annotated[int, Field(ge=0, le=10**15), _NUMBER]
 Seed = Annotated[int, Field(ge=0, le=2**32 - 1), _NUMBER]
 Amount = Annotated[float, Field(ge=0, le=_LARGEST_REAL), _NUMBER]
 Rate = Annotated[float, Field(gt=0, le=_LARGEST_REAL), _NUMBER]
+Guidance = Annotated[float, Field(ge=1, le=_LARGEST_REAL), _NUMBER]
 Probability = Annotated[float, Field(ge=0, le=1), _NUMBER]
 BelowOne = Annotated[float, Field(ge=0, lt=1), _NUMBER]
 Name = Annotated[str, Field(min_length=1)]
@@ -153,6 +164,7 @@ class Data(Section):
     default_caption: str | None = None
     require_captions: bool = False
     trigger: str = ""
+    regularization: Annotated[list[Name], BeforeValidator(_as_list)] = []
     caption_per_line: bool = False
     seed: Seed = 0
 
@@ -289,6 +301,7 @@ class Train(Section):
     init_from: Name | None = None
     init_optimizer: bool = False
     init_ema: bool = False
+    init_step: bool = False
 
     @property
     def adapter(self) -> Lora | None:
@@ -317,6 +330,7 @@ class Buckets(Section):
 
 class Curate(Section):
     holdout: BelowOne = 0.1
+    max_holdout: Limit | None = None
     enabled: bool = True
     split_scenes: bool = True
     cut_threshold: Annotated[float, Field(gt=1, le=_LARGEST_REAL), _NUMBER] = 3.0
@@ -337,13 +351,29 @@ class Curate(Section):
     drop_duplicates: Literal["same_caption", "all", "none"] = "same_caption"
 
 
+class Caption(Section):
+    model: Name | None = None
+    url: Annotated[str, AfterValidator(_server)] | None = None
+    prompt: Name = "auto"
+    replace_shared: bool = False
+    fps: Annotated[float, Field(ge=0.01, le=1000), _NUMBER] = 2.0
+    max_frames: Annotated[int, Field(ge=1, le=1024), _NUMBER] = 16
+    resolution: Annotated[int, Field(ge=32, le=4096), _NUMBER] = 512
+    max_tokens: Positive = 400
+    concurrency: Annotated[int, Field(ge=1, le=1024), _NUMBER] = 8
+    timeout: Annotated[float, Field(gt=0, le=86_400), _NUMBER] = 300.0
+    retries: Annotated[int, Field(ge=0, le=1000), _NUMBER] = 5
+
+
 class Evaluate(Section):
     prompts: Annotated[Auto | list[str], BeforeValidator(_auto_or_list)] = "auto"
     samples_per_prompt: Count = 2
     clips_per_mask: Count = 2
     base_samples: Count = 4
     steps: Positive = 20
-    guidance: Auto | Annotated[float, Field(ge=1, le=_LARGEST_REAL), _NUMBER] = "auto"
+    guidance: Auto | Guidance = "auto"
+    guidance_2: Guidance | None = None
+    shift: Auto | Rate = "auto"
     negative_prompt: str = ""
     frames: Positive | None = None
     height: Positive | None = None
@@ -371,6 +401,7 @@ class Runtime(Section):
     evaluate_every: Limit | None = 500
     sample_every: Limit | None = 500
     sample_count: Positive = 2
+    keep_sampled_weights: Auto | bool = "auto"
     tensorboard: bool = False
     wandb: bool = False
     export_every: Limit | None = None
@@ -409,6 +440,7 @@ class Preview(Section):
 class Export(Section):
     weights: Literal["auto", "raw", "ema"] = "auto"
     merged: bool = False
+    inference_defaults: bool = False
 
 
 class Params(Section):
@@ -417,6 +449,7 @@ class Params(Section):
     train: Train = Train()
     buckets: Buckets = Buckets()
     curate: Curate = Curate()
+    caption: Caption = Caption()
     evaluate: Evaluate = Evaluate()
     runtime: Runtime = Runtime()
     seed: Seed = 0

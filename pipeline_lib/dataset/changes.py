@@ -38,15 +38,22 @@ def changes_since_lock(folder: Path, files: pd.DataFrame) -> str | None:
         changes = compare_files(read_table(table, FILES), files)
     if changes.empty:
         return None
+    return f"The footage differs from that in {LOCK}: {describe_changes(changes)}"
+
+
+def describe_changes(changes: pd.DataFrame) -> str:
     counts = ", ".join(f"{number:,} {kind}" for kind, number in Counter(changes["kind"]).items())
-    return (
-        f"The footage differs from that in {LOCK}: {counts}{listing(changes['path'].array, changes['how'].array, '')}"
-    )
+    return counts + listing(changes["path"].array, changes["how"].array, "")
 
 
 def compare_files(before: pd.DataFrame, now: pd.DataFrame) -> pd.DataFrame:
     """The `path` of each file that differs, its `kind` of change, and `how` in words."""
-    both = _by_file(before).merge(_by_file(now), "outer", on=_NAME, suffixes=("_before", "_now"), indicator="side")
+    return compare_fingerprints(_by_file(before), _by_file(now))
+
+
+def compare_fingerprints(before: pd.DataFrame, now: pd.DataFrame) -> pd.DataFrame:
+    """As `compare_files`, from a row for each file: its name, its `sha256`, and a hash of its captions as `text`."""
+    both = before.merge(now, "outer", on=_NAME, suffixes=("_before", "_now"), indicator="side")
     gone = both[both["side"] == "left_only"]
     new = both[both["side"] == "right_only"]
     kept = both[both["side"] == "both"]

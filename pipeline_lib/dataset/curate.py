@@ -1,6 +1,7 @@
 """From files to clips, each kept or dropped with its reason, and in the training or the validation split."""
 
 from collections import Counter
+from collections.abc import Collection
 
 import numpy as np
 import pandas as pd
@@ -8,12 +9,14 @@ import pandas as pd
 from pipeline_lib.config.schema import Curate
 from pipeline_lib.console import listing, pluralize, progress, say
 from pipeline_lib.dataset.duplicates import QUARTERS, THUMBNAIL, are_alike, find_groups
+from pipeline_lib.dataset.edits import Editor, with_edits
+from pipeline_lib.dataset.edits_file import EditsFile
 from pipeline_lib.dataset.filters import Clip, clips_of
 from pipeline_lib.dataset.measurer import Measurer
-from pipeline_lib.dataset.reasons import causes_of
+from pipeline_lib.dataset.reasons import ReasonCode, causes_of, has_code
 from pipeline_lib.dataset.split import source_ids, validation_split
 from pipeline_lib.errors import ReelmillError
-from pipeline_lib.tables import CLIPS, FILES, completed, joined_captions
+from pipeline_lib.tables import CLIPS, FILES, CaptionFrom, completed, has_captions, joined_captions
 from pipeline_lib.window import CROP_COLUMNS
 
 _DUPLICATE = "duplicate (curate.drop_duplicates)"
@@ -26,10 +29,37 @@ def curate(files: pd.DataFrame, holdout: float, seed: int) -> pd.DataFrame:
     return curate_files(files, Curate(holdout=holdout, enabled=False), seed, None)
 
 
-def curate_files(files: pd.DataFrame, settings: Curate, seed: int, measurer: Measurer | None) -> pd.DataFrame:
-    """The clips table, from the files table. Without a `measurer`, or with curation off, each file is one clip."""
+def curate_files(
+    files: pd.DataFrame,
+    settings: Curate,
+    seed: int,
+    measurer: Measurer | None,
+    edits: EditsFile | None = None,
+    never_held_out: Collection[str] = (),
+) -> pd.DataFrame:
+    """The clips table, from the files table. Without a `measurer`, or with curation off, each file is one clip.
+
+    The edits come last, so that one moves no other clip. `never_held_out` are sources.
+    """
+    usable = usable_files(files)
+    clips, borrowed = unedited_clips(usable, settings, seed, measurer, never_held_out)
+    if edits:
+        clips = with_edits(clips, edits, Editor(usable, settings, measurer))
+    _announce(clips, usable, settings)
+    _announce_split(clips, borrowed)
+    return clips
+
+
+def usable_files(files: pd.DataFrame) -> pd.DataFrame:
+    """The rows of the files table that were not rejected, each with a start and an end."""
     usable = completed(files[files["status"] == "ok"], FILES).reset_index(drop=True)
-    usable = usable.assign(start=usable["start"].fillna(0), end=usable["end"].fillna(usable["duration"]))
+    return usable.assign(start=usable["start"].fillna(0), end=usable["end"].fillna(usable["duration"]))
+
+
+def unedited_clips(
+    usable: pd.DataFrame, settings: Curate, seed: int, measurer: Measurer | None, never_held_out: Collection[str]
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The clips of the usable files, and those of them that their side of the split only borrows."""
     if settings.enabled and measurer:
         measurer = measurer.under(settings)
         measured = measurer.prepare(usable)
@@ -45,8 +75,12 @@ def curate_files(files: pd.DataFrame, settings: Curate, seed: int, measurer: Mea
         clips = completed(_whole_files(usable), CLIPS)
         copy_of = np.arange(len(clips))
     clips = clips.assign(kept=clips["reason"] == "")
-    _announce(clips, usable, settings)
-    return _with_split(clips, source_ids(clips, copy_of, seed), settings.holdout, seed)
+
+    ids = source_ids(clips, copy_of, seed)
+    candidates = clips["kept"].to_numpy() & ~np.isin(ids, ids[clips["source"].isin(list(never_held_out)).to_numpy()])
+    is_validation, borrowed = validation_split(ids[candidates], settings.holdout, seed, settings.max_holdout)
+    clips = clips.assign(split=np.where(np.isin(ids, ids[candidates][is_validation]), "holdout", "train"))
+    return clips, clips.take(np.flatnonzero(candidates)[borrowed])
 
 
 def _whole_files(files: pd.DataFrame) -> pd.DataFrame:
@@ -77,7 +111,10 @@ def _cut_into_clips(files: pd.DataFrame, settings: Curate, measurer: Measurer) -
                 bar.update()
             parts.append(pd.DataFrame(rows, columns=["file", *Clip._fields]))
     cut = pd.concat(parts, ignore_index=True)
+    is_scene = ~has_code(cut["reason"], ReasonCode.TRANSITION, ReasonCode.SLIVER, ReasonCode.UNDECODABLE)
+    has_siblings = is_scene.groupby(cut["file"]).transform("sum") > 1
     clips = files.take(cut.pop("file")).reset_index(drop=True).assign(**cut, duplicate_of="")
+    clips["caption_from"] = np.where(has_siblings & has_captions(clips), CaptionFrom.SHARED, CaptionFrom.FILE)
     clips["height"] -= clips["crop_top"] + clips["crop_bottom"]
     clips["width"] -= clips["crop_left"] + clips["crop_right"]
     return clips, np.frombuffer(fingerprints, np.uint8).reshape(-1, QUARTERS, THUMBNAIL)
@@ -132,16 +169,14 @@ def _with_duplicates(
     return clips, copy_of
 
 
-def _with_split(clips: pd.DataFrame, ids: np.ndarray, share: float, seed: int) -> pd.DataFrame:
-    kept = clips["kept"].to_numpy()
-    is_validation, borrowed = validation_split(ids[kept], share, seed)
+def _announce_split(clips: pd.DataFrame, borrowed: pd.DataFrame) -> None:
+    is_validation = clips["split"][clips["kept"]] == "holdout"
     say(f"{np.sum(~is_validation):,} to train on, {np.sum(is_validation):,} for validation")
-    if borrowed.any() and is_validation.any():
-        side = "validation" if is_validation[borrowed][0] else "training"
-        names = clips["path"][kept][borrowed].tolist()
+    if len(borrowed) and is_validation.any():
+        side = "validation" if borrowed["split"].iloc[0] == "holdout" else "training"
+        names = borrowed["path"][:1].tolist()
         reason = "it goes back once a file is added that belongs there"
-        say(f"With so few files, none fell to the {side} split, so it borrows:{listing(names[:1], [reason], '')}")
-    return clips.assign(split=np.where(np.isin(ids, ids[kept][is_validation]), "holdout", "train"))
+        say(f"With so few files, none fell to the {side} split, so it borrows:{listing(names, [reason], '')}")
 
 
 def _announce(clips: pd.DataFrame, files: pd.DataFrame, settings: Curate) -> None:

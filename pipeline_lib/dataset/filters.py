@@ -10,6 +10,7 @@ import numpy as np
 from pipeline_lib.config.schema import Curate
 from pipeline_lib.dataset.duplicates import fingerprint
 from pipeline_lib.dataset.frame_stats import LONGEST_SIDE, Measures, Transition
+from pipeline_lib.dataset.reasons import ReasonCode
 from pipeline_lib.window import NO_CROP, TIME_SLACK_S
 
 _STRAIGHT = 0.5  # the share of a line that must be lit, in some frame, for the black beside it to be a bar
@@ -36,7 +37,7 @@ class Clip(NamedTuple):
 def clips_of(file: Any, measures: Measures, settings: Curate) -> Iterator[tuple[Clip, np.ndarray | None]]:
     """The clips of a row of the files table, which has a `start` and an `end`. A kept one has a fingerprint."""
     frames = measures.frames
-    damaged = f"undecodable (runtime.retry_failed): {measures.problem}"
+    damaged = ReasonCode.UNDECODABLE.reason(f": {measures.problem}")
     if not len(frames):
         yield Clip(file.start, file.end, 0, file.frames, damaged), None
         return
@@ -62,14 +63,14 @@ def clips_of(file: Any, measures: Measures, settings: Curate) -> Iterator[tuple[
             yield Clip(start_s, end_s, begin, len(own), damaged), None
             continue
         if kind := transition[begin - first]:
-            reason = f"transition (curate.drop_transitions): a {Transition(kind).name.lower()}"
+            reason = ReasonCode.TRANSITION.reason(f": a {Transition(kind).name.lower()}")
             yield Clip(start_s, end_s, begin, len(own), reason), None
             continue
         # A dark scene may not show the bars that the rest of its film does.
         top, bottom, left, right = np.maximum(_bars(own, file, settings), usual_crop).tolist()
         clip = Clip(start_s, end_s, begin, len(own), "", top, bottom, left, right, *_scores(own, begin))
         is_sliver = has_scenes and end_s - start_s < settings.min_seconds - TIME_SLACK_S
-        reason = "too short between cuts (curate.min_seconds)" if is_sliver else _drop_reason(clip, settings)
+        reason = ReasonCode.SLIVER.value if is_sliver else _drop_reason(clip, settings)
         yield clip._replace(reason=reason), None if reason else fingerprint(own, start_s, end_s)
 
 

@@ -1,4 +1,4 @@
-"""Why a file is rejected. Tables and caches store a reason as text, and only this module reads a meaning into it."""
+"""Why a file is rejected or a clip dropped. A reason is stored as text, and the codes here give it a meaning."""
 
 from enum import Enum
 
@@ -12,6 +12,10 @@ class ReasonCode(Enum):
     NO_CAPTION = "it has no caption"
     BAD_CAPTION = "its caption"
     MASK_FILE = "it is named as the mask"
+    NOT_CAPTIONED = "not captioned (caption.model)"
+    UNDECODABLE = "undecodable (runtime.retry_failed)"
+    TRANSITION = "transition (curate.drop_transitions)"
+    SLIVER = "too short between cuts (curate.min_seconds)"
 
     def reason(self, rest: str) -> str:
         """A reason with this code, which goes on with `rest`."""
@@ -19,7 +23,7 @@ class ReasonCode(Enum):
 
 
 NO_CAPTION = ReasonCode.NO_CAPTION.reason(
-    "; write one in a .txt file of its name or in a manifest, or set data.default_caption"
+    "; write one in a .txt file of its name or a manifest, or set caption.model or data.default_caption"
 )
 MASK_FILE = ReasonCode.MASK_FILE.reason(" of a file beside it; a caption makes it an image")
 

@@ -13,13 +13,15 @@ import pyarrow.compute as pc
 from pipeline_lib.config.schema import Data
 from pipeline_lib.console import listing, pluralize, say
 from pipeline_lib.dataset.captions import Notes, as_text, list_entries
+from pipeline_lib.dataset.edits import captioned_paths
+from pipeline_lib.dataset.edits_file import EditsFile
 from pipeline_lib.dataset.probe_cache import UNKNOWN, Probes
 from pipeline_lib.dataset.reasons import NO_CAPTION, ReasonCode, has_code
 from pipeline_lib.dataset.spans import FrameClock, spans_of, uncovered
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.fileio import folder_of
 from pipeline_lib.store import Store
-from pipeline_lib.tables import FILES, to_frame
+from pipeline_lib.tables import FILES, has_captions, to_frame
 
 _END_SLACK_S = 1.0  # An end may be rounded up, or be that of the audio.
 _NOTE_TITLES = {
@@ -43,11 +45,12 @@ class Scan:
         files = len(self.files)
         if self.files["start"].notna().any():  # A file then has a row for each of its parts.
             files = len(self.files.drop_duplicates(["source", "path"]))
+        is_waiting = (reasons == "") & ~has_captions(self.files)
         counts = {
             "files": files,
             "rejected": int((reasons != "").sum()),
             "missing_files": int(has_code(reasons, ReasonCode.MISSING_FILE).sum()),
-            "without_a_caption": int(has_code(reasons, ReasonCode.NO_CAPTION).sum()),
+            "without_a_caption": int((has_code(reasons, ReasonCode.NO_CAPTION) | is_waiting).sum()),
         }
         return counts | self.notes
 
@@ -60,9 +63,18 @@ def scan(
 
 
 def scan_sources(
-    sources: Mapping[str, Path], store: Store, data: Data, workers: int, skip: Collection[Path], retry: bool = False
+    sources: Mapping[str, Path],
+    store: Store,
+    data: Data,
+    workers: int,
+    skip: Collection[Path],
+    retry: bool = False,
+    captioned_later: bool | EditsFile = False,
 ) -> Scan:
-    """List and probe every file. `sources` maps each source, as the user wrote it, to its path on this machine."""
+    """List and probe every file. `sources` maps each source, as the user wrote it, to its path on this machine.
+
+    A file needs no caption if `captioned_later` is true, or is edits that have one for it.
+    """
     store.create()
     tables = []
     read = 0
@@ -75,6 +87,8 @@ def scan_sources(
         )
         clock = FrameClock(folder_of(place), store, workers)
         rows, precut = _rows(entries, is_listed_ok.to_numpy(), facts, clock, source, repeats, data.default_caption)
+        if captioned_later and not data.require_captions:
+            rows = _accept_uncaptioned(rows, source, captioned_later)
         noted.already_cut = [(name, "its row's span is in the original") for name in precut]
         noted.uncovered_times = uncovered(rows)
         for name, found in vars(noted).items():
@@ -129,6 +143,16 @@ def _rows(
     return pa.table(columns, FILES), entries["path"].filter(is_precut).to_pylist()
 
 
+def _accept_uncaptioned(rows: pa.Table, source: str, captioned_later: bool | EditsFile) -> pa.Table:
+    accepted = pc.equal(rows["reason"], NO_CAPTION)
+    if isinstance(captioned_later, EditsFile):
+        paths = captioned_paths(captioned_later, source, rows["path"].filter(accepted).to_pylist())
+        accepted = pc.and_(accepted, pc.is_in(rows["path"], pa.array(paths, pa.string())))
+    for name, value in (("status", "ok"), ("reason", "")):
+        rows = rows.set_column(FILES.get_field_index(name), name, pc.if_else(accepted, value, rows[name]))
+    return rows
+
+
 def _announce(result: Scan, read: int, sources: Mapping[str, Path], data: Data) -> None:
     files = result.files
     summary = result.summary()
@@ -136,7 +160,9 @@ def _announce(result: Scan, read: int, sources: Mapping[str, Path], data: Data) 
     rejected = files[["path", "reason"]][files["status"] != "ok"]
     uncaptioned = rejected[has_code(rejected["reason"], ReasonCode.NO_CAPTION)]
     hints = ""
-    if notes["not_manifests"] and (len(uncaptioned) or len(rejected) == len(files) or data.default_caption is not None):
+    if notes["not_manifests"] and (
+        summary["without_a_caption"] or len(rejected) == len(files) or data.default_caption is not None
+    ):
         hints = f"\nThese gave no captions:{_listed(pd.DataFrame(notes['not_manifests']), 'outputs/scan.json')}"
     if len(rejected) == len(files):
         places = ", ".join(str(place) for place in sources.values())

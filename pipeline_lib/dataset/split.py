@@ -27,15 +27,23 @@ def source_ids(clips: pd.DataFrame, copy_of: np.ndarray, seed: int) -> np.ndarra
     return ids[order][deciding[groups]]
 
 
-def validation_split(content_ids: np.ndarray, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
+def validation_split(
+    content_ids: np.ndarray, share: float, seed: int, most: int | None = None
+) -> tuple[np.ndarray, np.ndarray]:
     """Which sources are for validation, and which are only borrowed by their side.
 
     Each source's own bytes decide its side, so adding, renaming or copying files moves none. But in a set
     so small that one side would be empty, that side borrows the source nearest to the threshold.
+
+    Beyond `most` sources the threshold falls. So a new file can move one into training, but none out of it.
     """
     values = uniform(content_ids, seed, Purpose.SPLIT)
     own = values < share
+    if most and len(distinct := np.unique(values[own])) > most:
+        own = values < distinct[most]
     is_validation = own
+    if not len(own):
+        return own, own
     if own.all():
         is_validation = values < values.max()
     elif share > 0 and not own.any() and values.min() < values.max():

@@ -22,6 +22,7 @@ from pipeline_lib.extraction.repair import cache_prompts, with_repairs
 from pipeline_lib.fileio import write_json
 from pipeline_lib.inference.prompts import requests_for, spread
 from pipeline_lib.inference.videos import VideoGenerator
+from pipeline_lib.metrics import describe_validation_files
 from pipeline_lib.models.identity import ModelIdentity
 from pipeline_lib.parallel.launcher import claim_workers
 from pipeline_lib.project import Project
@@ -82,12 +83,15 @@ def _write_losses(validation: ValidationSet, base: np.ndarray, trained: np.ndarr
     rows = validation.rows
     by_sample = pd.DataFrame({"bucket": bucket_names(rows), "base": base.mean(1), "trained": trained.mean(1)})
     write_csv(folder / "loss_by_bucket.csv", by_sample.groupby("bucket", as_index=False).mean())
+    by_clip = by_sample.assign(clip_id=rows["clip_id"].array).groupby("clip_id", as_index=False)
+    write_csv(folder / "loss_by_clip.csv", by_clip.agg(base=("base", "mean"), loss=("trained", "mean")))
     by_noise = pd.DataFrame(columns=["sigma", "base", "trained"])
     if len(rows):
         by_noise = pd.DataFrame({"sigma": validation.sigmas, "base": base.mean(0), "trained": trained.mean(0)})
     write_csv(folder / "loss_by_noise.csv", by_noise)
     return {
         "held_out_samples": len(rows),
+        "held_out_files": sorted(rows.drop_duplicates("sha256")["path"]),
         "mask": validation.mask,
         "measured_on": validation.key,
         "val_set": int(validation.set_key[:_SET_DIGITS], 16) if len(rows) else None,
@@ -102,6 +106,7 @@ def _announce(summary: dict[str, Any]) -> None:
         if summary["mask"] != IDENTITY:
             subject += f", with the mask {summary['mask']}"
         say(f"{subject}: {summary['base_loss']:.4f} before, {summary['val_loss']:.4f} after training")
+        say(describe_validation_files(summary["held_out_files"]))
     else:
         say("No validation sample, so no validation loss. It needs two usable videos and a higher curate.holdout.")
     if followed := summary["follows_caption"]:

@@ -1,11 +1,11 @@
-"""Export any kept checkpoint, under the params that it was trained with."""
+"""Export any kept checkpoint or sampled step, under the params that it was trained with."""
 
-import glob
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pipeline_lib.checkpoint.folders import META, Checkpoint, Checkpoints
+from pipeline_lib.checkpoint.folders import META, SAMPLED_FOLDER, Checkpoint, Checkpoints
+from pipeline_lib.checkpoint.lineage import Lineage, StepChoice, find_run
 from pipeline_lib.checkpoint.weights import SavedState
 from pipeline_lib.config import Params, load_params
 from pipeline_lib.config.schema import Export
@@ -21,16 +21,20 @@ from pipeline_lib.tables import LATENTS, read_table, usable_rows
 from pipeline_lib.training.run_key import RunKey
 
 
-def export_checkpoint(root: Path, run: str | None, step: int | None, settings: Export, folder: Path | None) -> None:
+def export_checkpoint(root: Path, run: str | None, step: StepChoice, settings: Export, folder: Path | None) -> None:
     """`root` is the project's folder. Without a `run`, that of its params; without a `step`, its newest."""
     current = load_params(root / "params.yaml")
     checkpoint = _find(root, Store(user_path(current.runtime.store, root)), run, step)
     project, identity = _project(root, current, checkpoint, settings)
     saved = SavedState.open(checkpoint.folder, checkpoint)
     kind = "ema" if settings.weights != "raw" and saved.ema.shapes else "raw"
+    if checkpoint.weights_only and settings.weights not in ("auto", checkpoint.weights_only):
+        cause = f"of step {checkpoint.step} only the {checkpoint.weights_only} weights are kept, which its videos show"
+        raise ReelmillError(f"{cause}. Leave out --weights.")
     if settings.weights not in ("auto", kind):
         raise ReelmillError(f"{checkpoint.folder} has no EMA. Leave out --weights.")
-    folder = folder or root / "outputs/exports" / f"{checkpoint.folder.parent.name[:8]}-{checkpoint.step}-{kind}"
+    run_folder = checkpoint.folder.parents[1 if checkpoint.weights_only else 0]
+    folder = folder or root / "outputs/exports" / f"{run_folder.name[:8]}-{checkpoint.step}-{kind}"
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise ReelmillError(f"{folder} is not an empty folder. Delete it, or give another --output.")
     say(f"Exporting {checkpoint.folder}")
@@ -39,20 +43,17 @@ def export_checkpoint(root: Path, run: str | None, step: int | None, settings: E
     write_export(project, identity, trained, folder.absolute())
 
 
-def _find(root: Path, store: Store, run: str | None, step: int | None) -> Checkpoint:
+def _find(root: Path, store: Store, run: str | None, step: StepChoice) -> Checkpoint:
     run = run or _own_run(root)
-    folder = user_path(run, root).absolute()
-    matches = list(store.runs.glob(f"{glob.escape(Path(run).name)}*"))
-    if len(matches) == 1 and not folder.exists():
-        folder = matches[0].absolute()
-    if (folder / META).exists() and step is None:
-        return _read_verified(folder)
-    checkpoints = Checkpoints(folder.parent if (folder / META).exists() else folder)
-    if not (steps := checkpoints.steps()):
+    folder = find_run(run, root, store.runs)
+    if (folder / META).exists():
+        if step is None:
+            return _read_verified(folder)
+        folder = folder.parents[1] if folder.parent.name == SAMPLED_FOLDER else folder.parent
+    if not Checkpoints(folder).steps():
         raise ReelmillError(f"{run} is no run with a checkpoint. Run `dvc repro`, or name a folder in {store.runs}.")
-    if step is not None and step not in steps:
-        raise ReelmillError(f"{folder} has no step {step}. Those that it kept: {', '.join(map(str, steps[::-1]))}")
-    return _read_verified(checkpoints.folder_of(step or steps[0]))
+    lineage = Lineage.of(folder)
+    return _read_verified(lineage.choose(step, lineage.exportable()))
 
 
 def _own_run(root: Path) -> str:
@@ -82,6 +83,8 @@ def _project(root: Path, current: Params, checkpoint: Checkpoint, settings: Expo
         for parent in parents:
             holder = holder.setdefault(parent, {})
         holder[last] = value
+    recorded_defaults = tree.get("export", {}).get("inference_defaults", False)
+    settings = settings.model_copy(update={"inference_defaults": recorded_defaults})
     params = Params.model_validate(tree | {"runtime": current.runtime, "export": settings})
     recorded = checkpoint.meta.get("identity", {"transformer": checkpoint.meta["base"]})
     expected = {name: each for name, each in recorded.items() if each}  # Release 1 listed absent components too.

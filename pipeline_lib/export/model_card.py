@@ -114,6 +114,17 @@ def _snippet(params: Params, model: LocatedModel, manifest: ExportManifest, pipe
     if spec.image:
         imports.append("from diffusers.utils import load_image")
         call.insert(0, "image=load_image('first.png')")
+    defaults = manifest.inference
+    chosen = {
+        "negative_prompt": defaults.negative_prompt,
+        "guidance_scale": defaults.guidance,
+        "guidance_scale_2": defaults.guidance_2,
+    }
+    call += [f"{name}={value!r}" for name, value in chosen.items() if value]
+    if defaults.shift and "scheduler" in model.components:
+        name = "flow_shift" if "flow_shift" in model.components["scheduler"].config else "shift"
+        load.append("scheduler = pipeline.scheduler")
+        load.append(f"pipeline.scheduler = type(scheduler).from_config(scheduler.config, {name}={defaults.shift})")
     call.append(f"max_sequence_length={spec.text_length}")
     return "\n".join(
         [

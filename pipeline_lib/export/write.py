@@ -20,6 +20,7 @@ from pipeline_lib.models.denoiser import Denoiser
 from pipeline_lib.models.family import Family
 from pipeline_lib.models.identity import ModelIdentity, check_identity
 from pipeline_lib.models.inputs import ModelInputs
+from pipeline_lib.models.lora.save import COMFY_FILE
 from pipeline_lib.models.optimizations.policy import ON_DEVICE, WeightPlacement
 from pipeline_lib.models.precision import CPU
 from pipeline_lib.models.registry import open_family
@@ -77,6 +78,8 @@ def write_export(project: Project, identity: ModelIdentity, trained: Trained, fo
         rounded_errors = {name: float(f"{each:.2g}") for name, each in errors.items()}
         write_json(partial / "verified.json", {"weights": trained.kind} | rounded_errors)
     say(f"Exported the {trained.kind} weights to {folder}; {family.loader_name} reproduces the trainer to {error:.1e}")
+    if is_lora:
+        say(f"For ComfyUI, take {folder / COMFY_FILE}")
 
 
 def _write(project: Project, family: Family, trained: Trained, folder: Path, inputs: ModelInputs) -> Tensor:

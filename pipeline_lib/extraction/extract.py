@@ -110,7 +110,8 @@ def _encode(
 def _with_keys(samples: pd.DataFrame, keys: CacheKeys, data: Data) -> tuple[pd.DataFrame, dict[str, str]]:
     """The rows with their captions as they are trained and their keys, and each caption's key."""
     if data.trigger or data.caption_per_line:
-        samples = samples.assign(captions=[training_captions(each, data) for each in samples["captions"]])
+        written = zip(samples["captions"], samples["source"].tolist(), strict=True)
+        samples = samples.assign(captions=[training_captions(each, data, source) for each, source in written])
     captions = pa.array(samples["captions"], LATENTS.field("captions").type)
     captions = captions.combine_chunks() if isinstance(captions, pa.ChunkedArray) else captions
     encoded = captions.flatten().dictionary_encode()
@@ -142,8 +143,7 @@ def _announce_corrections(lacking: pd.DataFrame, keys: CacheKeys, store: Store) 
         reasons = [each or "nearest frames, in an even cadence" for each in files["corrections"]]
         say(
             f"Encoding {pluralize(int(held.sum()), 'window')} of {pluralize(len(files), 'file')} again, since "
-            "this release "
-            f"corrects their pixels:{listing(files['path'].tolist(), reasons, 'data/latents.parquet')}"
+            f"this release corrects their pixels:{listing(files['path'].tolist(), reasons, 'data/latents.parquet')}"
         )
 
 

@@ -58,6 +58,9 @@ class Machine:
         wanted = rank_count(runtime.processes, shares, multiple, nodes * self.gpus, nodes)
         return wanted, -(-wanted // nodes)
 
+    def has_several_devices(self, params: Params) -> bool:
+        return self.gpus > 1 or self.training_processes(params)[0] > 1
+
     def training_processes(self, params: Params) -> tuple[int, int]:
         sp_size = params.runtime.sp_size
         return self.processes(params, most_processes(params, params.train.batches_per_step * sp_size), sp_size)

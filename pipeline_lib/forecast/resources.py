@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from pipeline_lib.checkpoint.folders import sampled_weights_bytes
 from pipeline_lib.forecast.machine import Machine
 from pipeline_lib.forecast.workload import Shape, Workload
 from pipeline_lib.memory.encoding import vae_bytes
@@ -84,7 +85,9 @@ class Resources:
         steps = self._params.train.steps
         saves = math.ceil(steps / min(runtime.checkpoint_every, runtime.evaluate_every or steps))
         lora_snapshots = steps // runtime.export_every if runtime.export_every else 0
-        snapshot_bytes = 2 * 4 * self.plan.footprint.trainable * lora_snapshots
+        snapshot_bytes: float = 2 * 4 * self.plan.footprint.trainable * lora_snapshots
+        if generates_in_training(self._params, spec):
+            snapshot_bytes += sampled_weights_bytes(self._params, self.plan.footprint.trainable)
         return {
             "latents": latents,
             "text": (workload.captions.distinct + spec.text_is_padded) * (text_values * text_size + _ITEM_BYTES),

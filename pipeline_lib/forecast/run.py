@@ -2,7 +2,9 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -10,6 +12,7 @@ from pipeline_lib.console import say, warn
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.fileio import write_json
 from pipeline_lib.footage import plan_footage
+from pipeline_lib.forecast.disk import disk_figures
 from pipeline_lib.forecast.machine import Machine
 from pipeline_lib.forecast.resources import Resources
 from pipeline_lib.forecast.summary import details, figures, summary
@@ -30,19 +33,21 @@ def forecast(root: Path, gpu_gib: float | None, gpus: int, json_file: Path | Non
     for warning in project.warnings():
         warn(warning)
     # As the stages would, which then find the footage's probes and measures in the store.
-    plan = plan_footage(project)
+    plan, captions = plan_footage(project)
     announce_plan(plan.summary())
     workload = Workload(project.params, project.model, plan.samples)
     if gpu_gib:
         found = figures(Resources(workload, Machine.of_cards(gpus, gpu_gib * GIB)))
     else:
         found = _on_this_machine(workload, project.source_folder)
+    found["captioning"] = {"model": project.params.caption.model} | asdict(captions)
+    found |= disk_figures(project, captions.clips > 0, sum(found["store_bytes"].values()))
     say(f"\n{details(found)}\n\nForecast: {summary(found)}")
     if json_file:
         write_json(json_file, found)
 
 
-def _on_this_machine(workload: Workload, source_folder: Callable[[str], Path]) -> dict[str, object]:
+def _on_this_machine(workload: Workload, source_folder: Callable[[str], Path]) -> dict[str, Any]:
     started = time.perf_counter()
     from pipeline_lib.forecast.timing import TimingRun
     from pipeline_lib.models.precision import has_bf16

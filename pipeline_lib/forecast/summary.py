@@ -82,6 +82,13 @@ def summary(found: dict[str, Any]) -> str:
         f"Captions cut at {captions['limit']} tokens (model.text_length): {'' if captions['exact'] else 'about '}"
         f"{captions['cut']:,} of {captions['distinct']:,}",
     ]
+    if (captioning := found.get("captioning")) and captioning["clips"]:
+        lines.append(
+            f"Captions to write: {captioning['clips']:,}, from {pluralize(captioning['frames'], 'frame')}, by "
+            f"{captioning['model']}. That is not in the time or the memory here"
+        )
+    if "disks" in found:
+        lines += _disk_lines(found)
     if found["swapped_blocks"]:
         lines.append(
             f"{pluralize(found['swapped_blocks'], 'block')} will be offloaded to the CPU (runtime.swap_blocks)"
@@ -117,6 +124,20 @@ def details(found: dict[str, Any]) -> str:
         endings = [each["caption"][:90] + "…" for each in cut]
         text += f"\n\nCaptions that will be cut:{listing(lengths, endings, 'the file of --json')}"
     return text
+
+
+def _disk_lines(found: dict[str, Any]) -> list[str]:
+    downloads = {key: size for key, size in found["download_bytes"].items() if size != 0}
+    sizes = [f"{key} {'not known' if size is None else format_bytes(size)}" for key, size in downloads.items()]
+    lines = [f"Download: {', '.join(sizes) or 'nothing'}"]
+    for disk in found["disks"]:
+        holds = " and ".join(disk["holds"])
+        line = f"{format_bytes(disk['needed_bytes'])} for {holds}, with {format_bytes(disk['free_bytes'])} free"
+        if disk["needed_bytes"] > disk["free_bytes"]:
+            lines.append(f"Warning: the disk is too small: {line}. Free some space, or move that to another disk")
+        else:
+            lines.append(f"Disk: {line}")
+    return lines
 
 
 def _listed(sizes: dict[str, float]) -> str:

@@ -28,6 +28,7 @@ class Conditions:
     negative_text: Text
     visual: VisualConditioning
     guidance: float  # the CFG scale
+    guidance_2: float | None = None  # that of the low-noise expert, if there is one and its scale is another
 
 
 def draws_for(prompt: str, take: int) -> Draws:
@@ -48,14 +49,21 @@ class Denoising:
 
     @classmethod
     def start(
-        cls, family: Family, size: tuple[int, int, int], steps: int, draws: Sequence[Draws], device: torch.device
+        cls,
+        family: Family,
+        size: tuple[int, int, int],
+        steps: int,
+        draws: Sequence[Draws],
+        device: torch.device,
+        shift: float | None = None,
     ) -> Self:
-        """For videos of these frames, height and width, one for each of `draws`."""
+        """For videos of these frames, height and width, one for each of `draws`. A `shift` replaces the scheduler's."""
         shape = family.spec.latent_shape(*size)
         noise = torch.from_numpy(np.stack([each.normal(Purpose.GENERATION, shape) for each in draws]))
         seeds = [int(each.rng(Purpose.SAMPLING).integers(2**32)) for each in draws]
         generators = [torch.Generator().manual_seed(seed) for seed in seeds]
-        return cls(family.scheduler(steps, shape, device), noise.to(device), generators)
+        scheduler = family.shifted_scheduler(steps, shift, device) if shift else family.scheduler(steps, shape, device)
+        return cls(scheduler, noise.to(device), generators)
 
     @property
     def steps_left(self) -> int:
@@ -70,15 +78,16 @@ class Denoising:
         text = {name: each.to(device) for name, each in conditions.text.items()}
         negative_text = {name: each.to(device) for name, each in conditions.negative_text.items()}
         visual = conditions.visual.to(device)
+        guidance = conditions.guidance if down_to else conditions.guidance_2 or conditions.guidance
         while self._timesteps:
             if down_to and self._timesteps[0] < down_to * self._scheduler.config.num_train_timesteps:
                 return
             timestep = self._timesteps.pop(0)
             timesteps = timestep.expand(len(self.latents))
             prediction = predict(visual.inputs(self.latents, timesteps, text))["video"]
-            if conditions.guidance > 1:
+            if guidance > 1:
                 unguided = predict(visual.inputs(self.latents, timesteps, negative_text))["video"]
-                prediction = unguided + conditions.guidance * (prediction - unguided)
+                prediction = unguided + guidance * (prediction - unguided)
             self.latents = self._scheduler.step(prediction, timestep, self.latents, **self._options)[0]
             after_step()
         self.latents = visual.apply(self.latents)

@@ -1,5 +1,6 @@
 """Generate one video. The text encoder, the VAE and each transformer take the device in turn."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -45,6 +46,9 @@ def generate(folder: Path, request: GenerationRequest, base: str | None = None) 
         weights = model.components["transformer"].file or model.settings.name
         warn(f"this LoRA was trained on other weights than {weights}. --base names a model or its file.")
     family = open_family(model)
+    defaults = manifest.inference
+    if request.negative_prompt is None:
+        request = replace(request, negative_prompt=defaults.negative_prompt)
     draws = draws_for(request.prompt, request.seed)
     with claim_devices(1, most=1, advice="Lower --frames, --height or --width.") as [device]:
         allow_tf32(False)
@@ -52,9 +56,12 @@ def generate(folder: Path, request: GenerationRequest, base: str | None = None) 
         free_gpu_memory()
         visual = condition(footage, family, spec, device, draws)
         free_gpu_memory()
-        conditions = Conditions(*texts, visual, request.guidance or spec.guidance)
+        guidance = request.guidance or defaults.guidance or spec.guidance
+        conditions = Conditions(*texts, visual, guidance, None if request.guidance else defaults.guidance_2)
         dtype = training_dtype("auto", device)
-        denoising = Denoising.start(family, footage.shape, request.steps, [draws], device)
+        denoising = Denoising.start(
+            family, footage.shape, request.steps, [draws], device, request.shift or defaults.shift
+        )
         placement = _placement(spec, BatchShape(1, *footage.shape), visual.frame_mask is not None, device, dtype)
         with progress("generate", request.steps) as bar:
 
@@ -119,7 +126,9 @@ def _embed(request: GenerationRequest, family: Family, spec: ModelSpec, device: 
     encoder = family.text_encoder(device, encoding_dtype("auto", device))
     if encoder.truncates(request.prompt):
         say(f"The prompt is cut at the model's limit of {spec.text_length} tokens.")
-    return pad_text([encoder.encode(request.prompt)], spec), pad_text([encoder.encode(request.negative_prompt)], spec)
+    return pad_text([encoder.encode(request.prompt)], spec), pad_text(
+        [encoder.encode(request.negative_prompt or "")], spec
+    )
 
 
 _FIX = "Give --base its folder or hub id, or its transformer's .safetensors file"

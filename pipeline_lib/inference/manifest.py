@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field, ValidationError
 
 from pipeline_lib.conditioning.cached import trained_masks
-from pipeline_lib.config.schema import Model, Params, Positive, Rate
+from pipeline_lib.config.schema import Guidance, Model, Params, Positive, Rate
 from pipeline_lib.errors import ReelmillError, first_line
 from pipeline_lib.fileio import check_format, read_json, write_json
 from pipeline_lib.models.identity import ModelIdentity
@@ -15,6 +15,27 @@ from pipeline_lib.models.locate import LocatedModel
 FORMAT_VERSION = 1
 _FILE = "reelmill.json"
 _INCLUDED = "."  # in the place of a name: the export's own copy
+
+
+class InferenceDefaults(BaseModel):
+    """None is the model's own."""
+
+    negative_prompt: str = ""
+    guidance: Guidance | None = None
+    guidance_2: Guidance | None = None
+    shift: Rate | None = None
+
+    @classmethod
+    def of(cls, params: Params) -> "InferenceDefaults":
+        if not params.export.inference_defaults:
+            return cls()
+        settings = params.evaluate
+        return cls(
+            negative_prompt=settings.negative_prompt,
+            guidance=None if settings.guidance == "auto" else settings.guidance,
+            guidance_2=settings.guidance_2,
+            shift=None if settings.shift == "auto" else settings.shift,
+        )
 
 
 class ExportManifest(BaseModel):
@@ -26,6 +47,7 @@ class ExportManifest(BaseModel):
     fps: Rate
     masks: list[str]
     trigger: str
+    inference: InferenceDefaults = InferenceDefaults()
 
     @classmethod
     def of(
@@ -52,6 +74,7 @@ class ExportManifest(BaseModel):
             fps=params.buckets.fps,
             masks=list(trained_masks(params).probabilities),
             trigger=params.data.trigger.strip(),
+            inference=InferenceDefaults.of(params),
         )
 
     def write(self, folder: Path) -> None:

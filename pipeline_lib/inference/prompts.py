@@ -60,30 +60,30 @@ class VideoRequest:
         return {"prompt": self.prompt, **conditioning, **self.files}
 
 
+def validation_prompts(params: Params, spec: ModelSpec, latents: pd.DataFrame) -> list[str]:
+    """What `evaluate.prompts` stands for."""
+    if params.evaluate.prompts != "auto":
+        return list(dict.fromkeys(params.evaluate.prompts))
+    trained, validation, videos = _candidates(params, latents)
+    if spec.image:
+        return [clip.caption for clip in _clips(videos, _AUTOMATIC_PROMPTS)]
+    return _automatic_prompts(pd.concat([validation, trained]))
+
+
 def requests_for(params: Params, spec: ModelSpec, latents: pd.DataFrame) -> list[VideoRequest]:
     settings = params.evaluate
-    trained = largest_buckets(latents, "train")
-    validation = largest_buckets(latents, "holdout")
     if not settings.samples_per_prompt:
         return []
-    # What training never saw shows the most.
-    videos = validation[validation["frames"] > 1]
-    if not len(videos):
-        videos = trained[trained["frames"] > 1]
-    prompts = list(dict.fromkeys(settings.prompts)) if settings.prompts != "auto" else None
+    trained, _, videos = _candidates(params, latents)
+    prompts = validation_prompts(params, spec, latents)
     if spec.image:
-        clips = _clips(videos, len(prompts) if prompts else _AUTOMATIC_PROMPTS)
-        if prompts is None:
-            prompts = [clip.caption for clip in clips]
-        starts = zip(prompts, cycle(clips))
+        starts = zip(prompts, cycle(_clips(videos, len(prompts))))
         requests = [
             VideoRequest.on(clip, prompt, take, f"{number:02}-{safe_name(prompt)}-{take}", "image_head")
             for number, (prompt, clip) in enumerate(starts)
             for take in range(settings.samples_per_prompt)
         ]
     else:
-        if prompts is None:
-            prompts = _automatic_prompts(pd.concat([validation, trained]))
         requests = _from_text(settings, prompts, trained)
     shown = (IDENTITY, "image_head") if spec.image else (IDENTITY,)
     return requests + [
@@ -98,6 +98,19 @@ def spread(requests: list[VideoRequest], most: int) -> list[VideoRequest]:
     """At most `most` of the requests, in their order. Different prompts are chosen before second takes."""
     chosen = set(sorted(requests, key=lambda request: request.take)[:most])
     return [request for request in requests if request in chosen]
+
+
+def _candidates(params: Params, latents: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame]:
+    """The samples that are trained on, those for validation, and the videos to take conditioning frames from."""
+    trained = largest_buckets(latents, "train")
+    is_regularization = trained["source"].isin(params.data.regularization)
+    if not is_regularization.all():
+        trained = trained[~is_regularization]
+    validation = largest_buckets(latents, "holdout")
+    videos = validation[validation["frames"] > 1]  # What training never saw shows the most.
+    if not len(videos):
+        videos = trained[trained["frames"] > 1]
+    return trained, validation, videos
 
 
 def _from_text(settings: Evaluate, prompts: list[str], trained: pd.DataFrame) -> list[VideoRequest]:

@@ -12,7 +12,7 @@ from pipeline_lib.errors import ReelmillError
 from pipeline_lib.inference.manifest import ExportManifest
 from pipeline_lib.media import probe
 from pipeline_lib.media.read import read_window
-from pipeline_lib.models.constraints import frames_problems, side_problems
+from pipeline_lib.models.constraints import frames_problems, shift_problems, side_problems
 from pipeline_lib.models.spec import ModelSpec
 from pipeline_lib.window import Window
 
@@ -24,7 +24,7 @@ _TEACH_QUARTER = ("quarter_head", "quarter_head_tail", "quarter_random")
 @dataclass(frozen=True)
 class GenerationRequest:
     prompt: str
-    negative_prompt: str = ""
+    negative_prompt: str | None = None
     first_image: Path | None = None
     last_image: Path | None = None
     extend: Path | None = None
@@ -36,6 +36,7 @@ class GenerationRequest:
     steps: int = 30
     guidance: float | None = None
     seed: int = 0
+    shift: float | None = None
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,7 @@ def _shape(request: GenerationRequest, manifest: ExportManifest, spec: ModelSpec
         *frames_problems(spec, ("--frames",), frames),
         *side_problems(spec, ("--height",), height, 0),
         *side_problems(spec, ("--width",), width, 1),
+        *(shift_problems(spec, ("--shift",)) if request.shift else ()),
     ]
     if problems:
         raise ReelmillError("\n".join(map(str, problems)))

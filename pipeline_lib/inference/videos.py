@@ -39,7 +39,8 @@ class VideoGenerator:
 
     def start(self, batch: list[VideoRequest], family: Family, device: torch.device) -> Denoising:
         draws = [draws_for(request.prompt, request.take) for request in batch]
-        return Denoising.start(family, batch[0].shape, self._settings.steps, draws, device)
+        shift = None if self._settings.shift == "auto" else self._settings.shift
+        return Denoising.start(family, batch[0].shape, self._settings.steps, draws, device, shift)
 
     def conditions(self, batch: list[VideoRequest]) -> Conditions:
         return Conditions(
@@ -47,6 +48,7 @@ class VideoGenerator:
             negative_text=self._text([self._settings.negative_prompt] * len(batch)),
             visual=VisualConditioning.join([self._conditioning(request) for request in batch]),
             guidance=self._cache.spec.cfg_scale(self._settings.guidance),
+            guidance_2=self._settings.guidance_2,
         )
 
     def write(self, generated: dict[VideoRequest, Tensor], vae: VAE, folder: Path) -> None:

@@ -13,6 +13,7 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from pipeline_lib.checkpoint.folders import LOG, LORA_FOLDER, RECORD, Checkpoint
+from pipeline_lib.checkpoint.lineage import Lineage
 from pipeline_lib.console import format_bytes, pluralize, say
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.fileio import make_lock_folder, partial_path, remove
@@ -164,6 +165,8 @@ def _why_kept(run: Path, used: Referenced) -> str | None:
     logs = {each.folder / LOG: each.meta["files"].get(LOG) for each in found if each}
     if any(run.name in text for text in used.params_texts):
         return "a params.yaml names it"
+    if any(run == earlier for other in run.parent.glob("[!.]*") for earlier, _ in Lineage.of(other).parts[:-1]):
+        return "another run continues it"
     if any(log.is_file() and file_md5(log) in used.logs for log in logs):
         return "a workspace or experiment has its result"
     if not all(found) or not all(log.is_file() and file_sha256(log) == sha256 for log, sha256 in logs.items()):

@@ -69,6 +69,14 @@ def read_window(path: Path, window: Window) -> np.ndarray:
         return _read(media, indexes, resized, (window.height, window.width), corner)
 
 
+def stream_frames(path: Path, times: np.ndarray, size: Size) -> Iterator[np.ndarray]:
+    """The frames on show at rising `times`, resized, one at a time: a long clip may not fit in memory."""
+    with opened(path) as media:
+        indexes, repeats = np.unique(on_show(media.times, times), return_counts=True)
+        for picture, number in zip(media.pictures(indexes.tolist(), size), repeats, strict=True):
+            yield from [picture] * number
+
+
 def _centred(whole: int, part: int, lean: float) -> int:
     """Where a part begins if it is centred between two margins, the first of them wider by `lean`."""
     return min(max(0, (whole - part + round(lean)) // 2), whole - part)

@@ -1,7 +1,7 @@
 """Write uint8 [T, H, W, 3] frames as MP4 or GIF."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -30,7 +30,7 @@ def _cheap_collections() -> Iterator[None]:
 
 
 @_cheap_collections()
-def write_mp4(path: Path, frames: np.ndarray, fps: float, crf: int = 14) -> None:
+def write_mp4(path: Path, frames: Iterable[np.ndarray], fps: float, crf: int = 14, preset: str = "medium") -> None:
     """Write H.264 that browsers play. Height and width must be even."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with iio.imopen(path, "w", plugin="pyav", extension=".mp4", container="mp4") as file:
@@ -40,7 +40,7 @@ def write_mp4(path: Path, frames: np.ndarray, fps: float, crf: int = 14) -> None
         # AVX-512 code reads memory that it has not written.
         assert file._video_stream is not None
         encoder = file._video_stream.codec_context
-        encoder.options = {"crf": str(crf), "x264-params": "cpu-independent=1"}
+        encoder.options = {"crf": str(crf), "preset": preset, "x264-params": "cpu-independent=1"}
         encoder.colorspace = _BT601
         encoder.thread_count = 1
         for frame in frames:

@@ -19,6 +19,12 @@ def model_problems(spec: ModelSpec, params: Params) -> Iterator[Problem]:
         fix = f"Add a row of {spec.frame_multiple + 1} frames or more"
         yield Problem(("buckets", "table"), f"an image-to-video model learns nothing from images. {fix}")
     evaluate = params.evaluate
+    if evaluate.shift != "auto":
+        yield from shift_problems(spec, ("evaluate", "shift"))
+    if evaluate.guidance_2 and spec.sigmas == ALL_SIGMAS:
+        yield Problem(
+            ("evaluate", "guidance_2"), "it is for a second expert, and this model has none. Nearest valid: null"
+        )
     if evaluate.frames:
         yield from frames_problems(spec, ("evaluate", "frames"), evaluate.frames)
     for axis, (key, side) in enumerate((("height", evaluate.height), ("width", evaluate.width))):
@@ -36,7 +42,8 @@ def model_warnings(spec: ModelSpec, params: Params) -> Iterator[str]:
     if spec.sigmas != ALL_SIGMAS and params.model.expert == "auto":
         yield (
             "this model has two experts, and a run trains one: the high-noise one, which lays out the scene and its "
-            "motion. For the low-noise one, which adds the detail, set model.expert: low_noise."
+            "motion. A subject or a style needs both. For the low-noise one, which adds the detail, export this run "
+            "and then set model.expert: low_noise."
         )
     unusual = sorted({bucket.frames for bucket in params.buckets.table} - {1, *spec.usual_frames})
     if spec.usual_frames and unusual:
@@ -54,6 +61,11 @@ def generates_in_training(params: Params, spec: ModelSpec) -> bool:
     every = params.runtime.sample_every
     is_due = every is not None and every < params.train.steps
     return is_due and spec.sigmas == ALL_SIGMAS and params.evaluate.samples_per_prompt > 0
+
+
+def shift_problems(spec: ModelSpec, key: Location) -> Iterator[Problem]:
+    if spec.noise_schedule_digest:
+        yield Problem(key, "only a flow-matching model has a shift, and this is none. Leave it out")
 
 
 def frames_problems(spec: ModelSpec, key: Location, frames: int) -> Iterator[Problem]:

@@ -88,6 +88,10 @@ class Family(ABC):
         """A new scheduler with its `timesteps` set, for latents of this [C, T, H, W]. It steps as diffusers' do."""
         return flow_scheduler(self.spec.shift, steps, device)
 
+    def shifted_scheduler(self, steps: int, shift: float, device: torch.device) -> Any:
+        """As `scheduler`, with the flow shift that the user has chosen."""
+        return flow_scheduler(shift, steps, device)
+
     def denoiser(
         self,
         device: torch.device,

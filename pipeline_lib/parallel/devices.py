@@ -137,6 +137,8 @@ def usable_bytes(device: torch.device, local_world_size: int = 1) -> float:
 
 
 def describe(processes: int, gpus: int) -> str:
+    if gpus == 1:
+        return "1 GPU"
     return f"{processes} of {pluralize(gpus, 'GPU')}" if gpus else pluralize(processes, "CPU process")
 
 

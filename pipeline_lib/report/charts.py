@@ -21,6 +21,10 @@ def loss_charts(results: Results) -> Iterator[Axes]:
     if base is not None and by_step:
         axes = new_chart("Validation loss", "step")
         axes.plot(list(by_step), list(by_step.values()), "o-", color=BLUE, label="in training")
+        for number, earlier in enumerate(results.progress.get("earlier_losses", [])):
+            label = None if number else "on an earlier set"
+            axes.plot(list(map(int, earlier)), list(earlier.values()), "o:", color=GREY, label=label)
+        _mark_continuations(axes, results)
         axes.locator_params(axis="x", integer=True)
         # A base loss far above the others would flatten the curve.
         if results.losses_are_comparable and base < 2 * max(by_step.values()):
@@ -33,6 +37,7 @@ def loss_charts(results: Results) -> Iterator[Axes]:
     axes.plot(log["step"][::every], log["loss"][::every], color=GREY, linewidth=0.6, label="each step")
     smooth = log["loss"].rolling(span, min_periods=1, center=True).mean()
     axes.plot(log["step"][::every], smooth[::every], color=BLUE, label=f"mean of {span}")
+    _mark_continuations(axes, results)
     axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
     yield _with_legend(axes)
     by_noise = results.loss_by_noise
@@ -73,6 +78,11 @@ def bucket_map(results: Results) -> Axes:
         axes.plot([], [], "o", markerfacecolor="none", color=colour, label=label)
     axes.set(xlim=(0, 1.25 * rows["width"].max()), ylim=(0, 1.25 * rows["height"].max()))
     return _with_legend(axes)
+
+
+def _mark_continuations(axes: Axes, results: Results) -> None:
+    for number, step in enumerate(results.progress.get("continued_at", [])):
+        axes.axvline(step, color="black", linewidth=0.8, label=None if number else "continued here")
 
 
 def _with_legend(axes: Axes) -> Axes:

@@ -1,7 +1,6 @@
 """The report as one HTML file that needs no network. Whatever grows with the dataset is counted, and shown in part."""
 
 from collections.abc import Callable, Iterable
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,7 @@ from pipeline_lib.utils.charts import as_png
 _MAX_ROWS = 200
 _MAX_THUMBNAILS = 24
 _MAX_VIDEOS = 32
+_MAX_VIDEOS_OF_STEPS = 200
 _MAX_CAUSES = 12
 
 
@@ -36,9 +36,15 @@ def render(results: Results, params: Params) -> str:
     listed = of_each_cause(results.dropped, _MAX_ROWS).to_dict("records")
     dropped, hardest = _with_thumbnails(results.source_folder, listed[:_MAX_THUMBNAILS], progress.get("hardest", []))
     verdict = judge(
-        evaluation["base_loss"], evaluation["val_loss"], results.validation_losses, results.losses_are_comparable
+        evaluation["base_loss"],
+        evaluation["val_loss"],
+        results.validation_losses,
+        results.losses_are_comparable,
+        evaluation.get("held_out_files", ()),
     )
-    validation_videos = sorted(progress.get("samples", []), key=_series_of)[:_MAX_VIDEOS]
+    speed = progress.get("speed")
+    waiting_chart = results.outputs / "plots/waiting.png"
+    has_several_devices = bool(speed and speed.get("processes", 1) > 1 and waiting_chart.is_file())
     return template.render(
         results=results,
         params=params,
@@ -46,7 +52,7 @@ def render(results: Results, params: Params) -> str:
         verdict=verdict,
         pairs=[each for each in evaluation["samples"] if "base" in each][: _MAX_VIDEOS // 2],
         singles=[each for each in evaluation["samples"] if "base" not in each][:_MAX_VIDEOS],
-        validation_videos=[(prompt, list(each)) for (_, prompt), each in groupby(validation_videos, _series_of)],
+        validation_videos=_series(results, params.train.steps),
         previews=results.preview["clips"][:_MAX_VIDEOS],
         validation_clips=int((results.clips["split"] == "holdout").sum()),
         causes=list(results.dropped["cause"].value_counts()[:_MAX_CAUSES].items()),
@@ -54,16 +60,38 @@ def render(results: Results, params: Params) -> str:
         listed=listed,
         failed_windows=results.failed_windows[:_MAX_ROWS].to_dict("records"),
         hardest=hardest,
-        speed=progress.get("speed"),
+        speed=speed,
         loss_charts=_inline_charts(loss_charts(results)),
         bucket_charts=_inline_charts([bucket_map(results)]),
-        waiting_chart=pictures.inline("image/png", (results.outputs / "plots/waiting.png").read_bytes()),
+        waiting_chart=pictures.inline("image/png", waiting_chart.read_bytes()) if has_several_devices else None,
     )
 
 
-def _series_of(video: dict[str, Any]) -> tuple[str, str]:
-    """What the validation videos of one prompt and seed have in common at every step."""
-    return video["mp4"].partition("-")[2], video["prompt"]
+def _series(results: Results, last_step: int) -> list[tuple[str, list[dict[str, Any]]]]:
+    """Each prompt with its video at every step, and what is known of that step."""
+    by_name: dict[tuple[str, str], list[dict[str, Any]]] = {}
+    for video in results.progress.get("samples", []):
+        series = by_name.setdefault((video["mp4"].partition("-")[2], video["prompt"]), [])
+        series.append({"step": video["step"], "mp4": f"progress/{video['mp4']}"})
+    for video in results.evaluation["samples"]:  # The last step's is drawn from the same noise.
+        series = by_name.get((Path(video["mp4"]).name, video["prompt"]), [])
+        if series and series[-1]["step"] != last_step:
+            series.append({"step": last_step, "mp4": f"eval/{video['mp4']}"})
+
+    losses = results.validation_losses
+    earlier = {int(step): loss for each in results.progress.get("earlier_losses", []) for step, loss in each.items()}
+    best = min(losses, key=losses.__getitem__) if len(losses) > 1 else None
+    shown = []
+    room = _MAX_VIDEOS_OF_STEPS
+    for (_, prompt), series in sorted(by_name.items()):
+        if (room := room - len(series)) < 0:
+            break
+        for video in series:
+            step = video["step"]
+            video |= {"loss": losses.get(step), "earlier_loss": earlier.get(step), "is_best": step == best}
+            video["is_exportable"] = step in results.progress.get("exportable", [])
+        shown.append((prompt, series))
+    return shown
 
 
 def _inline_charts(charts: Iterable[Axes]) -> list[tuple[str, str]]:

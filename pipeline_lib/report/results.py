@@ -49,7 +49,8 @@ class Results:
     def read(cls, data: Path, outputs: Path, project: Project | None = None) -> "Results":
         """Read a finished pipeline's folders. Without the project, the report has no thumbnails."""
         files = read_table(data / "files.parquet", FILES, _UNREAD)
-        clips = read_table(data / "clips.parquet", CLIPS, _UNREAD)
+        has_caption_stage = (data / "captioned.parquet").is_file()
+        clips = read_table(data / ("captioned.parquet" if has_caption_stage else "clips.parquet"), CLIPS, _UNREAD)
         latents = read_table(data / "latents.parquet", LATENTS, _UNREAD)
         plan = read_json(outputs / "plan.json")
         scan = _optional_json(outputs / "scan.json")
@@ -108,13 +109,17 @@ def of_each_cause(dropped: pd.DataFrame, limit: int) -> pd.DataFrame:
 def _dropped(
     files: pd.DataFrame, clips: pd.DataFrame, undecodable: pd.DataFrame, without_bucket: list[dict[str, Any]]
 ) -> pd.DataFrame:
-    """What scan, curate, extract and plan left out, in one table."""
+    """What scan, curate, caption, extract and plan left out, in one table."""
     rejected = files[files["status"] != "ok"]
     filtered = clips[~clips["kept"]]
     original = (" of " + filtered["duplicate_of"]).where(filtered["duplicate_of"] != "", "")
-    unplanned = pd.DataFrame(without_bucket, columns=[*_ORIGIN, "reason"])
+    unplanned = pd.DataFrame(without_bucket, columns=[*_ORIGIN, "start", "end", "reason"])
     parts = [
-        rejected.assign(cause=causes_of(rejected["reason"]), is_readable=is_about_caption(rejected["reason"])),
+        rejected.assign(
+            end=rejected["end"].fillna(rejected["duration"]),
+            cause=causes_of(rejected["reason"]),
+            is_readable=is_about_caption(rejected["reason"]),
+        ),
         filtered.assign(cause=causes_of(filtered["reason"]), reason=filtered["reason"] + original, is_readable=True),
         undecodable.drop_duplicates(_CLIP).assign(cause="failed to decode", start=0.0, is_readable=False),
         unplanned.assign(cause="fits no bucket (buckets.table)", is_readable=True),

@@ -1,6 +1,9 @@
 """Whether a run worked, from its validation losses."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+from pipeline_lib.metrics import FILES_TO_JUDGE_BY, describe_validation_files
 
 # A rise in the loss is overfitting once it passes either share. The noise is fixed, but the weights wander a little.
 _SHARE_OF_BEST_LOSS = 0.02
@@ -16,8 +19,10 @@ class Verdict:
     details: list[str]
 
 
-def judge(base: float | None, final: float | None, by_step: dict[int, float], compares: bool = True) -> Verdict:
-    """The verdict on validation losses. `compares` is whether those `by_step` were measured as the other two were."""
+def judge(
+    base: float | None, final: float | None, by_step: dict[int, float], compares: bool = True, files: Sequence[str] = ()
+) -> Verdict:
+    """The verdict on the validation losses of `files`. `compares`: were those `by_step` measured as the other two?"""
     if base is None or final is None:
         headline = "The validation split is empty (curate.holdout), so there is no validation loss."
         return Verdict(False, headline, ["Judge by the generated videos."])
@@ -26,6 +31,9 @@ def judge(base: float | None, final: float | None, by_step: dict[int, float], co
     is_good, details = _judge_curve(by_step, base if compares else None)
     if not compares:
         details.append("The validation losses during training were measured under other keys of evaluate or export.")
+    if files:
+        details.append(describe_validation_files(files))
+        is_good = is_good and len(files) >= FILES_TO_JUDGE_BY
     return Verdict(fell and is_good, f"Validation loss {outcome} from {base:.4f} to {final:.4f}.", details)
 
 

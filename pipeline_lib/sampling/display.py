@@ -23,19 +23,19 @@ def announce_plan(summary: dict[str, Any]) -> None:
         say(f"Dropped, as they fit no bucket: {len(paths):,}{listing(paths, reasons, 'outputs/plan.json')}")
 
 
-def statistics_table(statistics: dict[str, Any]) -> str:
+def statistics_table(statistics: dict[str, Any], for_several_gpus: bool = True) -> str:
     rows = pd.DataFrame(statistics["by_bucket"]).rename(columns={"shape": "H×W×T", "tokens_per_sample": "tokens each"})
     table = rows.drop(columns="tokens").to_string(index=False, formatters={"crop_loss": "{:.1%}".format})
     waiting = ", ".join(f"{row['share']:.0%} on {row['world_size']}" for row in statistics["waiting"][1:])
-    return (
+    text = (
         f"{table}\nAn epoch: {pluralize(statistics['samples'], 'sample')}, "
         f"{pluralize(statistics['batches'], 'batch')}, "
-        f"{statistics['steps_per_epoch']:g} steps, {pluralize(statistics['tokens'], 'token')}\n"
-        f"Idle time, by number of GPUs: {waiting}"
+        f"{statistics['steps_per_epoch']:g} steps, {pluralize(statistics['tokens'], 'token')}"
     )
+    return f"{text}\nIdle time, by number of GPUs: {waiting}" if for_several_gpus else text
 
 
-def write_charts(statistics: dict[str, Any], folder: Path) -> None:
+def write_charts(statistics: dict[str, Any], folder: Path, for_several_gpus: bool = True) -> None:
     from pipeline_lib.utils.charts import BLUE, GREY, as_png, new_chart
 
     folder.mkdir(parents=True, exist_ok=True)
@@ -51,6 +51,8 @@ def write_charts(statistics: dict[str, Any], folder: Path) -> None:
         axes.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
         (folder / f"by_{group}.png").write_bytes(as_png(axes))
 
+    if not for_several_gpus:
+        return
     rows = pd.DataFrame(statistics["waiting"])
     axes = new_chart("Waiting for the slowest GPU", "GPUs (micro-batches per step)", "% of the time")
     labels = [f"{row.world_size} ({row.batches_per_step})" for row in rows.itertuples()]

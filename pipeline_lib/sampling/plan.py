@@ -36,7 +36,7 @@ class Plan:
     """The samples table, and what was left out of it."""
 
     samples: pd.DataFrame
-    # The source, path and reason of each clip that fits no bucket, and its times if it is part of a file.
+    # The source, path and reason of each clip that fits no bucket, and a video's times.
     dropped: list[dict[str, Any]]
     notes: dict[str, int]  # what happens to clips that the user may not expect -> how many
 
@@ -72,9 +72,8 @@ def plan_samples(clips: pd.DataFrame, buckets: Buckets, grid: Grid) -> Plan:
     clips = clips.assign(row=np.arange(len(clips)), content=ids_of(every["sha256"]))
     clips["has_rate"] = (every["corrections"] != FRAME_FOLDER).to_numpy(bool)
     clips = _in_content_order(clips[every["kept"].to_numpy()], every)
-    buckets = buckets.model_copy(update={"table": [row for row in buckets.table if grid.stills or row.frames > 1]})
-    available = _available_frames(clips, buckets)
-    fits = [_fit(clips, available, bucket, buckets, grid) for bucket in _largest_first(buckets.table)]
+    buckets = _usable(buckets, grid)
+    available, fits = _fits(clips, buckets, grid)
     reach = _reachable_buckets(fits)
     window_frames = (reach * np.array([fit.bucket.frames for fit in fits])).max(1, initial=0)
     as_image = (window_frames == 1) & ~clips["is_image"].to_numpy()
@@ -108,12 +107,15 @@ def plan_samples(clips: pd.DataFrame, buckets: Buckets, grid: Grid) -> Plan:
     dropped = []
     for name, clip in zip(names, unplaced.itertuples(), strict=True):
         entry = {"source": name.source, "path": name.path, "reason": why_no_bucket(clip, buckets, grid)}
-        if clip.start:
+        if clip.end:
             entry |= {"start": clip.start, "end": clip.end}
         dropped.append(entry)
     slow = (window_frames > 1) & (available > 1.05 * clips["frames"].to_numpy() + 1)
     reaches_image = reach[:, [fit.bucket.frames == 1 for fit in fits]].any(1)
+    bucket_pixels = np.stack([fit.sizes.prod(1) for fit in fits], 1)
+    shrinks = 2 * (reach * bucket_pixels).max(1, initial=0) < (clips["height"] * clips["width"]).to_numpy()
     notes = {
+        "clips that lose over half their pixels in their largest bucket (buckets.table)": shrinks & (window_frames > 0),
         "videos that keep_prob turns into an image in some epochs (buckets.table)": reaches_image & (window_frames > 1),
         "videos that fill no video bucket and give one image (buckets.table)": as_image,
         "clips with more windows than are used (buckets.max_windows)": tiles > buckets.max_windows,
@@ -125,6 +127,33 @@ def plan_samples(clips: pd.DataFrame, buckets: Buckets, grid: Grid) -> Plan:
         sorted(dropped, key=lambda row: (row["source"], row["path"])),
         {note: int(flags.sum()) for note, flags in notes.items() if flags.any()},
     )
+
+
+def clip_buckets(clips: pd.DataFrame, buckets: Buckets, grid: Grid) -> pd.DataFrame:
+    """For any clip: its `clip_id`, and the `frames`, `height` and `width` of its first bucket, or a `reason`."""
+    own = clips[list(_NUMBER_COLUMNS)].assign(has_rate=(clips["corrections"] != FRAME_FOLDER).to_numpy(bool))
+    available, fits = _fits(own, buckets, grid)
+    reach = _reachable_buckets(fits)
+    shapes = np.stack([np.insert(fit.sizes, 0, fit.bucket.frames, axis=1) for fit in fits], 1)
+    found = pd.DataFrame(shapes[np.arange(len(own)), reach.argmax(1)], columns=["frames", "height", "width"])
+    found["reason"] = ""
+    is_unplaced = ~reach.any(1)
+    unplaced = own.assign(available=available)[is_unplaced].itertuples()
+    found.loc[is_unplaced, "reason"] = [why_no_bucket(clip, _usable(buckets, grid), grid) for clip in unplaced]
+    # An exact copy of another file has another id, and is given the first one's here.
+    start_ms = np.rint(own["start"].to_numpy() * 1000)
+    return found.assign(clip_id=scramble(ids_of(clips["sha256"]), start_ms, np.zeros(len(own), np.int64)))
+
+
+def _usable(buckets: Buckets, grid: Grid) -> Buckets:
+    return buckets.model_copy(update={"table": [row for row in buckets.table if grid.stills or row.frames > 1]})
+
+
+def _fits(clips: pd.DataFrame, buckets: Buckets, grid: Grid) -> tuple[np.ndarray, list[_BucketFit]]:
+    """The frames that each clip can give, and how the clips sit in each bucket, the largest first."""
+    available = _available_frames(clips, buckets)
+    table = _largest_first(_usable(buckets, grid).table)
+    return available, [_fit(clips, available, bucket, buckets, grid) for bucket in table]
 
 
 def _in_content_order(clips: pd.DataFrame, every: pd.DataFrame) -> pd.DataFrame:

@@ -33,11 +33,13 @@ def status(root: Path) -> None:
             files = dry.scan()
         say(_footage(root, files, locked_outputs(lock).get(TABLE), dry.expected[TABLE].md5))
         with silenced(progress=True):
-            samples = dry.plan(dry.curate(files))
+            samples = dry.plan(dry.caption(dry.curate(files)))
         identity = _identity(project)
         pending = pending_work(project, identity or ModelIdentity("not downloaded"), samples)
         if identity:
             dry.extract(pending.rows, identity)
+    if dry.captions.clips:
+        say(f"Captioning: {pluralize(dry.captions.clips, 'clip')}, with {project.params.caption.model}.")
     say(_encoding(pending, dry.uncurated))
     if not identity:
         say("The model's weights would be downloaded first, and then some of this may be found in the store.")
@@ -88,16 +90,19 @@ def _training(project: Project, latents: pd.DataFrame, identity: ModelIdentity |
         return "Training: up to date."
     if identity is None:
         return f"Training: would start at step 0 of {steps:,}, unless the store has this run."
-    run_key = RunKey.of(project, usable_rows(latents, "train"), identity)
+    rows = usable_rows(latents, "train")
+    run_key = RunKey.of(project, rows, identity)
     checkpoints = Checkpoints(project.store.run_folder(run_key.key))
     step = next((each for each in checkpoints.steps(steps) if Checkpoint.read(checkpoints.folder_of(each))), None)
     if step == steps:
         return f"Training: none, since the run {run_key.key} is at step {steps:,} already."
     if step is not None:
         return f"Training: would resume the run {run_key.key} from step {step:,} of {steps:,}."
+    if project.init_from and (first := project.init_from.first_step(project.params.train)):
+        return f"Training: would continue from step {first:,} of {steps:,}, as train.init_from has it."
     if later := checkpoints.steps():
         cause = f"its earliest checkpoint, step {later[-1]:,}, is past train.steps"
         return f"Training: would restart at step 0 of {steps:,}, because {cause}."
-    if difference := run_key.nearest_run(project.store.runs):
-        return f"Training: would restart at step 0 of {steps:,}, {difference}"
+    if earlier := run_key.nearest_run(project.store.runs):
+        return f"Training: would restart at step 0 of {steps:,}, {earlier.explain_restart(rows)}"
     return f"Training: would start at step 0 of {steps:,}, since the store has no checkpoint of this run."

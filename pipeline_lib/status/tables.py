@@ -7,19 +7,21 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
+from pipeline_lib.captioning.stored import PendingCaptions, with_expected_captions
 from pipeline_lib.config.load import flattened
 from pipeline_lib.dataset.changes import TABLE
 from pipeline_lib.fileio import read_json, write_json
 from pipeline_lib.footage import curate_project, measurer_of, plan_project, scan_project
 from pipeline_lib.models.identity import ModelIdentity
 from pipeline_lib.project import Project
-from pipeline_lib.stamps import STAGE_KEYS, stamp_of
+from pipeline_lib.stamps import DERIVED_KEYS, STAGE_KEYS, stamp_of
 from pipeline_lib.status.stages import Expected
 from pipeline_lib.tables import CLIPS, FILES, LATENTS, SAMPLES, read_table, write_table
 from pipeline_lib.utils.dvc_files import LockedStage, local_copy
 from pipeline_lib.utils.hashing import file_md5
 
 _CLIPS = "data/clips.parquet"
+_CAPTIONED = "data/captioned.parquet"
 _SAMPLES = "data/samples.parquet"
 _LATENTS = "data/latents.parquet"
 _MAX_PIXELS = 10**9  # that are decoded for curation, which takes a few seconds
@@ -35,6 +37,12 @@ class DryRun:
         self._scratch = scratch
         self.expected: dict[str, Expected] = {}
         self.uncurated = 0  # files that are counted as one whole clip each, since curating them would take long
+        self.captions = PendingCaptions()
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether the tables so far are those that the stages would write."""
+        return not (self.uncurated or self.captions.clips)
 
     def prepare(self) -> None:
         for stage in STAGE_KEYS:
@@ -73,12 +81,20 @@ class DryRun:
             parts.append(curate_project(project, measured, measurer))
         return pd.concat(parts, ignore_index=True)
 
+    def caption(self, clips: pd.DataFrame) -> pd.DataFrame:
+        if (captioned := self._locked_table("caption", _CAPTIONED, CLIPS)) is not None:
+            return captioned
+        captioned, self.captions = with_expected_captions(self._project, clips)
+        if self.is_exact:
+            self._expect_table(_CAPTIONED, captioned, CLIPS, "the clips or their captions have changed")
+        return captioned
+
     def plan(self, clips: pd.DataFrame) -> pd.DataFrame:
         if (samples := self._locked_table("plan", _SAMPLES, SAMPLES)) is not None:
             self._keep("plan", "outputs/plan.json")
             return samples
         plan = plan_project(self._project, clips)
-        if not self.uncurated:
+        if self.is_exact:
             self._expect_table(_SAMPLES, plan.samples, SAMPLES, "the samples have changed")
             self._expect_json("outputs/plan.json", plan.summary(), "the samples have changed")
         return plan.samples
@@ -86,7 +102,7 @@ class DryRun:
     def extract(self, latents: pd.DataFrame, identity: ModelIdentity) -> None:
         identity.write(self._scratch / "data/model.json")
         self._expect("data/model.json", "the model's files have changed")
-        if not self.uncurated:
+        if self.is_exact:
             self._expect_table(_LATENTS, latents, LATENTS, "the latents table has changed")
 
     def _locked_table(self, stage: str, name: str, schema: pa.Schema) -> pd.DataFrame | None:
@@ -117,8 +133,7 @@ def _stamp_change(before: dict[str, Any], now: dict[str, Any]) -> str:
     old = flattened(before["params"])
     new = flattened(now["params"])
     keys = [key for key in new if old.get(key, new[key]) != new[key]]
-    words = {"spec": "the model's configs", "origin": "what train.init_from names"}
-    names = list(dict.fromkeys(words.get(key.partition(".")[0], key) for key in keys))
+    names = list(dict.fromkeys(DERIVED_KEYS.get(key.partition(".")[0], key) for key in keys))
     if len(names) > _MAX_KEYS:
         names[_MAX_KEYS:] = [f"{len(names) - _MAX_KEYS} more"]
     if before["code"] != now["code"]:

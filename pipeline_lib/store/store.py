@@ -18,20 +18,21 @@ class Store:
         self.latents = PackStore(folder / "latents")
         self.text = PackStore(folder / "text")
         self.measures = PackStore(folder / "measures")
+        self.captions = PackStore(folder / "captions")
         self.runs = folder / "runs"
         self.launches = folder / "launches"
         self.references = References(folder / "uses", self.lock_file("uses"))
 
     def create(self) -> None:
         """Make the store and hide it from git wherever it is, since `dvc exp run` commits what it sees."""
-        for name in ("latents", "text", "measures", "runs", "files", "locks", "launches", "uses"):
+        for name in ("latents", "text", "measures", "captions", "runs", "files", "locks", "launches", "uses"):
             ignore = self.folder / name / ".gitignore"
             if not ignore.exists():
                 write_text(ignore, "*\n")
 
     @property
-    def pack_stores(self) -> tuple[PackStore, PackStore, PackStore]:
-        return self.latents, self.text, self.measures
+    def pack_stores(self) -> tuple[PackStore, ...]:
+        return self.latents, self.text, self.measures, self.captions
 
     def refresh(self) -> None:
         self.latents.refresh()

@@ -9,8 +9,17 @@ import torch
 import torch.distributed
 
 from pipeline_lib.checkpoint.dcp import ShardReader, broadcast_from_first, write_checkpoint_shards
-from pipeline_lib.checkpoint.folders import LOG, LORA_FOLDER, Checkpoints, commit_checkpoint
+from pipeline_lib.checkpoint.folders import (
+    LOG,
+    LORA_FOLDER,
+    SAMPLED_FOLDER,
+    Checkpoints,
+    commit_checkpoint,
+    sampled_weights_bytes,
+)
 from pipeline_lib.checkpoint.shard import FlatShard, FlatShards, Shapes
+from pipeline_lib.checkpoint.weights import write_weights
+from pipeline_lib.console import say
 from pipeline_lib.fileio import remove, write_text
 from pipeline_lib.models.lora.load import fill_from_lora_file
 from pipeline_lib.models.lora.save import write_lora
@@ -40,6 +49,9 @@ def restore(job: TrainingJob, parallel: ParallelModel) -> Position:
         parallel.restore(
             source.folder, source.checkpoint, _INIT_FROM_FIX, ema=train.init_ema, optimizer=train.init_optimizer
         )
+    if job.continues:  # Its samples may be others, so a new epoch begins.
+        earlier = Position(**job.continues.meta["position"])
+        return Position(earlier.epoch + (earlier.offset > 0))
     return Position()
 
 
@@ -50,6 +62,15 @@ class Checkpointer:
         self._job = job
         self._parallel = parallel
         self._checkpoints = Checkpoints(job.run_folder)
+        weights = sum(each.whole_size for each in parallel.masters.values())
+        self._keeps_sampled_weights = sampled_weights_bytes(job.params, weights) > 0
+        if (
+            job.videos
+            and job.params.runtime.keep_sampled_weights == "auto"
+            and not self._keeps_sampled_weights
+            and parallel.dims.rank == 0
+        ):
+            say("The weights of the steps with videos are too large to keep unasked (runtime.keep_sampled_weights).")
         self._group: Any = None
         if parallel.dims.world_size > 1:  # Its own, since its messages would otherwise cross those of the steps.
             self._group = torch.distributed.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
@@ -117,6 +138,8 @@ class Checkpointer:
                 contents["files"][LOG] = file_sha256(partial / LOG)
                 if self._job.exports_at(step):  # First, since a resume would not come back to this step.
                     self._export_lora_snapshot(step, partial, contents["shapes"])
+                if self._job.generates_at(step) and self._keeps_sampled_weights:
+                    self._save_sampled_weights(partial, meta, contents["shapes"])
                 commit_checkpoint(partial, self._checkpoints.folder_of(step), meta | contents)
         finally:
             if is_first:
@@ -126,6 +149,20 @@ class Checkpointer:
             self._checkpoints.prune(step, self._job.params.runtime.keep_checkpoints, spared=best)
         # A rank that left earlier would have its launcher end the first, in mid-commit.
         broadcast_from_first(None, self._group)
+
+    def _save_sampled_weights(self, checkpoint: Path, meta: dict[str, Any], shapes: Shapes) -> None:
+        """The weights that this step's validation videos are generated with. They outlast the checkpoint."""
+        kind = "ema" if self._job.params.exports_ema else "raw"
+        saved = ShardReader(checkpoint).part(f"{kind}/", shapes)
+        steps = Checkpoints(self._job.run_folder / SAMPLED_FOLDER)
+        partial = self._checkpoints.begin(meta["step"])  # There, the next start clears away what a kill leaves.
+        try:
+            write_weights(saved.shapes, saved.fill, partial / kind)
+            files = {f"{kind}/{path.name}": file_sha256(path) for path in sorted((partial / kind).iterdir())}
+            steps.folder_of(meta["step"]).parent.mkdir(exist_ok=True)
+            commit_checkpoint(partial, steps.folder_of(meta["step"]), meta | {"files": files, "weights_only": kind})
+        finally:
+            remove(partial)
 
     def _export_lora_snapshot(self, step: int, checkpoint: Path, shapes: Shapes) -> None:
         """LoRA files that are ready to use and never deleted, of the weights that `export` would take."""

@@ -40,7 +40,17 @@ class TrainingJob:
 
     @property
     def steps_done(self) -> int:
-        return self.resume.step if self.resume else 0
+        return self.resume.step if self.resume else self.first_step
+
+    @property
+    def first_step(self) -> int:
+        """The steps that an earlier run took for this one."""
+        return self.init_from.first_step(self.params.train) if self.init_from else 0
+
+    @property
+    def continues(self) -> Checkpoint | None:
+        """The checkpoint whose steps and curves this run carries on."""
+        return self.init_from.checkpoint if self.init_from and self.first_step else None
 
     @cached_property
     def history(self) -> ValidationHistory:
@@ -62,11 +72,14 @@ class TrainingJob:
         return bool(every and every < self.params.train.steps and len(self.validation.rows))
 
     def validates_at(self, step: int) -> bool:
-        is_due = _is_multiple(step, self.params.runtime.evaluate_every) or step == self.params.train.steps
+        """Also where a run takes over from another, whose validation set may have been a different one."""
+        is_end = step in (self.first_step, self.params.train.steps)
+        is_due = _is_multiple(step, self.params.runtime.evaluate_every) or is_end or self.generates_at(step)
         return self.validates and step > 0 and is_due
 
     def generates_at(self, step: int) -> bool:
-        return self.videos is not None and _is_multiple(step, self.params.runtime.sample_every)
+        is_due = _is_multiple(step, self.params.runtime.sample_every) and step > self.first_step
+        return self.videos is not None and is_due
 
     def exports_at(self, step: int) -> bool:
         return _is_multiple(step, self.params.runtime.export_every)

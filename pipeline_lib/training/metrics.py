@@ -37,7 +37,8 @@ class MetricsLogger(ExitStack):
         self._device = device
         self._opening = opening
         # From the checkpoint, so that steps that ran after it and were lost are not logged twice.
-        self._csv_lines = [(job.resume.folder / "log.csv").read_text() if job.resume else _LOG_HEADER]
+        start = job.resume or job.continues
+        self._csv_lines = [(start.folder / "log.csv").read_text() if start else _LOG_HEADER]
         self._smooth_loss: float | None = None
 
     def __enter__(self) -> Self:

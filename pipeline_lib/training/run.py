@@ -9,6 +9,7 @@ import pandas as pd
 
 from pipeline_lib.checkpoint.folders import LOG, LORA_FOLDER, Checkpoint, Checkpoints
 from pipeline_lib.checkpoint.init_from import InitSource
+from pipeline_lib.checkpoint.lineage import Lineage, read_record
 from pipeline_lib.checkpoint.weights import SavedState, write_weights
 from pipeline_lib.config.plugins import most_processes
 from pipeline_lib.config.schema import BUILTIN
@@ -18,6 +19,7 @@ from pipeline_lib.extraction.cache_keys import CacheKeys
 from pipeline_lib.extraction.reader import CacheReader
 from pipeline_lib.extraction.repair import cache_prompts, with_repairs
 from pipeline_lib.fileio import atomic, locked, write_text
+from pipeline_lib.inference.prompts import validation_prompts
 from pipeline_lib.inference.videos import VideoGenerator
 from pipeline_lib.models.identity import ModelIdentity
 from pipeline_lib.parallel.launcher import claim_workers
@@ -27,6 +29,7 @@ from pipeline_lib.training.job import DIVERGENCE_FIX, TrainingJob
 from pipeline_lib.training.run_key import RunKey
 from pipeline_lib.training.summary import write_progress
 from pipeline_lib.training.trackers import tracking
+from pipeline_lib.training.trained_files import record_files
 from pipeline_lib.training.trainer import run_steps
 from pipeline_lib.training.validation import ValidationSet
 from pipeline_lib.training.validation_videos import ValidationVideos, videos_during_training
@@ -51,15 +54,14 @@ def train(
     with locked(store.lock_file(f"run-{key}"), f"Another process is training this same run ({key}); waiting for it."):
         with locked(job.workers_lock, "The workers of an earlier start of this run are saving; waiting for them."):
             is_new = not Checkpoints(job.run_folder).steps()
-        if is_new and (difference := run_key.compared_with(store.runs)):
-            say(difference)
-        run_key.record(job.run_folder)
+        _record_start(job, run_key, is_new, validation_prompts(project.params, project.model.spec, latents))
         last = with_repairs(project, latents, identity, lambda: _train_to_the_end(project, job))
         _report_skips(pd.read_csv(last.folder / LOG))
         _report_best(job, last)
         _write_final_weights(last, folder)
         if progress:
-            ValidationVideos(job.params, job.model, job.run_folder).decode_the_rest()
+            for run_folder, _ in Lineage.of(job.run_folder).parts:
+                ValidationVideos(job.params, job.model, run_folder).decode_the_rest()
             write_progress(job, progress)
 
 
@@ -92,6 +94,21 @@ def _make_job(
     )
 
 
+def _record_start(job: TrainingJob, run_key: RunKey, is_new: bool, prompts: list[str]) -> None:
+    """Write what later runs and commands read of this one, and say why a new run does not resume an earlier one."""
+    instead_of = read_record(job.run_folder).get("instead_of")
+    continues = None
+    if job.continues:
+        continues = {"run": job.continues.folder.parent.name, "step": job.first_step}
+        if is_new:
+            job.history.inherit(job.continues.folder.parent, job.first_step)
+    elif is_new and (earlier := run_key.nearest_run(job.run_folder.parent)):
+        say(f"Starting afresh, {earlier.explain_restart(job.rows)}")
+        instead_of = earlier.folder.name
+    run_key.record(job.run_folder, continues=continues, instead_of=instead_of, prompts=prompts)
+    record_files(job.run_folder, job.rows)
+
+
 def _train_to_the_end(project: Project, job: TrainingJob) -> Checkpoint:
     steps = job.params.train.steps
     checkpoints = Checkpoints(job.run_folder)
@@ -104,7 +121,8 @@ def _train_to_the_end(project: Project, job: TrainingJob) -> Checkpoint:
             return resume
     else:
         if later := checkpoints.steps():
-            say(f"This run's earliest checkpoint, step {later[-1]:,}, is past train.steps, so it starts from step 0.")
+            cause = f"This run's earliest checkpoint, step {later[-1]:,}, is past train.steps"
+            say(f"{cause}, so it starts from step {job.first_step:,}.")
         if job.init_from:
             _announce_init_from(job, job.init_from)
     if job.validates:
@@ -112,7 +130,9 @@ def _train_to_the_end(project: Project, job: TrainingJob) -> Checkpoint:
     if job.videos:
         cache_prompts(project, job.identity, job.videos.prompts)
 
-    job = replace(job, resume=resume, resumes_unvalidated=bool(resume and _lacks_validation(job, resume.step)))
+    job = replace(
+        job, resume=resume, resumes_unvalidated=_lacks_validation(job, resume.step if resume else job.first_step)
+    )
     with tracking(job):
         _launch(job)
     last = Checkpoint.read(checkpoints.folder_of(steps))
@@ -134,7 +154,10 @@ def _announce_init_from(job: TrainingJob, source: InitSource) -> None:
     lora = job.params.train.adapter
     if checkpoint and not checkpoint.is_sound():
         raise ReelmillError(f"{source.folder} (train.init_from) is damaged. Give another of its checkpoints.")
-    say(f"Starting from {source.lora_file or source.folder}")
+    if job.first_step:
+        say(f"Continuing from step {job.first_step:,} of {job.params.train.steps:,}: {source.folder}")
+    else:
+        say(f"Starting from {source.lora_file or source.folder}")
     if checkpoint and not job.model.is_pretrained:
         for key in ("model.scratch.vae", "model.scratch.text_encoder"):
             if (was := checkpoint.meta["settings"].get(key, BUILTIN)) != job.labels["settings"][key]:
@@ -152,7 +175,7 @@ def _launch(job: TrainingJob) -> None:
     batches = job.params.train.batches_per_step
     most = most_processes(job.params, batches * runtime.sp_size)
     with claim_workers(runtime, job.cache.store, most, runtime.sp_size) as launcher:
-        say(f"On {launcher.description}; checkpoints and a log per rank are in {job.run_folder}")
+        say(f"On {launcher.description}; checkpoints and logs are in {job.run_folder}")
         write_text(job.run_folder / "logs/setup.txt", launcher.description)
         if job.videos:
             say(f"Every {pluralize(runtime.sample_every or 0, 'step')}, validation videos go to its folder samples/")
@@ -181,10 +204,10 @@ def _write_final_weights(checkpoint: Checkpoint, folder: Path) -> None:
 
 
 def _report_best(job: TrainingJob, last: Checkpoint) -> None:
-    best = job.history.best_of(Checkpoints(job.run_folder).steps(at_most=last.step))
+    best = job.history.best_of([step for step in Lineage.of(job.run_folder).exportable() if step <= last.step])
     if best and best != last.step:
         say(
-            f"The validation loss was lowest at step {best:,} ({job.history.losses[best]:.4f}), whose checkpoint is "
+            f"The validation loss was lowest at step {best:,} ({job.history.losses[best]:.4f}), whose weights are "
             f"kept; `reelmill export {job.run_folder.name} --step {best}` exports it."
         )
 

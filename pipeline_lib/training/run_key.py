@@ -19,6 +19,7 @@ from pipeline_lib.fileio import read_json, write_json
 from pipeline_lib.models.identity import FAMILY_CODE, ModelIdentity
 from pipeline_lib.models.spec import ALL_SIGMAS
 from pipeline_lib.project import Project
+from pipeline_lib.training.trained_files import changed_files
 from pipeline_lib.utils.hashing import digest
 
 TRAINING_VERSION = 1  # Raise it when a change to the code would train another model from the same params.
@@ -49,6 +50,21 @@ _CAUSES = {
     "custom": ("the section custom", ("custom.",)),
     "recipe": ("this version of Reelmill's training", ()),
 }
+
+
+@dataclass(frozen=True)
+class EarlierRun:
+    folder: Path
+    step: int  # of its newest checkpoint
+    changes: list[str]  # that set a new run apart from it
+    has_other_samples: bool
+
+    def explain_restart(self, rows: pd.DataFrame) -> str:
+        """Why a run on these rows does not resume this one. It ends a sentence."""
+        text = f"because of {'; '.join(self.changes)}. The run {self.folder.name} is kept, at step {self.step:,}."
+        if self.has_other_samples and (files := changed_files(self.folder, rows)):
+            text += f"\nFiles that differ from that run's: {files}"
+        return f"{text}\nTo go on from that step instead: reelmill continue {self.folder.name[:8]}"
 
 
 @dataclass(frozen=True)
@@ -90,26 +106,21 @@ class RunKey:
         settings = flattened(params.model_dump(mode="json", exclude={"runtime"}))
         return cls(key, flattened(parts | {"seed": params.seed, "train": train}), settings)
 
-    def record(self, run_folder: Path) -> None:
-        write_json(run_folder / RECORD, {"format_version": FORMAT_VERSION} | asdict(self))
+    def record(self, run_folder: Path, **more: Any) -> None:
+        write_json(run_folder / RECORD, {"format_version": FORMAT_VERSION} | asdict(self) | more)
 
-    def compared_with(self, runs: Path) -> str | None:
-        difference = self.nearest_run(runs)
-        return difference and f"Starting afresh, {difference}"
-
-    def nearest_run(self, runs: Path) -> str | None:
-        """What sets this run apart from the most similar one with a checkpoint. Of equals, the last used counts."""
+    def nearest_run(self, runs: Path) -> "EarlierRun | None":
+        """The most similar run with a checkpoint. Of equals, the last used counts."""
         found = []
         for path in runs.glob(f"*/{RECORD}"):
             with suppress(OSError, ReelmillError, KeyError, TypeError):  # Another's run must not stop this one.
                 record = read_json(path)
                 if record["key"] != self.key and (steps := Checkpoints(path.parent).steps()):
                     changes = self._changes(record["keyed"], record["settings"])
-                    found.append((len(changes), -path.stat().st_mtime_ns, changes, record["key"], steps[0]))
-        if not found:
-            return None
-        _, _, changes, key, step = min(found)
-        return f"because of {'; '.join(changes)}. The run {key} is kept, at step {step:,}."
+                    has_other_samples = record["keyed"].get("samples") != self.keyed["samples"]
+                    earlier = EarlierRun(path.parent, steps[0], changes, has_other_samples)
+                    found.append((len(changes), -path.stat().st_mtime_ns, record["key"], earlier))
+        return min(found, key=lambda each: each[:3])[3] if found else None
 
     def _changes(self, keyed: dict[str, Any], settings: dict[str, Any]) -> list[str]:
         def describe(name: str) -> str:
@@ -146,6 +157,8 @@ def _unused(train: Train) -> dict[str, Any]:
         unused["lora"] = True
     if not train.fp8:
         unused["fp8"] = True
+    if not train.init_step:
+        unused["init_step"] = True
     if train.loss is None:
         unused["loss"] = True
     if train.loss_scale == Train().loss_scale or train.precision in ("fp32", "bf16"):

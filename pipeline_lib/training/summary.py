@@ -5,21 +5,25 @@ import re
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
 
+from pipeline_lib.checkpoint.lineage import Lineage
 from pipeline_lib.fileio import atomic, write_json
 from pipeline_lib.media.write import write_overview
 from pipeline_lib.tables import bucket_names, write_csv
 from pipeline_lib.training.job import TrainingJob
 from pipeline_lib.training.validation_videos import ValidationVideos
 
+Item = TypeVar("Item")
+
 _MOST_BYTES = 2**26  # of each kind of log, from its end: over a million samples
 _LEVELS = 10
 _HARDEST = 12
-_MOST_STEPS_SHOWN = 8
+_MOST_STEPS_SHOWN = 100
+_STEPS_IN_THE_GIF = 8
 _SHAPE = ["frames", "height", "width"]
 _WHOLE_NUMBERS = {"step": "int64", "sample_id": "uint64"} | dict.fromkeys(_SHAPE, "int64")
 _REAL = rb"-?(?:\d+(?:\.\d+)?(?:e[+-]\d+)?|nan|inf)"
@@ -35,31 +39,41 @@ def write_progress(job: TrainingJob, folder: Path) -> None:
     seen = seen[np.isfinite(seen["loss"]) & (seen["step"] > steps // 2)]
     seen = seen.assign(level=(np.minimum(seen["sigma"] * _LEVELS // 1, _LEVELS - 1) + 0.5) / _LEVELS)
     by_shape = seen.groupby([*_SHAPE, "level"], as_index=False).agg(loss=("loss", "mean"), samples=("loss", "size"))
+    by_clip = _by_clip(seen, job.rows)
+    lineage = Lineage.of(job.run_folder)
     with atomic(folder) as partial:
+        write_csv(partial / "loss_by_clip.csv", by_clip.reset_index())
         write_csv(partial / "held_out.csv", pd.DataFrame(scores, columns=["step", "loss"]))
         write_csv(
             partial / "losses.csv",
             by_shape.assign(bucket=bucket_names(by_shape))[["bucket", "level", "loss", "samples"]],
         )
         summary = {
-            "hardest": _hardest(seen, job.rows),
+            "hardest": _hardest(by_clip, job.rows),
             "speed": _speed(logs, steps),
-            "samples": _copy_videos(job, partial),
+            "samples": _copy_videos(job, lineage, partial),
+            "exportable": [step for step in lineage.exportable() if step <= steps],
+            "continued_at": [step for _, step in lineage.parts[:-1]],
+            "earlier_losses": job.history.on_other_sets(job.first_step),
         }
         write_json(partial / "progress.json", summary | {"measured_on": job.validation.key})
 
 
-def _hardest(seen: pd.DataFrame, rows: pd.DataFrame) -> list[dict[str, Any]]:
-    """The clips with the highest loss, relative to the mean at the same noise level in the same bucket."""
-    ratios = seen["loss"] / seen.groupby([*_SHAPE, "level"])["loss"].transform("mean")
-    samples = rows[rows["sample_id"].isin(seen["sample_id"])].drop_duplicates("sample_id").set_index("sample_id")
-    clips = ratios.groupby(seen["sample_id"].map(samples["clip_id"])).agg(["mean", "size"]).dropna()
-    worst = clips.nlargest(_HARDEST, "mean")
-    shown = samples.drop_duplicates("clip_id").set_index("clip_id")
+def _by_clip(seen: pd.DataFrame, rows: pd.DataFrame) -> pd.DataFrame:
+    """By clip_id: the mean loss, its ratio to the mean at the same noise level and bucket, and the times seen."""
+    samples = rows[["sample_id", "clip_id"]][rows["sample_id"].isin(seen["sample_id"])].drop_duplicates("sample_id")
+    seen = seen.assign(ratio=seen["loss"] / seen.groupby([*_SHAPE, "level"])["loss"].transform("mean"))
+    by_clip = seen.merge(samples, on="sample_id").groupby("clip_id")
+    return by_clip.agg(loss=("loss", "mean"), ratio=("ratio", "mean"), seen=("loss", "size")).dropna()
+
+
+def _hardest(by_clip: pd.DataFrame, rows: pd.DataFrame) -> list[dict[str, Any]]:
+    worst = by_clip.nlargest(_HARDEST, "ratio")
+    shown = rows[rows["clip_id"].isin(worst.index)].sort_values("start").drop_duplicates("clip_id").set_index("clip_id")
     return [
         {"source": row.source, "path": row.path, "unit": row.unit, "start": row.start, "caption": row.captions[0]}
-        | {"ratio": round(ratio, 3), "seen": times}
-        for row, ratio, times in zip(shown.loc[worst.index].itertuples(), worst["mean"], worst["size"], strict=True)
+        | {"length": row.step * row.frames, "ratio": round(ratio, 3), "seen": times}
+        for row, ratio, times in zip(shown.loc[worst.index].itertuples(), worst["ratio"], worst["seen"], strict=True)
     ]
 
 
@@ -72,20 +86,29 @@ def _speed(logs: Path, steps: int) -> dict[str, Any] | None:
     figures = dict(ranks[rates].median()) | {"peak_gib": ranks["peak_gib"].max()}
     figures["waiting"] = ranks["data_wait_s"].sum() / ranks["seconds"].sum()
     setup = (logs / "setup.txt").read_text("utf-8") if (logs / "setup.txt").is_file() else ""
-    return {name: float(f"{value:.4g}") for name, value in figures.items()} | {"setup": setup}
+    processes = len(list(logs.glob("speed-*.csv")))
+    return {name: float(f"{value:.4g}") for name, value in figures.items()} | {"setup": setup, "processes": processes}
 
 
-def _copy_videos(job: TrainingJob, folder: Path) -> list[dict[str, Any]]:
-    """Copy the validation videos of a few steps, evenly spread. `samples.gif` shows one prompt's."""
-    generated = ValidationVideos(job.params, job.model, job.run_folder).decoded()
-    steps = sorted({each["step"] for each in generated if each["step"] <= job.params.train.steps})
-    chosen = {steps[round(place)] for place in np.linspace(0, len(steps) - 1, min(len(steps), _MOST_STEPS_SHOWN))}
+def _copy_videos(job: TrainingJob, lineage: Lineage, folder: Path) -> list[dict[str, Any]]:
+    """Copy the validation videos, with those of the runs that this one continues. `samples.gif` shows one prompt's."""
+    generated = [
+        each
+        for run_folder, last in lineage.parts
+        for each in ValidationVideos(job.params, job.model, run_folder).decoded()
+        if each["step"] <= min(last, job.params.train.steps)
+    ]
+    chosen = set(_evenly_spread(sorted({each["step"] for each in generated}), _MOST_STEPS_SHOWN))
     entries = [
         each | {"mp4": Path(shutil.copy(each["mp4"], folder)).name} for each in generated if each["step"] in chosen
     ]
     alike = [folder / each["mp4"] for each in entries if each["mp4"][9:] == entries[-1]["mp4"][9:]]
-    write_overview(folder / "samples.gif", alike, job.params.buckets.fps)
+    write_overview(folder / "samples.gif", _evenly_spread(alike, _STEPS_IN_THE_GIF), job.params.buckets.fps)
     return entries
+
+
+def _evenly_spread(items: list[Item], most: int) -> list[Item]:
+    return [items[round(place)] for place in np.linspace(0, len(items) - 1, min(len(items), most))]
 
 
 def _last_rows(files: Iterable[Path], names: list[str], steps: int) -> pd.DataFrame:

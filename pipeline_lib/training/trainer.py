@@ -198,6 +198,8 @@ class Trainer:
         text = f"Training {weights:,} weights ({train.method}) in {dtype_name(self.model.dtype)}, {self.memory}"
         if train.loss:
             text += f", loss {train.loss}"
+        if plugin == "single":
+            return text
         return f"{text}, plugin {plugin} (auto: {why})" if why else f"{text}, plugin {plugin}"
 
     def _count_skips(self, step: int, data: StepData, result: StepResult) -> None:

@@ -50,14 +50,23 @@ class _Context(SpawnContext):
         return self._locks[-1]
 
 
+def decoder_pool(workers: int) -> Any:
+    """pebble's `ProcessPool`, whose workers end with this process."""
+    from pebble import ProcessPool  # Where all is cached, there is no need of it.
+
+    context = _Context()
+    pool = ProcessPool(workers, _ITEMS_PER_WORKER, _start_worker, context=context)
+    pool.kept_context = context  # with its locks, for as long as the pool lives
+    return pool
+
+
 def isolated(
     work: Callable[[Item], Result], items: Iterable[Item], seconds: Callable[[Item], float], workers: int, ahead: int
 ) -> Generator[tuple[Item, Result | Lost], None, None]:
     """Each item with its result, as they finish. No more than `ahead` are under way or waiting to be taken."""
-    from pebble import ProcessExpired, ProcessPool  # Where all is cached, there is no need of it.
+    from pebble import ProcessExpired
 
-    context = _Context()
-    pool = ProcessPool(workers, _ITEMS_PER_WORKER, _start_worker, context=context)
+    pool = decoder_pool(workers)
     todo = iter(items)
     running: dict[Future[Any], tuple[Item, bool]] = {}  # each with whether this is its second try
 

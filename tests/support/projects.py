@@ -145,7 +145,7 @@ class Workspace:
         if arguments:
             self.dvc(*arguments)
         else:
-            self.run_stages("prepare", "scan", "curate", "plan", "extract")
+            self.run_stages("prepare", "scan", "curate", "caption", "plan", "extract")
         return tuple((now - then).total() for now, then in zip(self.held(), before, strict=True))
 
     def logged_steps(self):

@@ -30,7 +30,7 @@ from pipeline_lib.project import Project
 from pipeline_lib.sampling.shapes import bucket_size
 
 PRESET_CASES = {"wan-1.3b": "step", "wan-14b": "memory"}
-_STAGES = ("prepare", "scan", "curate", "plan", "extract", "train")
+_STAGES = ("prepare", "scan", "curate", "caption", "plan", "extract", "train")
 _STEPS = {"wan-1.3b": 40, "wan-14b": 16}  # over an epoch, so that every bucket has a turn
 _UMT5_XXL = {"vocab_size": 256_384, "d_kv": 64, "d_ff": 10_240, "num_layers": 24, "num_heads": 64}
 _TINY_BUCKETS = [{"resolution": 48, "frames": 5}, {"resolution": 48, "frames": 1, "batch_size": 2}]
@@ -89,7 +89,7 @@ def _change_params(root: Path, changes: dict[str, Any]) -> None:
     yaml = YAML()
     params = yaml.load(root / "params.yaml")
     for section, values in changes.items():
-        params[section].update(values)
+        params.setdefault(section, {}).update(values)
     yaml.dump(params, root / "params.yaml")
 
 

@@ -145,7 +145,7 @@ class Layout:
             if len(captions) != len(spans):
                 raise ValueError(f"it has {len(spans)} timestamps and {len(captions)} captions. Give one for each")
             for (start, end), caption in zip(spans, captions, strict=True):
-                yield Row(media, texts(caption), _seconds(start, False), _seconds(end, False))
+                yield Row(media, texts(caption), parse_time(start, False), parse_time(end, False))
             return
         cut = []
         if self.cut is not None:
@@ -162,9 +162,9 @@ class Layout:
         start = None
         end = None
         if self.start is not None or self.end is not None:
-            start = _seconds(cell(self.start), decimal_comma)
-            end = _seconds(cell(self.end), decimal_comma)
-            length = _seconds(cell(self.length), decimal_comma)
+            start = parse_time(cell(self.start), decimal_comma)
+            end = parse_time(cell(self.end), decimal_comma)
+            length = parse_time(cell(self.length), decimal_comma)
             if length is not None:
                 end = (start or 0) + length
         yield Row(media, texts(cell(self.caption)), start, end, self.remark)
@@ -246,7 +246,7 @@ def _spans(value: Any) -> list[Any]:
     return spans if all(isinstance(each, list | tuple) and len(each) == 2 for each in spans) else []
 
 
-def _seconds(value: Any, decimal_comma: bool) -> float | None:
+def parse_time(value: Any, decimal_comma: bool) -> float | None:
     if hasattr(value, "total_seconds"):
         return float(value.total_seconds())
     text = str(value).strip()

@@ -38,6 +38,11 @@ class CogVideoXSpec(ModelSpec):
     pipelines = ("CogVideoXPipeline", "CogVideoXImageToVideoPipeline")
     blocks_name = "transformer_blocks"
     text_is_padded = True
+    caption_words = 120  # Its text encoder reads 226 tokens.
+    caption_style = (
+        "Write it as detailed, flowing prose: the subjects and their appearance, their actions, the setting, the "
+        "colours and light, the framing and any movement of the camera."
+    )
 
     @staticmethod
     def family_class() -> "type[Family]":

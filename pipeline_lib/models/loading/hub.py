@@ -103,7 +103,7 @@ def bytes_to_download(hub_id: str, key: str, patterns: Sequence[str], revision: 
             files = snapshot_download(hub_id, revision=revision, allow_patterns=list(patterns), dry_run=True)
     except Exception as error:  # The hub's client raises its own errors and those of its HTTP library.
         raise KeyProblem(key, f"{hub_id} {_why_not(error)}") from error
-    return sum(each.file_size for each in files if each.will_download)
+    return sum(each.file_size or 0 for each in files if each.will_download)
 
 
 def cache_folder() -> Path:

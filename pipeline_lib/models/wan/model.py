@@ -106,7 +106,12 @@ class WanFamily(DiffusersFamily):
         return _ClipFeatures(processor, self.load_component(CLIPVisionModel, "image_encoder", dtype).to(device))
 
     def scheduler(self, steps: int, latent_shape: tuple[int, ...], device: torch.device) -> Any:
-        scheduler = self.stock_scheduler()
+        return self.shifted_scheduler(steps, self.spec.shift, device)
+
+    def shifted_scheduler(self, steps: int, shift: float, device: torch.device) -> Any:
+        stock = self.stock_scheduler()
+        name = "flow_shift" if "flow_shift" in stock.config else "shift"
+        scheduler = type(stock).from_config(stock.config, **{name: shift})
         scheduler.set_timesteps(steps, device=device)
         scheduler.set_begin_index(0)
         return scheduler

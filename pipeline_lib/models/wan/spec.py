@@ -84,6 +84,11 @@ class WanSpec(WanArchitecture):
     )
     pipelines = ("WanPipeline", "WanImageToVideoPipeline")
     reads_single_files = True
+    caption_words = 100
+    caption_style = (
+        "Start with the visual style and the main subject, with its appearance. Then give what it does, in simple "
+        "verbs, and the setting and light. End with the framing and any movement of the camera."
+    )
 
     @staticmethod
     def family_class() -> "type[Family]":

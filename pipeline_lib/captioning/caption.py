@@ -1,0 +1,107 @@
+"""The stage `caption`: have the captions written that the store lacks, and put all into the clips table."""
+
+import pandas as pd
+
+from pipeline_lib.captioning.request import Answer, CaptionJob, prompt_for, window_of
+from pipeline_lib.captioning.stored import StoredCaptions, with_answers
+from pipeline_lib.console import listing, pluralize, printable, say
+from pipeline_lib.dataset.curate import described
+from pipeline_lib.dataset.probe_cache import Probes
+from pipeline_lib.errors import ReelmillError
+from pipeline_lib.models.loading.caption_model import download, find_model
+from pipeline_lib.project import Project
+from pipeline_lib.store.reservations import reserved
+from pipeline_lib.tables import CaptionFrom
+
+_TABLE = "data/captioned.parquet"
+_UNREAD = Answer("its frames could not be read this time", failed=True)
+
+
+def caption_clips(project: Project, clips: pd.DataFrame) -> pd.DataFrame:
+    """The clips table, in which each clip that is kept has a caption."""
+    settings = project.params.caption
+    answers: dict[int, Answer] = {}
+    if settings.model:
+        answers = _answers(project, clips)
+    captioned = with_answers(clips, answers)
+    _announce(project, clips, captioned, answers)
+    return captioned
+
+
+def _answers(project: Project, clips: pd.DataFrame) -> dict[int, Answer]:
+    """For each clip that needs one, by its index."""
+    settings = project.params.caption
+    store = project.store
+    retry = project.params.runtime.retry_failed
+    store.create()
+    stored = StoredCaptions(project)
+    keys = stored.keys(clips)
+    if len(keys) and not settings.url:
+        find_model(settings, project.root)  # A hub model's commit is part of the keys, and may be known only now.
+        stored = StoredCaptions(project)
+        keys = stored.keys(clips)
+    found = stored.answers(keys, retry)
+    missing = keys[~keys.isin(list(found))].drop_duplicates()
+    if len(missing):
+        with reserved(store, missing.tolist(), "Another run is captioning the same clips; waiting for it."):
+            store.captions.refresh()
+            found |= stored.answers(missing, retry)
+            missing = missing[~missing.isin(list(found))]
+            found |= _ask(project, _jobs(project, clips.loc[missing.index].assign(key=missing)))
+            store.captions.refresh()
+            found = stored.answers(missing) | found
+    say(f"Captions: asked for {len(missing):,}, reused {keys.nunique() - len(missing):,}")
+    return {index: found.get(key, _UNREAD) for index, key in keys.items()}
+
+
+def _jobs(project: Project, clips: pd.DataFrame) -> list[CaptionJob]:
+    settings = project.params.caption
+    prompts = {is_image: prompt_for(settings, project.model.spec, is_image) for is_image in (False, True)}
+    jobs = []
+    for source, group in clips.groupby("source"):
+        files = Probes(project.store, project.source_place(source)).scanned(group["path"], group["sha256"])
+        for clip, file in zip(group.itertuples(), files, strict=True):
+            jobs.append(CaptionJob(clip.key, file, window_of(clip, settings), prompts[clip.is_image]))
+    return jobs
+
+
+def _ask(project: Project, jobs: list[CaptionJob]) -> dict[str, Answer]:
+    """Stores the answers. Returns the failures that are not to be stored, by key."""
+    params = project.params
+    if not jobs:
+        return {}
+    if params.caption.url:
+        from pipeline_lib.captioning.server import caption_on_server  # Only now, since its client is slow to import.
+
+        return caption_on_server(params.caption, project.store, jobs, project.workers)
+    repository = find_model(params.caption, project.root)
+    download(repository)
+
+    from pipeline_lib.captioning.local import caption_on_devices  # Only now, since it needs torch.
+
+    caption_on_devices(params, repository, project.store, jobs)
+    return {}
+
+
+def _announce(project: Project, before: pd.DataFrame, after: pd.DataFrame, answers: dict[int, Answer]) -> None:
+    written = after[after["caption_from"] == CaptionFrom.MODEL]
+    if len(written):
+        say(f"{pluralize(len(written), 'clip')} captioned by {project.params.caption.model}, such as")
+        say(f"  {printable(written['path'].iloc[0])}: {printable(written['captions'].iloc[0][0][:300])}")
+        say("`reelmill review` shows each with its clip, and lets you correct it.")
+    failures = {index: each.text for index, each in answers.items() if each.failed}
+    dropped = after[before["kept"] & ~after["kept"]].assign(duplicate_of="")
+    message = f"Dropped for want of a caption: {len(dropped):,}{listing(*described(dropped), _TABLE)}"
+    if failures:
+        message += "\nTo ask again, set runtime.retry_failed: true and run `dvc repro -f caption`."
+    if not after["kept"].any():
+        raise ReelmillError(f"no clip is left. {message}")
+    if len(dropped):
+        say(message)
+    if len(spared := after.loc[list(failures)].query("kept")):
+        names, _ = described(spared)
+        reasons = [failures[index] for index in spared.index]
+        say(f"These keep their file's caption: {len(spared):,}{listing(names, reasons, '')}")
+    if shared := int((after["kept"] & (after["caption_from"] == CaptionFrom.SHARED)).sum()) - len(spared):
+        keys = "caption.replace_shared" if project.params.caption.model else "caption.model with caption.replace_shared"
+        say(f"Scenes that share their file's caption: {shared:,}. {keys} gives each its own.")

@@ -1,0 +1,216 @@
+"""What a person does on the review page, as rows of `edits.csv`. Each change is saved at once, and can be undone."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from pipeline_lib.dataset.edits import NO_CLIP_THERE, Clip, FileName, rows_by_file
+from pipeline_lib.dataset.edits_file import Edit, EditsFile, comparable_path
+from pipeline_lib.errors import ReelmillError
+from pipeline_lib.review.catalogue import Catalogue, Shown
+from pipeline_lib.tables import CLIPS
+from pipeline_lib.utils.hashing import signature
+
+Cells = Mapping[str, str]
+_RowChange = tuple[Edit | None, Edit | None]
+"""A row and what takes its place. Without the first, a row is added; without the second, one is deleted."""
+
+_MOST_UNDONE = 200
+
+
+class EditedClips:
+    """The clips under `edits.csv` as it is on disk. Only one thread at a time may use it."""
+
+    def __init__(self, catalogue: Catalogue, path: Path, encoding: str | None) -> None:
+        self._catalogue = catalogue
+        self._path = path
+        self._encoding = encoding
+        self._edits = EditsFile()
+        self._signature: str | None = None
+        self._rows: dict[FileName, list[Edit]] = {}
+        self._fileless: list[tuple[Edit, str]] = []
+        self._clipless: dict[FileName, list[Edit]] = {}
+        self._shown: dict[FileName, list[Shown]] = {name: [] for name in catalogue.unedited}
+        self._by_id: dict[str, Shown] = {}
+        self._by_path: dict[str, list[FileName]] = {}
+        for name in catalogue.unedited:
+            for spelling in {comparable_path(name[1]), comparable_path("/".join(name))}:
+                self._by_path.setdefault(spelling, []).append(name)
+        self._past: list[EditsFile] = []
+        self._future: list[EditsFile] = []
+        self._adopt(self._read(), also=catalogue.unedited)
+
+    @property
+    def clips(self) -> list[Shown]:
+        return [*(each for clips in self._shown.values() for each in clips), *self._catalogue.rejected]
+
+    @property
+    def can_undo(self) -> bool:
+        return bool(self._past)
+
+    @property
+    def can_redo(self) -> bool:
+        return bool(self._future)
+
+    @property
+    def unmatched(self) -> list[tuple[Edit, str]]:
+        clipless = [(row, NO_CLIP_THERE) for rows in self._clipless.values() for row in rows]
+        return self._fileless + clipless
+
+    def find(self, clip_id: str) -> Shown:
+        if clip_id not in self._by_id:
+            raise ReelmillError("That clip has changed meanwhile, and nothing was saved. Reload the page.")
+        return self._by_id[clip_id]
+
+    def of_file(self, name: FileName) -> list[Shown]:
+        return self._shown[name]
+
+    def follow_file(self) -> None:
+        """Take in what another program has saved. Undoing would then discard that, so the history ends."""
+        if self._file_signature() != self._signature:
+            self._adopt(self._read())
+            self._past.clear()
+            self._future.clear()
+
+    def change(self, wishes: Iterable[tuple[Shown, Cells]]) -> None:
+        """Give each clip these cells, as one step to undo."""
+        rows_of: dict[FileName, list[Edit]] = {}
+        changes = []
+        for shown, cells in wishes:
+            rows = rows_of.get(shown.file, self._rows.get(shown.file, []))
+            changes.append(self._simplest_change(shown, cells, rows))
+            rows_of[shown.file] = _changed(rows, changes[-1:])
+        self._commit(changes)
+
+    def reset(self, shown: Shown) -> None:
+        """Delete the rows that name only this clip."""
+        own = [row for row in shown.clip.get("edits", ()) if self._names_only(row, shown)]
+        if not own and shown.clip.get("edits"):
+            raise ReelmillError("Its rows in edits.csv name other clips too. Change them in the file.")
+        self._commit([(row, None) for row in own])
+
+    def undo(self) -> None:
+        self._travel(self._past, self._future)
+
+    def redo(self) -> None:
+        self._travel(self._future, self._past)
+
+    def _simplest_change(self, shown: Shown, cells: Cells, rows: list[Edit]) -> _RowChange:
+        """A new row always does it. But the clip's own row is changed, or deleted, where that comes to the same."""
+        added = _parsed(self._naming(shown) | dict(cells))
+        edits = shown.clip.get("edits", ())
+        own = edits[-1] if edits and self._names_only(edits[-1], shown) else None
+        amended = own and _parsed({**own.cells, **cells})
+        if "start" in cells:  # New times always replace the old.
+            change = (own, amended) if own else (None, added)
+            _, unmatched = self._catalogue.editor.apply(self._catalogue.unedited[shown.file], _changed(rows, [change]))
+            if any(row is change[1] for row in unmatched):
+                raise ReelmillError("The file has no clip at these times.")
+            return change
+        candidates: list[_RowChange] = [(None, None)]
+        if own:
+            has_notes = any(own.cells.get(name) for name in self._edits.own_columns)
+            candidates += [] if has_notes else [(own, None)]
+            candidates += [(own, _parsed({**own.cells, **dict.fromkeys(cells, "")})), (own, amended)]
+        wanted = self._outcome(shown.file, _changed(rows, [(None, added)]))
+        simpler = (each for each in candidates if self._outcome(shown.file, _changed(rows, [each])) == wanted)
+        return next(simpler, (None, added))
+
+    def _naming(self, shown: Shown) -> dict[str, str]:
+        """The cells that name this clip and no other."""
+        source, path = shown.file
+        cells = {"path": path}
+        if len(self._by_path[comparable_path(path)]) > 1:
+            cells["source"] = source
+        if not shown.clip["is_image"]:
+            cells |= {side: f"{shown.clip[side]:.3f}" for side in ("start", "end")}
+        return cells
+
+    def _names_only(self, row: Edit, shown: Shown) -> bool:
+        others = (each for each in self._shown[shown.file] if each is not shown)
+        return not any(row is theirs for each in others for theirs in each.clip.get("edits", ()))
+
+    def _outcome(self, name: FileName, rows: Sequence[Edit]) -> list[list[object]]:
+        clips, _ = self._catalogue.editor.apply(self._catalogue.unedited[name], rows)
+        return [[clip[column] for column in CLIPS.names] for clip in clips]
+
+    def _commit(self, changes: list[_RowChange]) -> None:
+        if any(old or new for old, new in changes):
+            before = self._edits
+            self._save(replace(before, rows=_changed(before.rows, changes)))
+            self._past = [*self._past[1 - _MOST_UNDONE :], before]
+            self._future.clear()
+
+    def _travel(self, origin: list[EditsFile], destination: list[EditsFile]) -> None:
+        if origin:
+            before = self._edits
+            self._save(origin[-1])
+            origin.pop()
+            destination.append(before)
+
+    def _save(self, edits: EditsFile) -> None:
+        """What cannot be applied is not written, and what cannot be written is not shown."""
+        before = self._edits
+        self._adopt(edits)
+        try:
+            edits.write(self._path)
+        except OSError as error:
+            self._adopt(before)
+            cause = f"{self._path} cannot be written ({error.strerror})"
+            raise ReelmillError(f"{cause}. Close it in other programs, or free some space.") from error
+        self._signature = self._file_signature()
+
+    def _read(self) -> EditsFile:
+        self._signature = None  # A file that is wrong is read again, and is never written over.
+        before = self._file_signature()
+        edits = EditsFile.read(self._path, self._encoding)
+        self._signature = before
+        return edits
+
+    def _file_signature(self) -> str:
+        return signature(self._path) if self._path.exists() else ""
+
+    def _adopt(self, edits: EditsFile, also: Collection[FileName] = ()) -> None:
+        """Show these edits. Only the files whose rows differ are edited again, and those in `also`."""
+        named = {name for row in edits.rows for name in self._by_path.get(row.path, ())}
+        rows_of, fileless = rows_by_file(edits.rows, named)
+        differing = [name for name in rows_of.keys() | self._rows.keys() if not _same(rows_of, self._rows, name)]
+        clips: list[Clip] = []
+        clipless = {}
+        for name in {*differing, *also}:
+            own, clipless[name] = self._catalogue.unedited[name], list[Edit]()
+            if name in rows_of:
+                try:
+                    own, clipless[name] = self._catalogue.editor.apply(own, rows_of[name])
+                except ReelmillError:
+                    self._signature = None
+                    raise
+            clips += own
+        shown = self._catalogue.show(clips)
+
+        self._edits, self._rows, self._fileless = edits, rows_of, fileless
+        self._clipless = {name: rows for name, rows in (self._clipless | clipless).items() if rows}
+        for name in clipless:
+            for old in self._shown[name]:
+                self._by_id.pop(old.id, None)
+            self._shown[name] = []
+        for each in shown:
+            self._shown[each.file].append(each)
+            self._by_id[each.id] = each
+
+
+def _same(first: Mapping[FileName, list[Edit]], second: Mapping[FileName, list[Edit]], name: FileName) -> bool:
+    return list(map(id, first.get(name, ()))) == list(map(id, second.get(name, ())))
+
+
+def _changed(rows: Sequence[Edit], changes: Sequence[_RowChange]) -> list[Edit]:
+    replacements = {id(old): new for old, new in changes if old}
+    kept = (replacements.get(id(row), row) for row in rows)
+    return [*filter(None, kept), *(new for old, new in changes if new and not old)]
+
+
+def _parsed(cells: Cells) -> Edit:
+    try:
+        return Edit.parse(cells, decimal_comma=True)
+    except ValueError as error:
+        raise ReelmillError(f"Not saved: {error}.") from error
