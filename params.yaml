@@ -161,7 +161,7 @@ caption:                  # automatic captions; see docs/captions.md
   prompt: auto            # what the model is asked; auto asks for the style that model.name was trained on
   replace_shared: false   # also caption the scenes that would share one caption of their file
   fps: 2                  # frames a second that the model is shown
-  max_frames: 16          # the most frames, spread over a longer clip
+  max_images: 16          # the most frames, spread over a longer clip
   resolution: 512         # frames are shrunk to the area of a square of this side
   max_tokens: 400         # an answer that is longer counts as cut off
   concurrency: 8          # requests to the server at once

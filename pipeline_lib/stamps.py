@@ -36,7 +36,7 @@ DERIVED_KEYS = {
     "captioner": "the files of caption.model",
 }
 """What a stamp holds beside params, and how to name each to the user."""
-_CAPTION_KEYS = ("model", "url", "prompt", "replace_shared", "fps", "max_frames", "resolution", "max_tokens")
+_CAPTION_KEYS = ("model", "url", "prompt", "replace_shared", "fps", "max_images", "resolution", "max_tokens")
 _LATER_FEATURES = {
     ("curate.py", "curate_files|curate_project"): (
         "it heeds no key of `curate` but holdout, nor data.repeats, data.columns or data.require_captions"

@@ -60,9 +60,22 @@ _SLOW = (
     "conditioning",
     "users_files",
     "progress",
+    "review",
     "bench",
 )
-_LONGEST = ("real_sizes", "proof", *_SLOW, "releases", "reuse", "optimizers", "upkeep", "memory", "training")
+_LONGEST = (
+    "real_sizes",
+    "proof",
+    *_SLOW,
+    "releases",
+    "captions",
+    "continue",
+    "reuse",
+    "optimizers",
+    "upkeep",
+    "memory",
+    "training",
+)
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects

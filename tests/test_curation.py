@@ -25,17 +25,10 @@ from pipeline_lib.sampling.shapes import Grid
 from pipeline_lib.store import Store
 from pipeline_lib.utils.hashing import digest
 from pipeline_lib.window import Window
-from tests.support.footage import damage_middle, write_video
+from tests.support.footage import damage_middle, pan, write_video
 
 FPS = 12
 SCENES = (15, 20, 1, 13)
-
-
-def pan(seed, frames=12, size=(72, 128), speed=2):
-    """Across coloured tiles, none of them black."""
-    tiles = np.random.default_rng(seed).integers(50, 220, size=(size[0] // 12 + 1, 60, 3), dtype=np.uint8)
-    scene = tiles.repeat(12, 0).repeat(12, 1)[: size[0]]
-    return np.stack([np.roll(scene, -speed * number, 1)[:, : size[1]] for number in range(frames)])
 
 
 def each_frame(frames, change):

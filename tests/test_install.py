@@ -25,12 +25,18 @@ def test_a_preset_is_right_for_its_model_keeps_the_comments_and_fits_its_card(na
     (path := tmp_path / "params.yaml").write_bytes(project_files(name, None)["params.yaml"])
     values = flattened(load_params(path).model_dump())
     assert PRESETS[name].items() <= values.items()
-    assert yaml.safe_load(path.read_bytes())["buckets"]["aspect_ratios"] == values["buckets.aspect_ratios"]  # YAML 1.1
+    written = flattened(yaml.safe_load(path.read_bytes()))  # YAML 1.1
+    assert written.pop("data.source") == "data/raw"
+    assert written == {key: values[key] for key in written}
+    assert len(written) < 45 and values["caption.model"]
+    assert bool(re.search("GPUs|plugin|nodes", path.read_text())) == (name == "multi-node")
+    (whole := tmp_path / "whole.yaml").write_bytes(project_files(name, None, all_keys=True)["params.yaml"])
+    assert load_params(whole) == load_params(path)
     for hub_id in {each for key, each in values.items() if key.startswith("model.") and "/" in str(each)}:
         save_configs(hub_id, tmp_path)
     project = Project.load(path, tmp_path)
-    assert project.warnings() == []
-    comments = [re.findall(r"\S +(# .*)", each.read_text()) for each in (path, REPOSITORY / "params.yaml")]
+    assert ["needs both" in each for each in project.warnings()] == [True] * (name == "wan-2.2-a14b")
+    comments = [re.findall(r"\S +(# .*)", each.read_text()) for each in (whole, REPOSITORY / "params.yaml")]
     assert comments[0] == comments[1]
 
     params, spec = project.params, project.model.spec

@@ -144,7 +144,7 @@ def test_an_edit_to_library_code_changes_the_stamps_of_the_stages_that_run_it(wo
     for name, users in {
         "training/trainer.py": {"train"},
         "report/page.html": {"report"},
-        "media/colour.py": {"scan", "curate", "extract", "preview", "train", "evaluate", "report"},
+        "media/colour.py": {"scan", "curate", "caption", "extract", "preview", "train", "evaluate", "report"},
     }.items():
         before = stamps()
         (library / name).write_text((library / name).read_text() + "\n")

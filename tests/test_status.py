@@ -72,7 +72,7 @@ def test_much_new_footage_is_estimated_and_not_decoded(workspace, monkeypatch, c
     main(["status"])
     said = capsys.readouterr().out
     assert "Encoding: about 1 of 6 latents, and 1 text. That takes 1 file whole" in said
-    assert "plan      runs if the outputs of curate change" in said
+    assert "caption   runs if the outputs of curate change" in said
     assert len(list(Store(workspace.root / "data/store").measures.keys())) == 5
 
 

@@ -24,7 +24,7 @@ from pipeline_lib.store import Store
 from pipeline_lib.utils.hardware import decoder_processes
 
 _MEMORY_ADVICE = (
-    "while captioning. Lower caption.max_frames or caption.resolution, take a smaller caption.model, or use a server "
+    "while captioning. Lower caption.max_images or caption.resolution, take a smaller caption.model, or use a server "
     "(caption.url)."
 )
 

@@ -43,7 +43,7 @@ def prompt_for(settings: Caption, spec: ModelSpec, is_image: bool) -> str:
 def frames_shown(clip: Any, settings: Caption) -> int:
     """For a row of the clips table. A video has at least two, or nothing would move."""
     wanted = max(2, round((clip.end - clip.start) * settings.fps))
-    return int(min(wanted, settings.max_frames, clip.frames))
+    return int(min(wanted, settings.max_images, clip.frames))
 
 
 def window_of(clip: Any, settings: Caption) -> Window:
@@ -73,7 +73,9 @@ class Answer:
     def of(cls, text: str, was_cut_off: bool) -> Self:
         """From what a model wrote."""
         if was_cut_off:
-            return cls("the model's answer was cut off; raise caption.max_tokens", failed=True)
+            return cls(
+                "the model's answer was cut off; raise caption.max_tokens, or write it in edits.csv", failed=True
+            )
         text = clean_caption(_THOUGHTS.sub("", text.encode(errors="replace").decode()))
         if not text:
             return cls("the model's answer was empty; write its caption in edits.csv", failed=True)

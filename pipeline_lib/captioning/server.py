@@ -4,7 +4,7 @@ import base64
 import io
 import os
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -24,6 +24,8 @@ _NO_KEY = "none"  # The client insists on one, and a local server ignores it.
 _REFUSAL_CODES = ("content_filter", "content_policy_violation")
 _REJECTED_STATUSES = (400, 413, 422)
 _REJECTIONS_IN_A_ROW = 8
+_IDLE_S = 20.0
+_WAITS_BETWEEN_NOTES = 6
 _JPEG_QUALITY = 90
 _KEPT = "The captions so far are kept."
 
@@ -42,7 +44,7 @@ def caption_on_server(settings: Caption, store: Store, jobs: Sequence[CaptionJob
         progress("caption", len(jobs)) as bar,
         closing(decoded(jobs, workers)) as ready,
     ):
-        server = _Server(settings)
+        server = _Server(settings, when_idle=writer.flush)
         for job, outcome in server.answers(ready):
             if isinstance(outcome, Answer):
                 job.store(outcome, writer, settings)
@@ -53,7 +55,7 @@ def caption_on_server(settings: Caption, store: Store, jobs: Sequence[CaptionJob
                 if in_a_row == _REJECTIONS_IN_A_ROW or len(rejected) == len(jobs):
                     cause = f"{settings.url} (caption.url) rejects the request for {job.file.path.name}: {outcome}"
                     fix = (
-                        "Check that its model takes images; or lower caption.max_frames or caption.resolution; or, if "
+                        "Check that its model takes images; or lower caption.max_images or caption.resolution; or, if "
                         "the clip is the cause, write its caption in edits.csv"
                     )
                     server.stop(ReelmillError(f"{cause}. {fix}. {_KEPT}"))
@@ -62,8 +64,10 @@ def caption_on_server(settings: Caption, store: Store, jobs: Sequence[CaptionJob
 
 
 class _Server:
-    def __init__(self, settings: Caption) -> None:
+    def __init__(self, settings: Caption, when_idle: Callable[[], None]) -> None:
+        """`when_idle` is called whenever no answer has come for a while."""
         self._settings = settings
+        self._when_idle = when_idle
         self._key = os.environ.get(_KEY_VARIABLE, "").strip() or _NO_KEY
         if not (self._key.isascii() and self._key.isprintable()):
             raise ReelmillError(f"{_KEY_VARIABLE} has a character that no API key has. Set it again.")
@@ -90,11 +94,15 @@ class _Server:
 
         def collect(leave_running: int) -> Iterator[tuple[CaptionJob, Answer | _Rejected]]:
             nonlocal running
-            while running:
+            waits = 0
+            while running > leave_running or not finished.empty():
                 try:
-                    job, outcome = finished.get(block=running > leave_running)
+                    job, outcome = finished.get(timeout=_IDLE_S)
                 except Empty:
-                    return
+                    waits += 1
+                    self._wait(waits, running)
+                    continue
+                waits = 0
                 running -= 1
                 if isinstance(outcome, Answer | _Rejected):
                     yield job, outcome
@@ -114,6 +122,15 @@ class _Server:
         yield from collect(leave_running=0)
         if self._error:
             raise self._error
+
+    def _wait(self, waits: int, running: int) -> None:
+        """The client tries again without a word, so a server that is stuck would look like one at work."""
+        self._when_idle()
+        if waits % _WAITS_BETWEEN_NOTES == 0:
+            say(
+                f"No answer for {waits * _IDLE_S:g} s to {pluralize(running, 'request')}. If the server is slow, lower "
+                "caption.concurrency or caption.max_images, or raise caption.timeout."
+            )
 
     def _ask(self, job: CaptionJob, frames: np.ndarray) -> Answer:
         images = [{"type": "image_url", "image_url": {"url": _data_url(frame)}} for frame in frames]

@@ -357,7 +357,7 @@ class Caption(Section):
     prompt: Name = "auto"
     replace_shared: bool = False
     fps: Annotated[float, Field(ge=0.01, le=1000), _NUMBER] = 2.0
-    max_frames: Annotated[int, Field(ge=1, le=1024), _NUMBER] = 16
+    max_images: Annotated[int, Field(ge=1, le=1024), _NUMBER] = 16
     resolution: Annotated[int, Field(ge=32, le=4096), _NUMBER] = 512
     max_tokens: Positive = 400
     concurrency: Annotated[int, Field(ge=1, le=1024), _NUMBER] = 8

@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from pipeline_lib.captioning.stored import STAND_IN
 from pipeline_lib.console import format_bytes, listing, pluralize, say
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.forecast.machine import Machine
@@ -42,7 +43,12 @@ def figures(resources: Resources) -> dict[str, Any]:
     captions = resources.workload.captions
     limit = resources.workload.model.spec.text_length
     cut = sorted(
-        ((int(n), text) for n, text in zip(captions.tokens, captions.read, strict=True) if n > limit), reverse=True
+        (
+            (int(n), text)
+            for n, text in zip(captions.tokens, captions.read, strict=True)
+            if n > limit and STAND_IN not in text
+        ),
+        reverse=True,
     )
     too_large = resources.too_large_to_encode
     fits = not resources.machine.gpus or (not too_large and resources.extraction_bytes <= resources.machine.gpu_bytes)

@@ -11,7 +11,10 @@ from pipeline_lib.errors import ReelmillError
 
 def announce_plan(summary: dict[str, Any]) -> None:
     """Say what the plan holds, or stop if that is nothing to train on."""
-    paths = [row["path"] for row in summary["dropped"]]
+    paths = [
+        f"{row['path']} ({row['start']:.2f} to {row['end']:.2f} s)" if row.get("start") else row["path"]
+        for row in summary["dropped"]
+    ]
     reasons = [row["reason"] for row in summary["dropped"]]
     if summary["samples"] == summary["held_out_samples"]:
         others = " Those that fit are all in the validation split (curate.holdout)." if summary["samples"] else ""

@@ -49,6 +49,22 @@ def noise_frames(seed, count, height, width):
     return coarse.repeat(8, 1).repeat(8, 2)
 
 
+def pan(seed, frames=12, size=(72, 128), speed=2):
+    """Across coloured tiles, none of them black."""
+    tiles = np.random.default_rng(seed).integers(50, 220, size=(size[0] // 12 + 1, 60, 3), dtype=np.uint8)
+    scene = tiles.repeat(12, 0).repeat(12, 1)[: size[0]]
+    return np.stack([np.roll(scene, -speed * number, 1)[:, : size[1]] for number in range(frames)])
+
+
+def add_scenes(folder, name, seed, lengths=(12, 24, 12), caption=None):
+    """A video of 12 frames a second with a cut after each scene. It has no caption unless one is given."""
+    scenes = [pan(10 * seed + number, length) for number, length in enumerate(lengths)]
+    path = write_video(folder / name, np.concatenate(scenes), 12)
+    if caption:
+        path.with_suffix(".txt").write_text(caption, encoding="utf-8")
+    return path
+
+
 def add_clip(folder, name, seed, *, frames=5, size=(32, 32), fps=8, caption=None):
     """A captioned video, or a still if the name ends in .png."""
     path, pixels = folder / name, noise_frames(seed, frames, *size)
