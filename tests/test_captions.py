@@ -168,7 +168,7 @@ def test_a_server_that_is_gone_or_takes_no_images_stops_the_stage(tmp_path):
     add_scenes(tmp_path / "data/raw", "a.mp4", 0, (12, 12))
     with caption_server() as server:
         server.answer = lambda *_: error(400, "This model takes no images")
-        with pytest.raises(ReelmillError, match="rejects the request .*takes no images"):
+        with pytest.raises(ReelmillError, match=r"rejects the request .*takes no images"):
             captioned(tmp_path, served_by(server))
     with pytest.raises(ReelmillError, match=r"cannot be reached.*Start the server"):
         captioned(tmp_path, served_by(server, retries=0))

@@ -31,7 +31,7 @@ SETTINGS = {
     "buckets.aspect_ratios": "1:1",
     "runtime.workers": 1,
 }
-expect.set_options(timeout=60_000)
+expect.set_options(timeout=30_000)
 
 
 @pytest.fixture
@@ -122,10 +122,12 @@ def test_the_keyboard_edits_and_each_step_can_be_undone(workspace):
         assert trimmed == [second | {"start": "1.500", "join": "yes", "caption": "a dog", "split": "validation"}]
 
         press(page, "h", *"cat", "Tab", *"fox", "Enter")
-        expect(page.locator("#message")).to_have_text("Replaced in 4 captions.")
+        expect(page.locator("#message")).to_have_text("Replaced in 3 captions.")
         press(page, "u")
         assert rows(workspace) == trimmed
         press(page, "Shift+U")
+        page.locator("article", has_text="trimmed off").focus()
+        press(page, "v")  # and it stays out
         page.locator("article", has_text="zero.mp4").locator("textarea").fill("typed in")
         press(page, "Enter")
         expect(page.locator("#counts")).to_have_text("4 training · 1 validation · 3 dropped")
@@ -161,7 +163,7 @@ def test_the_picture_is_the_crop_that_training_gets(workspace):
         page.mouse.down()
         page.mouse.move(box["x"] + 350, box["y"] + 50)
         page.mouse.up()
-        press(page)
+        expect(page.locator("#message")).to_have_text("Saved to edits.csv")
         [row] = rows(workspace)
         assert row["crop_left"] == "0"
         moved = trained()

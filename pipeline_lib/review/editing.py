@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from pipeline_lib.dataset.edits import NO_CLIP_THERE, Clip, FileName, rows_by_file
+from pipeline_lib.dataset.edits import NO_CLIP_THERE, TRIMMED, Clip, FileName, rows_by_file
 from pipeline_lib.dataset.edits_file import Edit, EditsFile, comparable_path
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.review.catalogue import Catalogue, Shown
@@ -97,6 +97,8 @@ class EditedClips:
 
     def _simplest_change(self, shown: Shown, cells: Cells, rows: list[Edit]) -> _RowChange:
         """A new row always does it. But the clip's own row is changed, or deleted, where that comes to the same."""
+        if shown.clip["reason"] == TRIMMED and "start" not in cells:  # A row for its times would bring it back.
+            cells = {"keep": "no", **cells}
         added = _parsed(self._naming(shown) | dict(cells))
         edits = shown.clip.get("edits", ())
         own = edits[-1] if edits and self._names_only(edits[-1], shown) else None

@@ -16,6 +16,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from waitress import create_server
 
 from pipeline_lib.console import pluralize, say, silenced
+from pipeline_lib.dataset.edits import TRIMMED
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.footage import edits_of
 from pipeline_lib.project import Project
@@ -214,6 +215,7 @@ def _make_app(title: str, catalogue: Catalogue, edited: EditedClips, previews: P
             listed = (
                 each for each in matching(edited.clips, asked.show, asked.search) if "is_rejected" not in each.clip
             )
+            listed = (each for each in listed if each.reason != TRIMMED)
             found = [each for each in listed if any(asked.find in caption for caption in each.captions)]
             texts = ((each, each.captions[0].replace(asked.find, asked.replacement).strip()) for each in found)
             wishes = [(each, {"caption": text}) for each, text in texts if text and len(each.captions) == 1]
