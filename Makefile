@@ -65,7 +65,7 @@ lint: setup
 
 setup: .venv/.installed
 
-# The report is tested in Chromium.
+# The report and the review page are tested in Chromium.
 browser:
 	@{ command -v chromium || command -v chromium-browser || command -v google-chrome; } >/dev/null || { \
 		echo "Installing Chromium"; sudo=$$([ "$$(id -u)" = 0 ] || echo sudo); \

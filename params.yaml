@@ -163,7 +163,7 @@ caption:                  # automatic captions; see docs/captions.md
   fps: 2                  # frames a second that the model is shown
   max_images: 16          # the most frames, spread over a longer clip
   resolution: 512         # frames are shrunk to the area of a square of this side
-  max_tokens: 400         # an answer that is longer counts as cut off
+  max_tokens: 512         # an answer that is longer counts as cut off
   concurrency: 8          # requests to the server at once
   timeout: 300            # seconds that a request may take
   retries: 5              # how often one is sent again, with backoff, after a time-out, a rate limit or an outage

@@ -155,6 +155,7 @@ def quiet_libraries() -> None:
     log_to_terminal()
     os.environ.setdefault("DIFFUSERS_VERBOSITY", "error")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")  # Or a model that transformers loads onto a GPU fetches code.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     # fp32 gains on bf16 activations are what mixed precision means.

@@ -11,6 +11,7 @@ import torch
 from pipeline_lib.bench import reading, schedule, stages
 from pipeline_lib.bench.cases import PUBLISHED, Size, case_for
 from pipeline_lib.bench.memory import bench_frugal_step, bench_tiles
+from pipeline_lib.bench.review import bench_review
 from pipeline_lib.bench.scale import bench_scale
 from pipeline_lib.bench.timing import Setting
 from pipeline_lib.cli.init import make_project
@@ -32,6 +33,12 @@ def test_each_stage_is_measured_in_a_process_of_its_own(tmp_path):
     costs = list(bench_scale(tmp_path, make_project, rows=[1200], seconds=[]))
     assert [cost.work.partition(",")[0] for cost in costs] == ["scan", "scan", "curate", "caption", "plan", "buckets"]
     assert all(20 < cost.peak_mib < 2048 for cost in costs)
+
+
+def test_the_review_page_is_timed_at_two_sizes(tmp_path):
+    rows = list(bench_review(tmp_path, repeats=1, clips=30, few=3))
+    assert len(rows) == 6 and all(row.seconds > 0 and row.baseline_seconds > 0 for row in rows)
+    assert len((tmp_path / "many/edits.csv").read_text().splitlines()) == 31
 
 
 ONCE = Setting(CPU, torch.float32, 1)

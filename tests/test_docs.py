@@ -26,7 +26,8 @@ from tests.support.training import LORA
 
 COMMANDS = list(dict.fromkeys(command for page in PAGES for command in commands(page)))
 # test_dvc_experiments.py runs these.
-UNDER_DVC = {*commands("docs/training.md")[:5], *commands("docs/store.md"), "dvc repro", "reelmill status"}
+UNDER_DVC = {*commands("docs/training.md")[:5], *commands("docs/store.md"), "dvc repro", "dvc repro caption"}
+UNDER_DVC |= {"reelmill status"}
 # These install, or need a cluster or a browser. Slurm's script has a test of its own.
 NOT_RUN = ("make ", "python -m pip ", "python3 -m venv ", "source ", "cd ", "sbatch ", "tensorboard ")
 
@@ -75,7 +76,7 @@ def test_links_lead_to_a_file_and_a_heading(page):
 def project(bench, tmp_path_factory):
     """As `dvc repro` leaves one, with the files that the examples name."""
     own = bench.copy(tmp_path_factory.mktemp("docs") / "project")
-    settings = LORA | {"runtime.checkpoint_every": 3, "buckets.table": [{"resolution": 32, "frames": 9}]}
+    settings = LORA | {"runtime.evaluate_every": 3, "buckets.table": [{"resolution": 32, "frames": 9}]}
     own.latents = own.extract(settings)
     (own.root / "outputs").mkdir()
     own.export(settings, own.train(settings)).rename(own.root / "outputs/model")
@@ -99,8 +100,8 @@ def test_a_command_works(command, request, monkeypatch, tmp_path):
         return
     assert program == "reelmill"
     if (
-        arguments[0] == "bench" or "s3://" in command or command in UNDER_DVC
-    ):  # test_bench.py runs each part, at its smallest.
+        arguments[0] in ("bench", "review", "clips", "continue") or "s3://" in command or command in UNDER_DVC
+    ):  # Each of these commands has tests of its own.
         assert cli._parser().parse_args(arguments).command == arguments[0]
         return
     own = request.getfixturevalue("project")

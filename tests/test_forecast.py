@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,6 +18,8 @@ from pipeline_lib.forecast.workload import token_counts
 from pipeline_lib.models.precision import CPU
 from pipeline_lib.models.registry import open_family
 from pipeline_lib.models.wan.spec import clean_prompt
+from tests.support.footage import add_clip
+from tests.support.hub import local_hub
 from tests.support.projects import load_project, planned_samples
 from tests.support.published import one_sample_a_row, preset_project
 from tests.support.training import CAPTIONS, EVERY_MASK, LORA
@@ -97,3 +100,24 @@ def test_plan_warns_of_frames_too_large_for_24_gb_and_names_a_tile(resolution, w
 )
 def test_a_prompt_is_cleaned_as_wans_pipeline_cleans_it(caption):
     assert clean_prompt(caption) == prompt_clean(caption)
+
+
+def test_it_gives_the_downloads_size_and_warns_of_a_small_disk(tiny_wan, tmp_path, monkeypatch, capsys):
+    add_clip(tmp_path / "data/raw", "a.mp4", 0).with_suffix(".txt").unlink()
+    (tmp_path / "captioner").mkdir()
+    for name, size in {"config.json": 10, "model.safetensors": 3000, "model.onnx": 500}.items():
+        (tmp_path / "captioner" / name).write_bytes(bytes(size))
+    with local_hub(
+        {"org/wan": tiny_wan, "org/vlm": tmp_path / "captioner"}, tmp_path / "cache", monkeypatch
+    ) as fetched:
+        model = load_project(tmp_path, {"model.name": "org/wan", "caption.model": "org/vlm"}).model
+        found = forecast(tmp_path, monkeypatch, "--gpu-gib", "24")
+        assert "too small" not in capsys.readouterr().out and not any("safetensors" in name for name in fetched)
+        fetched.clear()
+        with monkeypatch.context() as patch:
+            patch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100_000))
+            forecast(tmp_path, monkeypatch, "--gpu-gib", "24")
+        assert "Warning: the disk is too small" in capsys.readouterr().out
+        model.download()
+    weights = sum((tiny_wan / name).stat().st_size for name in fetched)
+    assert found["download_bytes"] == {"model.name": weights, "caption.model": 3010}

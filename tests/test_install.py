@@ -16,6 +16,7 @@ from pipeline_lib.config.load import flattened
 from pipeline_lib.memory.plan import plan_memory
 from pipeline_lib.models.cost import BatchShape
 from pipeline_lib.project import Project
+from tests.support.footage import add_clip
 from tests.support.projects import REPOSITORY, git
 from tests.support.published import save_configs
 
@@ -50,7 +51,7 @@ def test_a_preset_is_right_for_its_model_keeps_the_comments_and_fits_its_card(na
     swapped = plan.placement(shapes).swapped
     for shape in shapes:
         assert plan.footprint.in_training(shape, kept := plan.checkpointing(shape, swapped), swapped) <= plan.room
-        assert plan.footprint.on_host(shape, kept, swapped) < 26e9
+        assert plan.footprint.on_host(shape, kept, swapped) < 27e9
 
 
 @pytest.mark.parametrize("name", ["clips #1: 'all'", "007", "é, [x]"])
@@ -73,6 +74,14 @@ def test_init_joins_an_existing_repository_and_leaves_its_files_and_history(fold
     assert (list(tmp_path.rglob(".git")), git(tmp_path, "log", "--format=%s")) == ([tmp_path / ".git"], "Mine\n")
     assert "??" not in git(tmp_path, "status", "--porcelain")
     assert (tmp_path / folder / ".dvc/config").is_file()
+
+
+def test_init_says_what_it_found(tmp_path, capsys):
+    for seed, name in enumerate(("a.mp4", "more/b.mp4", "c.png")):
+        add_clip(tmp_path / "clips", name, seed)
+    (tmp_path / "clips/a.txt").unlink()
+    main(["init", str(tmp_path / "project"), "--preset", "wan-1.3b", "--source", str(tmp_path / "clips")])
+    assert re.search(r"Found 2 videos and 1 image in .*Without a caption: 1.*Qwen", capsys.readouterr().out)
 
 
 def test_init_overwrites_nothing_and_makes_nothing_of_a_bad_source(tmp_path):

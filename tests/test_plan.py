@@ -6,9 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pipeline_lib.cli.presets import PRESETS
 from pipeline_lib.config.schema import Bucket, Buckets
-from pipeline_lib.sampling.plan import plan_samples
+from pipeline_lib.sampling.plan import clip_buckets, plan_samples
 from pipeline_lib.sampling.shapes import Grid, bucket_size
+from pipeline_lib.tables import CLIPS, completed
 from pipeline_lib.utils.hashing import digest
 
 GRID = Grid(frame_multiple=4, size_multiple=16)
@@ -38,6 +40,17 @@ def test_the_native_sizes_of_wan_can_be_reached():
     assert bucket_size(632, "16:9", 16) == (480, 832)
     assert bucket_size(960, "9:16", 16) == (1280, 720)
     assert bucket_size(632, "1:1", 16) == (624, 624)
+
+
+def test_clips_that_lose_over_half_their_pixels_are_counted_and_the_presets_keep_standard_definition():
+    clips = clips_of((480, 720, 99, 30), (480, 640, 99, 30), (1080, 1920, 99, 30), (480, 854, 99, 30))
+    table = PRESETS["wan-1.3b"]["buckets.table"]
+    for rows, losing in ((table, 1), ([row for row in table if row["resolution"] != 480], 3)):
+        buckets = Buckets(table=rows, fps=16)
+        plan = plan_samples(clips, buckets, GRID)
+        assert [number for note, number in plan.notes.items() if "half their pixels" in note] == [losing]
+        shown = clip_buckets(completed(clips, CLIPS), buckets, GRID).drop(columns="reason")
+        assert len(shown.merge(plan.samples[plan.samples["choice"] == 0]).drop_duplicates("clip_id")) == 4
 
 
 def test_a_clip_takes_the_largest_bucket_that_it_fills():

@@ -91,7 +91,7 @@ def test_each_clip_plays_with_its_facts_and_text_stays_text(workspace):
             re.compile(r"2\.00 s, 24 frames.*bucket 64×64, 5 frames.*motion", re.DOTALL)
         )
         assert [cards.nth(1).locator(side).input_value() for side in (".start", ".end")] == ["1", "3"]
-        for place, reason in {3: "static", 5: "it has no caption", 6: "Dropped: "}.items():
+        for place, reason in {3: "static", 5: "it has no caption", 6: "not a video"}.items():
             expect(cards.nth(place).locator(".reason")).to_contain_text(reason)
         expect(cards.nth(3).locator("textarea")).to_have_value(HOSTILE)
         expect(cards.nth(1).locator("video")).to_have_js_property("duration", 2)

@@ -77,7 +77,7 @@ def _run_others(
     make_project: Callable[[Path], object],
     figures: dict[str, Any],
 ) -> None:
-    from pipeline_lib.bench import loader, reading, repro, scale, schedule, stages
+    from pipeline_lib.bench import loader, reading, repro, review, scale, schedule, stages
 
     comparisons: dict[str, Callable[[], Comparison]] = {
         "extract": lambda: stages.bench_extract(folder, setting),
@@ -94,6 +94,8 @@ def _run_others(
         tables.WAITING.show(schedule.bench_waiting(stream), figures)
     if "scale" in parts:
         tables.COSTS.show(scale.bench_scale(folder, make_project), figures)
+    if "review" in parts:
+        tables.COMPARISONS.show(review.bench_review(folder, setting.repeats), figures)
     if "loader" in parts:
         if Path("data/latents.parquet").is_file():
             tables.LOADING.show(loader.bench_loader(Path.cwd()), figures)

@@ -54,7 +54,7 @@ def bench_scale(
         project = folder / str(number)
         make_project(project)
         (project / "params.yaml").write_text(_PARAMS)
-        _write_dataset(project / "data/raw", number)
+        write_dataset(project / "data/raw", number)
         run_in(project, "stages.prepare")
         for work in ("scan, first", "scan, again", "curate, switched off", "caption, switched off", "plan", "buckets"):
             if work == "buckets":  # It reads no latent, so none is encoded.
@@ -68,7 +68,7 @@ def bench_scale(
         yield _cost("measure, and read a window", f"{length} s at 360p", _DECODE.format(length), folder)
 
 
-def _write_dataset(folder: Path, rows: int) -> None:
+def write_dataset(folder: Path, rows: int) -> None:
     """Each row has a path and a caption of its own. A thousand paths link to each file, so that it fits a disk."""
     content = write_footage(folder / "original.mp4", 2, 64, 64).read_bytes()
     with (folder / "clips.csv").open("w", newline="") as file:

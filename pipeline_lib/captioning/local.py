@@ -73,8 +73,14 @@ class VisionLanguageModel:
         try:
             config = AutoConfig.from_pretrained(repository.folder, trust_remote_code=False)
             self._processor = _without_videos(PROCESSOR_MAPPING[type(config)]).from_pretrained(repository.folder)
+            # With use_kernels, transformers would fetch code from the hub for a GPU, and fail where it cannot.
             self._model, loading = AutoModelForImageTextToText.from_pretrained(
-                repository.folder, dtype=self.dtype, device_map=device, use_safetensors=True, output_loading_info=True
+                repository.folder,
+                dtype=self.dtype,
+                device_map=device,
+                use_safetensors=True,
+                use_kernels=False,
+                output_loading_info=True,
             )
             if loading["missing_keys"]:
                 raise ValueError(f"it has no weights for {min(loading['missing_keys'])}")

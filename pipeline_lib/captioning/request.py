@@ -17,14 +17,15 @@ from pipeline_lib.store.pack import PackWriter
 from pipeline_lib.utils.hashing import digest
 from pipeline_lib.window import ON_SHOW, Window
 
+# They say what to write, and not what to leave out: a small model answers "Do not describe…" with those very words.
 _VIDEO = (
-    "These are frames of one video clip, in order. Write a caption for the clip as one paragraph of at most {words} "
-    "words, in the present tense. Tell what happens in the order that it happens."
+    "These images are frames of one video, in order. In one paragraph of up to {words} words, describe the video: "
+    "{style}. Keep to what is visible, tell events in their order and in the present tense, and begin directly with "
+    "the description."
 )
-_IMAGE = "Write a caption for this image as one paragraph of at most {words} words, in the present tense."
-_RULES = (
-    "Describe only what can be seen, and guess nothing. Do not mention frames, images or black bars. "
-    "Answer with the caption alone."
+_IMAGE = (
+    "In one paragraph of up to {words} words, describe this image: {style}. Keep to what is visible, use the present "
+    "tense, and begin directly with the description."
 )
 _THOUGHTS = re.compile(r"\A.*</think>", re.DOTALL)
 _REFUSAL = re.compile(
@@ -36,8 +37,7 @@ _REFUSAL = re.compile(
 def prompt_for(settings: Caption, spec: ModelSpec, is_image: bool) -> str:
     if settings.prompt != "auto":
         return settings.prompt
-    task = _IMAGE if is_image else _VIDEO
-    return " ".join([task.format(words=spec.caption_words), spec.caption_style, _RULES])
+    return (_IMAGE if is_image else _VIDEO).format(words=spec.caption_words, style=spec.caption_style)
 
 
 def frames_shown(clip: Any, settings: Caption) -> int:

@@ -8,6 +8,7 @@ from pipeline_lib.errors import ReelmillError
 
 _DEFAULT_PARTS = ("vae", "vae-wan22", "vae-cogvideox", "vae-image", "step", "loop")
 _OTHER_PARTS = ("step-cogvideox", "memory", "extract", "scan", "decode", "repro", "schedule", "loader")
+_LARGE_PARTS = ("scale", "review")
 # The most important first.
 PROOF_PARTS = (
     "checks",
@@ -30,10 +31,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--part",
         action="append",
-        choices=list(dict.fromkeys([*_DEFAULT_PARTS, *_OTHER_PARTS, "scale", *PROOF_PARTS, "all"])),
+        choices=list(dict.fromkeys([*_DEFAULT_PARTS, *_OTHER_PARTS, *_LARGE_PARTS, *PROOF_PARTS, "all"])),
         metavar="NAME",
         help=f"run only this; may be repeated. By default: {', '.join(_DEFAULT_PARTS)}. `all` adds "
-        f"{', '.join(_OTHER_PARTS)}. There is also scale. The proof has {', '.join(PROOF_PARTS)}",
+        f"{', '.join(_OTHER_PARTS)}. There are also {' and '.join(_LARGE_PARTS)}. The proof has {', '.join(PROOF_PARTS)}",
     )
     add("--repeats", type=whole(1), metavar="N", help="timed runs of each path (5 on a GPU, 3 on a CPU)")
     add("--small", action="store_true", help="rehearse with models of toy sizes, whose figures mean nothing")
@@ -46,7 +47,7 @@ def run(arguments: argparse.Namespace) -> None:
         _run_proof(arguments, chosen)
         return
     known = {*_DEFAULT_PARTS, *_OTHER_PARTS}
-    if unknown := chosen - known - {"scale", "all"}:
+    if unknown := chosen - known - {*_LARGE_PARTS, "all"}:
         raise ReelmillError(f"--part {min(unknown)} is a part of the proof. Add --proof DIR.")
     if "all" in chosen:
         chosen = chosen - {"all"} | known

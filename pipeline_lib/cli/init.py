@@ -63,9 +63,9 @@ def _describe_footage(place: Path, captioner: str | None) -> str:
     elif not uncaptioned:
         text += ", all with captions."
     elif captioner:
-        text += f". {uncaptioned:,} of them lack a caption, which {captioner} will write (caption.model)."
+        text += f". Without a caption: {uncaptioned:,}, for which {captioner} will write them (caption.model)."
     else:
-        text += f". {uncaptioned:,} of them lack a caption, and are skipped unless you set caption.model."
+        text += f". Without a caption: {uncaptioned:,}, which are skipped unless you set caption.model."
     if len(unusable := entries.filter(pc.not_equal(entries["problem"], ""))):
         listed = listing(unusable["path"].to_pylist(), unusable["problem"].to_pylist(), "")
         text += f"\nNot usable: {len(unusable):,}{listed}"

@@ -359,7 +359,7 @@ class Caption(Section):
     fps: Annotated[float, Field(ge=0.01, le=1000), _NUMBER] = 2.0
     max_images: Annotated[int, Field(ge=1, le=1024), _NUMBER] = 16
     resolution: Annotated[int, Field(ge=32, le=4096), _NUMBER] = 512
-    max_tokens: Positive = 400
+    max_tokens: Positive = 512
     concurrency: Annotated[int, Field(ge=1, le=1024), _NUMBER] = 8
     timeout: Annotated[float, Field(gt=0, le=86_400), _NUMBER] = 300.0
     retries: Annotated[int, Field(ge=0, le=1000), _NUMBER] = 5

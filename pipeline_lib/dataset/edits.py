@@ -200,6 +200,11 @@ def _change(clip: Clip, row: Edit, is_one_of_all: bool) -> None:
         )
 
 
+def spellings_of(name: FileName) -> set[str]:
+    """The paths by which a row can name a file: within its source, or with the source before it."""
+    return {comparable_path(name[1]), comparable_path("/".join(name))}
+
+
 def rows_by_file(
     rows: Iterable[Edit], files: Iterable[FileName]
 ) -> tuple[dict[FileName, list[Edit]], list[tuple[Edit, str]]]:
@@ -207,9 +212,9 @@ def rows_by_file(
     rows = list(rows)
     wanted = {row.path for row in rows}
     known: dict[str, dict[FileName, None]] = {}
-    for source, path in files:
-        for spelling in {comparable_path(path), comparable_path(f"{source}/{path}")} & wanted:
-            known.setdefault(spelling, {})[source, path] = None
+    for name in files:
+        for spelling in spellings_of(name) & wanted:
+            known.setdefault(spelling, {})[name] = None
     found: dict[FileName, list[Edit]] = {}
     unmatched = []
     for row in rows:

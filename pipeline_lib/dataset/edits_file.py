@@ -171,7 +171,7 @@ def _pixels(cells: Mapping[str, str], column: str) -> int | None:
 
 
 def _guarded(cell: str) -> str:
-    return f"'{cell}" if _FORMULA.match(cell) else cell
+    return f"'{cell}" if cell and _FORMULA.match(cell) else cell
 
 
 def _without_guard(cell: str) -> str:

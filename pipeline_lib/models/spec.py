@@ -79,9 +79,9 @@ class ModelSpec(LatentSpace):
     reads_single_files: ClassVar[bool] = False  # under model.files
     blocks_name: ClassVar[str] = "blocks"
     text_is_padded: ClassVar[bool] = False  # whether the text encoder sees the padding, and its embedding is kept
-    # For caption.prompt: the length and the style of the captions that it was trained on.
+    # For caption.prompt: how long the captions that it was trained on are, and what they describe.
     caption_words: ClassVar[int] = 40
-    caption_style: ClassVar[str] = "Name the subjects, what they do and the setting, in plain words."
+    caption_style: ClassVar[str] = "the subjects, what they do, and the setting"
 
     # The components whose bytes decide each kind of cached item.
     latent_components: ClassVar[tuple[str, ...]] = ("vae",)

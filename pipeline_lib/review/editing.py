@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from pipeline_lib.dataset.edits import NO_CLIP_THERE, TRIMMED, Clip, FileName, rows_by_file
+from pipeline_lib.dataset.edits import NO_CLIP_THERE, TRIMMED, Clip, FileName, rows_by_file, spellings_of
 from pipeline_lib.dataset.edits_file import Edit, EditsFile, comparable_path
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.review.catalogue import Catalogue, Shown
@@ -34,7 +34,7 @@ class EditedClips:
         self._by_id: dict[str, Shown] = {}
         self._by_path: dict[str, list[FileName]] = {}
         for name in catalogue.unedited:
-            for spelling in {comparable_path(name[1]), comparable_path("/".join(name))}:
+            for spelling in spellings_of(name):
                 self._by_path.setdefault(spelling, []).append(name)
         self._past: list[EditsFile] = []
         self._future: list[EditsFile] = []
@@ -174,13 +174,18 @@ class EditedClips:
 
     def _adopt(self, edits: EditsFile, also: Collection[FileName] = ()) -> None:
         """Show these edits. Only the files whose rows differ are edited again, and those in `also`."""
-        named = {name for row in edits.rows for name in self._by_path.get(row.path, ())}
-        rows_of, fileless = rows_by_file(edits.rows, named)
-        differing = [name for name in rows_of.keys() | self._rows.keys() if not _same(rows_of, self._rows, name)]
+        before = {id(row): row for row in self._edits.rows}
+        after = {id(row): row for row in edits.rows}
+        paths = {(before.get(key) or after[key]).path for key in before.keys() ^ after.keys()}
+        differing = {name for path in paths for name in self._by_path.get(path, ())}
+        paths |= {spelling for name in differing for spelling in spellings_of(name)}
+        named = {name for path in paths for name in self._by_path.get(path, ())}
+        rows_of, fileless = rows_by_file((row for row in edits.rows if row.path in paths), named)
         clips: list[Clip] = []
-        clipless = {}
+        clipless: dict[FileName, list[Edit]] = {}
         for name in {*differing, *also}:
-            own, clipless[name] = self._catalogue.unedited[name], list[Edit]()
+            own = self._catalogue.unedited[name]
+            clipless[name] = []
             if name in rows_of:
                 try:
                     own, clipless[name] = self._catalogue.editor.apply(own, rows_of[name])
@@ -190,7 +195,9 @@ class EditedClips:
             clips += own
         shown = self._catalogue.show(clips)
 
-        self._edits, self._rows, self._fileless = edits, rows_of, fileless
+        self._edits = edits
+        self._rows |= {name: rows_of.get(name, []) for name in differing}
+        self._fileless = [each for each in self._fileless if each[0].path not in paths] + fileless
         self._clipless = {name: rows for name, rows in (self._clipless | clipless).items() if rows}
         for name in clipless:
             for old in self._shown[name]:
@@ -199,10 +206,6 @@ class EditedClips:
         for each in shown:
             self._shown[each.file].append(each)
             self._by_id[each.id] = each
-
-
-def _same(first: Mapping[FileName, list[Edit]], second: Mapping[FileName, list[Edit]], name: FileName) -> bool:
-    return list(map(id, first.get(name, ()))) == list(map(id, second.get(name, ())))
 
 
 def _changed(rows: Sequence[Edit], changes: Sequence[_RowChange]) -> list[Edit]:

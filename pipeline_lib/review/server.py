@@ -89,34 +89,32 @@ def review(root: Path, port: int, opens_browser: bool) -> None:
     project = Project.load(root / "params.yaml", root)
     project.check_sources(root / "params.yaml")
     say("Reading the footage")
-    with serving(project, port) as (server, address):
-        say(f"Review the clips at {address}\nEach change is saved to {project.edits_path.name} at once. Ctrl-C ends.")
-        if opens_browser:
-            threading.Thread(target=webbrowser.open, args=(address,), daemon=True).start()
+    token = secrets.token_urlsafe(24)
+    with review_app(project, token) as app:
+        try:
+            server: Any = create_server(app, host=_HOST, port=port, threads=_THREADS)
+        except OSError as error:
+            raise ReelmillError(f"port {port} cannot be used ({error.strerror}). Give another --port.") from error
+        address = f"http://{_HOST}:{server.effective_port}/?token={token}"
+        gc.freeze()  # Or each collection would go through every clip.
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the previews are deleted
-        with suppress(KeyboardInterrupt):
+        with closing(server), suppress(KeyboardInterrupt):
+            say(f"Review the clips at {address}\nEach change is saved to edits.csv at once. Ctrl-C ends.")
+            if opens_browser:
+                threading.Thread(target=webbrowser.open, args=(address,), daemon=True).start()
             server.run()
 
 
 @contextmanager
-def serving(project: Project, port: int = 0) -> Iterator[tuple[Any, str]]:
-    """A server that has yet to `run`, and the page's address."""
+def review_app(project: Project, token: str) -> Iterator[Flask]:
     with silenced(progress=True):
         catalogue = Catalogue(project, edits_of(project))
     edited = EditedClips(catalogue, project.edits_path, project.params.data.encoding)
-    gc.freeze()  # Or each collection would go through every clip.
-    token = secrets.token_urlsafe(24)
     with (
         tempfile.TemporaryDirectory(prefix="reelmill-review-") as folder,
         closing(Previews(Path(folder), project.workers)) as previews,
     ):
-        app = _make_app(project.root.name, catalogue, edited, previews, token)
-        try:
-            server = create_server(app, host=_HOST, port=port, threads=_THREADS)
-        except OSError as error:
-            raise ReelmillError(f"port {port} cannot be used ({error.strerror}). Give another --port.") from error
-        with closing(server):
-            yield server, f"http://{_HOST}:{server.effective_port}/?token={token}"
+        yield _make_app(project.root.name, catalogue, edited, previews, token)
 
 
 def _make_app(title: str, catalogue: Catalogue, edited: EditedClips, previews: Previews, token: str) -> Flask:

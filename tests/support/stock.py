@@ -63,12 +63,12 @@ class Stock:
             self._call(prompt, frames.shape[:3], frames[0], latents, **options)
         return calls[0], decode.call_args.args[0]
 
-    def sample(self, request, image):
+    def sample(self, request, image, **more):
         """From the noise that `evaluate` takes."""
         draws, spec = draws_for(request.prompt, request.take), self._project.model.spec
         noise = torch.from_numpy(draws.normal(Purpose.GENERATION, spec.latent_shape(*request.shape)))[None]
         generator = torch.Generator().manual_seed(int(draws.rng(Purpose.SAMPLING).integers(2**32)))
-        options = {"num_inference_steps": self._project.params.evaluate.steps, "generator": generator}
+        options = {"num_inference_steps": self._project.params.evaluate.steps, "generator": generator} | more
         if spec.family == "scratch":
             options |= {"guidance_scale": spec.guidance, "max_sequence_length": spec.text_length}
         return self._turned(self._call(request.prompt, request.shape, image, noise, output_type="latent", **options))

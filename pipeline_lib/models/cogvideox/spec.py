@@ -40,8 +40,8 @@ class CogVideoXSpec(ModelSpec):
     text_is_padded = True
     caption_words = 120  # Its text encoder reads 226 tokens.
     caption_style = (
-        "Write it as detailed, flowing prose: the subjects and their appearance, their actions, the setting, the "
-        "colours and light, the framing and any movement of the camera."
+        "in detailed, flowing prose, the subjects and how they look, what they do, the setting, the colours and "
+        "light, and the framing and any camera movement"
     )
 
     @staticmethod

@@ -86,8 +86,8 @@ class WanSpec(WanArchitecture):
     reads_single_files = True
     caption_words = 100
     caption_style = (
-        "Start with the visual style and the main subject, with its appearance. Then give what it does, in simple "
-        "verbs, and the setting and light. End with the framing and any movement of the camera."
+        "its visual style, the main subject and how it looks, what it does, the setting and light, and then the "
+        "framing and any camera movement"
     )
 
     @staticmethod

@@ -8,10 +8,10 @@ const ZOOM_STEP = 1.05;
 const SMALLEST_CROP = 32;
 const STAGE_ASPECT = 16 / 10;
 const CAPTION_ORIGINS = {
-  "": "from its file",
+  "": "file's",
   shared: "shared",
   edits: "edited",
-  model: "by the model",
+  model: "model's",
   pending: "",
 };
 const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
@@ -122,7 +122,7 @@ class Card {
     this.showTimes();
     this.part("length").textContent = `${(clip.end - clip.start).toFixed(2)} s, ${count(clip.frames)} frames`;
     const original = clip.duplicate_of && clip.reason.startsWith("duplicate") ? ` of ${clip.duplicate_of}` : "";
-    this.part("reason").textContent = clip.reason && `Dropped: ${clip.reason}${original}`;
+    this.part("reason").textContent = clip.reason && `Not used: ${clip.reason}${original}`;
     this.part("bucket").textContent = clip.is_rejected ? "" : describeBucket(clip);
     this.part("scores").textContent = describeScores(clip);
     if (!isBeingTyped) caption.value = this.caption;
