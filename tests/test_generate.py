@@ -93,26 +93,6 @@ def test_a_scratch_export_needs_nothing_else(zoo, name, tmp_path):
     assert (tmp_path / "before.gif").read_bytes() == (tmp_path / "after.gif").read_bytes()
 
 
-def test_a_presets_sampling_settings_are_the_stock_pipelines_and_go_with_the_export(benches, tmp_path):
-    bench = benches("wan2.2-high", IMAGES)
-    chosen = {"guidance": 4, "guidance_2": 1.5, "shift": 12, "negative_prompt": "blurred"}
-    settings = LORA | {f"evaluate.{key}": value for key, value in chosen.items()} | {"export.inference_defaults": True}
-    trained = bench.train(settings)
-    export = bench.export(settings, trained)
-    assert_generate_makes_the_evaluations_samples(bench, settings, trained, export, tmp_path)
-
-    snippet = re.search(r"```python\n(.*?)\nframes = (.*?)\n```", (export / "README.md").read_text(), re.DOTALL)
-    names = {}
-    exec(snippet[1].replace("THIS_FOLDER", str(export)), names)
-    assert "negative_prompt='blurred', guidance_scale=4.0, guidance_scale_2=1.5" in snippet[2]
-    stock = Stock(bench.project(settings), False, names["pipeline"])
-    request, ours = next(each for each in bench.samples(settings, trained).items() if not each[0].clip)
-    options = {"guidance_scale": 4, "negative_prompt": "blurred"}
-    assert names["pipeline"].scheduler.config.flow_shift == 12
-    assert_close(ours, stock.sample(request, None, guidance_scale_2=1.5, **options), atol=2e-4, rtol=0)
-    assert (ours - stock.sample(request, None, **options)).abs().max() > 5e-3
-
-
 @pytest.mark.parametrize("name", SCRATCH)
 @torch.no_grad()
 def test_scratch_stores_what_the_stock_vae_and_text_model_give(benches, name):

@@ -34,7 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=list(dict.fromkeys([*_DEFAULT_PARTS, *_OTHER_PARTS, *_LARGE_PARTS, *PROOF_PARTS, "all"])),
         metavar="NAME",
         help=f"run only this; may be repeated. By default: {', '.join(_DEFAULT_PARTS)}. `all` adds "
-        f"{', '.join(_OTHER_PARTS)}. There are also {' and '.join(_LARGE_PARTS)}. The proof has {', '.join(PROOF_PARTS)}",
+        f"{', '.join(_OTHER_PARTS)}. There are also {' and '.join(_LARGE_PARTS)}. "
+        f"The proof has {', '.join(PROOF_PARTS)}",
     )
     add("--repeats", type=whole(1), metavar="N", help="timed runs of each path (5 on a GPU, 3 on a CPU)")
     add("--small", action="store_true", help="rehearse with models of toy sizes, whose figures mean nothing")
