@@ -108,6 +108,13 @@ def test_new_footage_carries_the_steps_curves_and_videos_on(workspace, capsys):
     best = str(now["step"][now["loss"].idxmin()])
     assert are_equal(exported(workspace, "--step", "best"), exported(workspace, "--step", best, "--weights", "ema"))
 
+    add_clip(workspace.raw, "newer.mp4", 11)
+    main(["status"])
+    said = capsys.readouterr().out
+    assert "would restart at step 8 of 12" in said and f"reelmill continue {second_run.name[:8]}" in said
+    main(["continue", "--no-run"])
+    assert load_params("params.yaml").train.init_from == f"{second_run.name}/step-000000012"
+
     workspace.set(
         {"train.init_from": None, "train.init_step": False, "train.init_ema": False, "train.init_optimizer": False}
     )
@@ -121,6 +128,7 @@ def test_a_new_validation_set_is_measured_where_the_run_takes_over(workspace):
     workspace.set({"train.optimizer.name": "prodigy", "train.optimizer.lr": 1})
     main(["continue", "--no-run"])
     train = load_params("params.yaml").train
+    assert load_params("params.yaml").evaluate.height == 32
     assert (train.steps, train.init_optimizer, train.init_ema) == (10, False, True)
     workspace.run_stages(*STAGES)
     assert pd.read_csv("outputs/progress/held_out.csv")["step"].tolist() == [8, 10]

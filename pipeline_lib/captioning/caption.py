@@ -4,7 +4,7 @@ import pandas as pd
 
 from pipeline_lib.captioning.request import Answer, CaptionJob, prompt_for, window_of
 from pipeline_lib.captioning.stored import StoredCaptions, with_answers
-from pipeline_lib.console import listing, pluralize, printable, say
+from pipeline_lib.console import listing, pluralize, say
 from pipeline_lib.dataset.curate import described
 from pipeline_lib.dataset.probe_cache import Probes
 from pipeline_lib.errors import ReelmillError
@@ -86,9 +86,8 @@ def _ask(project: Project, jobs: list[CaptionJob]) -> dict[str, Answer]:
 def _announce(project: Project, before: pd.DataFrame, after: pd.DataFrame, answers: dict[int, Answer]) -> None:
     written = after[after["caption_from"] == CaptionFrom.MODEL]
     if len(written):
-        say(f"{pluralize(len(written), 'clip')} captioned by {project.params.caption.model}, such as")
-        say(f"  {printable(written['path'].iloc[0])}: {printable(written['captions'].iloc[0][0][:300])}")
-        say("`reelmill review` shows each with its clip, and lets you correct it.")
+        model = project.params.caption.model
+        say(f"{pluralize(len(written), 'clip')} captioned by {model}. Read and correct them with `reelmill review`.")
     failures = {index: each.text for index, each in answers.items() if each.failed}
     dropped = after[before["kept"] & ~after["kept"]].assign(duplicate_of="")
     message = f"Dropped for want of a caption: {len(dropped):,}{listing(*described(dropped), _TABLE)}"

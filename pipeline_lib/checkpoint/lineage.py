@@ -43,6 +43,11 @@ class Lineage:
             parts.insert(0, (earlier[0], min(earlier[1], parts[0][1])))
         return cls(parts)
 
+    @property
+    def first_step(self) -> int:
+        """The step from which the last run took over."""
+        return int(self.parts[-2][1]) if len(self.parts) > 1 else 0
+
     def checkpoints(self) -> dict[int, Path]:
         """The folder of each step that can be resumed from."""
         return self._steps_in("")

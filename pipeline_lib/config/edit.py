@@ -1,6 +1,7 @@
 """Change keys in the text of a `params.yaml`, and leave its comments and order as they are."""
 
 import io
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,6 +30,7 @@ def with_changes(params: bytes, changes: Mapping[str, Any]) -> bytes:
     yaml.indent(mapping=2, sequence=4, offset=2)
 
     tree = yaml.load(params.replace(b"\r\n", b"\n")) or CommentedMap()
+    added: Counter[int] = Counter()  # by section
     for dotted, value in changes.items():
         *parents, key = dotted.split(".")
         section = tree
@@ -41,8 +43,9 @@ def with_changes(params: bytes, changes: Mapping[str, Any]) -> bytes:
             section[key].extend(map(_styled, value))
         elif key in section:
             section[key] = _styled(value)
-        else:  # First, since what follows a section's last key is the next section's blank line and comments.
-            section.insert(0, key, _styled(value))
+        else:  # At the top, since what follows a section's last key is the next section's comments.
+            section.insert(added[id(section)], key, _styled(value))
+            added[id(section)] += 1
     text = io.BytesIO()
     yaml.dump(tree, text)
     return text.getvalue()

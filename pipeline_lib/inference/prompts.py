@@ -60,7 +60,19 @@ class VideoRequest:
         return {"prompt": self.prompt, **conditioning, **self.files}
 
 
-def validation_prompts(params: Params, spec: ModelSpec, latents: pd.DataFrame) -> list[str]:
+def automatic_settings(params: Params, spec: ModelSpec, latents: pd.DataFrame) -> dict[str, Any]:
+    """The keys of `evaluate` that are left to the footage, with the values that this footage gives them."""
+    settings = params.evaluate
+    found: dict[str, Any] = {}
+    if settings.prompts == "auto":
+        found["prompts"] = _prompts(params, spec, latents)
+    if not spec.image:
+        usual = zip(("frames", "height", "width"), _fullest_bucket(_candidates(params, latents)[0]), strict=False)
+        found |= {key: value for key, value in usual if getattr(settings, key) is None}
+    return found
+
+
+def _prompts(params: Params, spec: ModelSpec, latents: pd.DataFrame) -> list[str]:
     """What `evaluate.prompts` stands for."""
     if params.evaluate.prompts != "auto":
         return list(dict.fromkeys(params.evaluate.prompts))
@@ -75,7 +87,7 @@ def requests_for(params: Params, spec: ModelSpec, latents: pd.DataFrame) -> list
     if not settings.samples_per_prompt:
         return []
     trained, _, videos = _candidates(params, latents)
-    prompts = validation_prompts(params, spec, latents)
+    prompts = _prompts(params, spec, latents)
     if spec.image:
         starts = zip(prompts, cycle(_clips(videos, len(prompts))))
         requests = [

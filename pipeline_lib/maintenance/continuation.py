@@ -9,7 +9,7 @@ from pipeline_lib.checkpoint.folders import LOG, RECORD, Checkpoint, Checkpoints
 from pipeline_lib.checkpoint.init_from import InitSource
 from pipeline_lib.checkpoint.lineage import Lineage, StepChoice, find_run, read_record
 from pipeline_lib.config.edit import with_changes
-from pipeline_lib.config.load import ParamsError, read_params
+from pipeline_lib.config.load import ParamsError, flattened, read_params
 from pipeline_lib.config.schema import Params
 from pipeline_lib.console import say
 from pipeline_lib.errors import ReelmillError
@@ -75,11 +75,18 @@ def _keys(
         "train.init_ema": train.ema.enabled and source.has_ema,
         "train.init_step": True,
     }
-    # New footage would change the automatic prompts, and the videos before and after could not be compared.
-    prompts = read_record(folder.parent).get("prompts")
-    are_automatic = params.evaluate.prompts == settings.get("evaluate.prompts") == "auto"
-    if prompts and are_automatic and settings.get("data.trigger") == params.data.trigger:
-        changes["evaluate.prompts"] = prompts
+    return changes | _same_videos(params, settings, read_record(folder.parent).get("automatic", {}))
+
+
+def _same_videos(params: Params, settings: dict[str, Any], automatic: dict[str, Any]) -> dict[str, Any]:
+    """Keys that keep the validation videos' prompts and size, which new footage would change, so that they compare."""
+    now = flattened(params.model_dump(mode="json"))
+    causes = {"prompts": "data.trigger"} | dict.fromkeys(("frames", "height", "width"), "buckets.")
+    changes = {}
+    for key in sorted(causes.keys() & automatic.keys()):
+        related = [name for name in now if name == f"evaluate.{key}" or name.startswith(causes[key])]
+        if all(now[name] == settings.get(name, now[name]) for name in related):
+            changes[f"evaluate.{key}"] = automatic[key]
     return changes
 
 
@@ -96,8 +103,9 @@ def _last_run(root: Path, store: Store) -> Path:
     newest = Checkpoint.read(Checkpoints(last).folder_of(step))
     # A run that was stopped on reading that it starts afresh is not the one to go on from.
     replaced = store.run_folder(Path(str(read_record(last).get("instead_of"))).name)
-    if not (newest and newest.meta["final"]) and step <= _FALSE_START * _newest_step(replaced):
-        say(f"Passing over the run {last.name}, which started afresh and was stopped at step {step:,}.")
+    first = Lineage.of(last).first_step
+    if not (newest and newest.meta["final"]) and step - first <= _FALSE_START * (_newest_step(replaced) - first):
+        say(f"Passing over the run {last.name}, which was a restart and was stopped at step {step:,}.")
         return replaced
     return last
 

@@ -98,11 +98,12 @@ def _training(project: Project, latents: pd.DataFrame, identity: ModelIdentity |
         return f"Training: none, since the run {run_key.key} is at step {steps:,} already."
     if step is not None:
         return f"Training: would resume the run {run_key.key} from step {step:,} of {steps:,}."
-    if project.init_from and (first := project.init_from.first_step(project.params.train)):
-        return f"Training: would continue from step {first:,} of {steps:,}, as train.init_from has it."
+    first = project.init_from.first_step(project.params.train) if project.init_from else 0
     if later := checkpoints.steps():
         cause = f"its earliest checkpoint, step {later[-1]:,}, is past train.steps"
-        return f"Training: would restart at step 0 of {steps:,}, because {cause}."
+        return f"Training: would restart at step {first:,} of {steps:,}, because {cause}."
     if earlier := run_key.nearest_run(project.store.runs):
-        return f"Training: would restart at step 0 of {steps:,}, {earlier.explain_restart(rows)}"
+        return f"Training: would restart at step {first:,} of {steps:,}, {earlier.explain_restart(rows)}"
+    if first:
+        return f"Training: would continue from step {first:,} of {steps:,} (train.init_from)."
     return f"Training: would start at step 0 of {steps:,}, since the store has no checkpoint of this run."

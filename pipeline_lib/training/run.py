@@ -3,6 +3,7 @@
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -19,7 +20,7 @@ from pipeline_lib.extraction.cache_keys import CacheKeys
 from pipeline_lib.extraction.reader import CacheReader
 from pipeline_lib.extraction.repair import cache_prompts, with_repairs
 from pipeline_lib.fileio import atomic, locked, write_text
-from pipeline_lib.inference.prompts import validation_prompts
+from pipeline_lib.inference.prompts import automatic_settings
 from pipeline_lib.inference.videos import VideoGenerator
 from pipeline_lib.models.identity import ModelIdentity
 from pipeline_lib.parallel.launcher import claim_workers
@@ -54,7 +55,7 @@ def train(
     with locked(store.lock_file(f"run-{key}"), f"Another process is training this same run ({key}); waiting for it."):
         with locked(job.workers_lock, "The workers of an earlier start of this run are saving; waiting for them."):
             is_new = not Checkpoints(job.run_folder).steps()
-        _record_start(job, run_key, is_new, validation_prompts(project.params, project.model.spec, latents))
+        _record_start(job, run_key, is_new, automatic_settings(project.params, project.model.spec, latents))
         last = with_repairs(project, latents, identity, lambda: _train_to_the_end(project, job))
         _report_skips(pd.read_csv(last.folder / LOG))
         _report_best(job, last)
@@ -94,7 +95,7 @@ def _make_job(
     )
 
 
-def _record_start(job: TrainingJob, run_key: RunKey, is_new: bool, prompts: list[str]) -> None:
+def _record_start(job: TrainingJob, run_key: RunKey, is_new: bool, automatic: dict[str, Any]) -> None:
     """Write what later runs and commands read of this one, and say why a new run does not resume an earlier one."""
     instead_of = read_record(job.run_folder).get("instead_of")
     continues = None
@@ -102,10 +103,11 @@ def _record_start(job: TrainingJob, run_key: RunKey, is_new: bool, prompts: list
         continues = {"run": job.continues.folder.parent.name, "step": job.first_step}
         if is_new:
             job.history.inherit(job.continues.folder.parent, job.first_step)
-    elif is_new and (earlier := run_key.nearest_run(job.run_folder.parent)):
-        say(f"Starting afresh, {earlier.explain_restart(job.rows)}")
+    if is_new and (earlier := run_key.nearest_run(job.run_folder.parent)):
+        start = f"again from step {job.first_step:,} (train.init_from)" if job.first_step else "afresh"
+        say(f"Starting {start}, {earlier.explain_restart(job.rows)}")
         instead_of = earlier.folder.name
-    run_key.record(job.run_folder, continues=continues, instead_of=instead_of, prompts=prompts)
+    run_key.record(job.run_folder, continues=continues, instead_of=instead_of, automatic=automatic)
     record_files(job.run_folder, job.rows)
 
 

@@ -110,12 +110,17 @@ class RunKey:
         write_json(run_folder / RECORD, {"format_version": FORMAT_VERSION} | asdict(self) | more)
 
     def nearest_run(self, runs: Path) -> "EarlierRun | None":
-        """The most similar run with a checkpoint. Of equals, the last used counts."""
+        """The most similar run with a checkpoint. Of equals, the last used counts.
+
+        A run that continues another is compared only with those that went on from the same checkpoint.
+        """
+        shared = ("train.init_from", "train.init_step") if self.keyed.get("train.init_step") else ()
         found = []
         for path in runs.glob(f"*/{RECORD}"):
             with suppress(OSError, ReelmillError, KeyError, TypeError):  # Another's run must not stop this one.
                 record = read_json(path)
-                if record["key"] != self.key and (steps := Checkpoints(path.parent).steps()):
+                is_comparable = all(record["keyed"].get(name) == self.keyed[name] for name in shared)
+                if record["key"] != self.key and is_comparable and (steps := Checkpoints(path.parent).steps()):
                     changes = self._changes(record["keyed"], record["settings"])
                     has_other_samples = record["keyed"].get("samples") != self.keyed["samples"]
                     earlier = EarlierRun(path.parent, steps[0], changes, has_other_samples)

@@ -69,10 +69,12 @@ def _by_clip(seen: pd.DataFrame, rows: pd.DataFrame) -> pd.DataFrame:
 
 def _hardest(by_clip: pd.DataFrame, rows: pd.DataFrame) -> list[dict[str, Any]]:
     worst = by_clip.nlargest(_HARDEST, "ratio")
-    shown = rows[rows["clip_id"].isin(worst.index)].sort_values("start").drop_duplicates("clip_id").set_index("clip_id")
+    windows = rows[rows["clip_id"].isin(worst.index)].sort_values("start")
+    shown = windows.drop_duplicates("clip_id").set_index("clip_id")
+    shown["end"] = (windows["start"] + windows["step"] * windows["frames"]).groupby(windows["clip_id"]).max()
     return [
         {"source": row.source, "path": row.path, "unit": row.unit, "start": row.start, "caption": row.captions[0]}
-        | {"length": row.step * row.frames, "ratio": round(ratio, 3), "seen": times}
+        | {"length": row.end - row.start, "ratio": round(ratio, 3), "seen": times}
         for row, ratio, times in zip(shown.loc[worst.index].itertuples(), worst["ratio"], worst["seen"], strict=True)
     ]
 
