@@ -14,7 +14,7 @@ data:
   default_caption: null   # caption for files that have none; null leaves them to caption.model, or else skips them
   require_captions: false # true makes a file without a caption an error
   trigger: ""             # trigger word, put before every caption that lacks it
-  regularization: []      # those of data.source that are regularization data: no trigger word, and never validation
+  regularization: []      # those of data.source that are regularization data: no trigger word, and not held out
   caption_per_line: false # true treats each line as a separate caption; one is picked each epoch
   seed: 0                 # seeds the validation split and the cached degradations
 

@@ -40,6 +40,8 @@ def scan_project(project: Project, needs_captions: bool = True) -> Scan:
 
 
 def edits_of(project: Project) -> EditsFile:
+    if not project.has_caption_stage:
+        return EditsFile()
     return EditsFile.read(project.edits_path, project.params.data.encoding)
 
 

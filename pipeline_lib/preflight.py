@@ -5,6 +5,7 @@ from pathlib import Path
 
 from pipeline_lib.checkpoint.init_from import InitSource, mismatches
 from pipeline_lib.conditioning.cached import trained_masks
+from pipeline_lib.conditioning.captions import has_trigger
 from pipeline_lib.config.load import ParamsError, read_params
 from pipeline_lib.config.schema import BUILTIN, DEMO, Params, Runtime
 from pipeline_lib.dataset.discover import MANIFEST_SUFFIXES
@@ -140,6 +141,9 @@ def _idle_keys(params: Params, model: LocatedModel) -> Iterator[str]:
         yield f"train.masks.identity is {asked:g}, but it takes what the other masks leave, which is {left:g}."
     if params.runtime.swap_blocks in range(1, BLOCKS_AT_ONCE + 1):
         yield f"runtime.swap_blocks saves nothing: {BLOCKS_AT_ONCE} swapped blocks are always on the device."
+    prompts, trigger = params.evaluate.prompts, params.data.trigger.strip()
+    if prompts != "auto" and prompts and not any(has_trigger(prompt, trigger) for prompt in prompts):
+        yield f"none of evaluate.prompts has data.trigger, {trigger}, so no validation video shows what it does."
     if params.export.merged and params.train.method != "lora":
         yield "export.merged has no effect, because train.method is full."
     if model.is_pretrained and {params.model.scratch.vae, params.model.scratch.text_encoder} != {BUILTIN}:

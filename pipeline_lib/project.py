@@ -10,7 +10,7 @@ from pipeline_lib.conditioning.cached import trained_masks
 from pipeline_lib.config.checks import missing_packages
 from pipeline_lib.config.load import ParamsError, read_params
 from pipeline_lib.config.schema import Params
-from pipeline_lib.errors import KeyProblem
+from pipeline_lib.errors import KeyProblem, Problem
 from pipeline_lib.fileio import check_project_path, folder_of, user_path
 from pipeline_lib.models.constraints import model_problems
 from pipeline_lib.models.loading.caption_model import caption_problems
@@ -29,6 +29,7 @@ from pipeline_lib.utils.hardware import worker_processes
 from pipeline_lib.utils.user_code import UserCode
 
 EDITS = "edits.csv"
+UPGRADE_STAGES = "Replace stages/ and dvc.yaml with those that `reelmill init` writes in a new folder."
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,8 @@ class Project:
                 problems.append(error.problem)
         problems += init_from_problems(params, root, None if problems else model)
         params_folder = params_file.absolute().parent
+        if params.caption.model and not _has_caption_stage(params_folder):
+            problems.append(Problem(("caption", "model"), f"this project has no stage `caption`. {UPGRADE_STAGES}"))
         problems += loss_problems(params, (params_folder, root))
         if problems or model is None:
             raise ParamsError(params_file, problems + source_problems(params, root))
@@ -81,6 +84,11 @@ class Project:
         """The module that `train.loss` names."""
         name = self.params.train.loss
         return find_loss(name, (self.params_folder or self.root, self.root)) if name else None
+
+    @property
+    def has_caption_stage(self) -> bool:
+        """The stages of release 1 have none, and read no edits.csv."""
+        return _has_caption_stage(self.params_folder or self.root)
 
     @property
     def edits_path(self) -> Path:
@@ -121,4 +129,11 @@ class Project:
             raise ParamsError(params_file, problems)
 
     def warnings(self) -> list[str]:
-        return params_warnings(self.params, self.model)
+        found = params_warnings(self.params, self.model)
+        if self.edits_path.exists() and not self.has_caption_stage:
+            found.append(f"{EDITS} has no effect with this project's stages. {UPGRADE_STAGES}")
+        return found
+
+
+def _has_caption_stage(folder: Path) -> bool:
+    return (folder / "stages/caption.py").is_file() or not (folder / "stages/plan.py").is_file()

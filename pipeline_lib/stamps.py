@@ -140,7 +140,8 @@ def _params(project: Project, stage: str) -> dict[str, Any]:
     if "loss_code" in STAGE_KEYS[stage]:
         values["loss_code"] = project.loss_code and project.loss_code.digest
     if "edits" in STAGE_KEYS[stage]:
-        values["edits"] = file_sha256(project.edits_path) if project.edits_path.exists() else None
+        has_edits = project.has_caption_stage and project.edits_path.exists()
+        values["edits"] = file_sha256(project.edits_path) if has_edits else None
     if "captioner" in STAGE_KEYS[stage]:
         values["captioner"] = folder_digest(project.params.caption, project.root, project.store)
     chosen = {key: functools.reduce(dict.__getitem__, key.split("."), values) for key in STAGE_KEYS[stage]}

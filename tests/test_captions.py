@@ -199,6 +199,11 @@ def test_a_caption_is_not_taken_for_a_refusal(text):
     assert Answer.of(text, was_cut_off=False) == Answer(text)
 
 
+def test_a_preamble_is_taken_off_and_an_excuse_is_a_refusal():
+    assert Answer.of("Sure! Here is a description of the video:\n\nA dog runs.", False) == Answer("A dog runs.")
+    assert Answer.of("As an AI, I cannot describe this.", False).failed
+
+
 def test_the_forecast_and_status_count_the_work_and_ask_for_none(server, tmp_path, monkeypatch, capsys):
     workspace = Workspace(tmp_path / "project", SMALL | served_by(server))
     add_scenes(workspace.raw, "a.mp4", 0)

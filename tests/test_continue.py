@@ -118,6 +118,8 @@ def test_new_footage_carries_the_steps_curves_and_videos_on(workspace, capsys):
     workspace.set(
         {"train.init_from": None, "train.init_step": False, "train.init_ema": False, "train.init_optimizer": False}
     )
+    main(["status"])
+    assert f"reelmill continue {second_run.name[:8]}" in capsys.readouterr().out
     main(["store", "prune", "--delete", "--runs"])
     assert first_run.exists() and "another run continues it" in capsys.readouterr().out
 
@@ -130,10 +132,20 @@ def test_a_new_validation_set_is_measured_where_the_run_takes_over(workspace):
     train = load_params("params.yaml").train
     assert load_params("params.yaml").evaluate.height == 32
     assert (train.steps, train.init_optimizer, train.init_ema) == (10, False, True)
+    assert exported(workspace, "--step", "best")  # of the run that it has yet to go on from
     workspace.run_stages(*STAGES)
     assert pd.read_csv("outputs/progress/held_out.csv")["step"].tolist() == [8, 10]
     [earlier] = workspace.json("outputs/progress/progress.json")["earlier_losses"]
     assert list(earlier) == ["2", "4", "6", "8"]
+
+    (workspace.root / "edits.csv").write_text("path,split\n1.mp4,validation\n")
+    workspace.set({"data.trigger": "ohwx"})
+    main(["continue", "--no-run"])
+    said = workspace.run_stages(*STAGES)
+    assert "will look too good: 1.mp4" in said and "none of evaluate.prompts has data.trigger" in said
+    workspace.set({"train.lora.rank": 8})
+    with pytest.raises(SystemExit, match=r"remove the train\.init_ keys"):
+        main(["continue"])
 
 
 def test_a_step_whose_checkpoint_is_gone_exports_what_a_run_to_that_step_gives(workspace, capsys):

@@ -1,6 +1,7 @@
 """edits.csv: the file as spreadsheets save it, what a row names, and what an edit costs."""
 
 import csv
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,8 +14,11 @@ from pipeline_lib.dataset.edits import DROPPED, TRIMMED
 from pipeline_lib.dataset.edits_file import Edit, EditsFile
 from pipeline_lib.dataset.split import validation_split
 from pipeline_lib.errors import ReelmillError
-from pipeline_lib.footage import curate_project, measurer_of, scan_project
+from pipeline_lib.footage import curate_footage, curate_project, measurer_of, scan_project
 from pipeline_lib.media import probe, read_frames
+from pipeline_lib.project import Project
+from pipeline_lib.review.catalogue import Catalogue
+from pipeline_lib.review.editing import EditedClips
 from tests.support.footage import add_clip, add_scenes, pan, write_video
 from tests.support.projects import SMALL, Workspace, load_project
 
@@ -84,6 +88,27 @@ def test_rows_mean_the_same_under_other_cuts_and_without_curation(clips_after):
     for settings in ({}, {"curate.cut_threshold": 1e9}, UNCUT):
         assert spans(clips_after(text, settings)) == expected
     assert spans(clips_after(text, {"curate.enabled": False})) == [(0, 1, TRIMMED), *expected[1:]]
+
+
+def test_a_trim_takes_no_other_scene_once_the_threshold_is_raised(clips_after):
+    text = "path,start,end,join\nfilm.mp4,1.5,2.5,yes\n"
+    assert spans(clips_after(text, {"curate.cut_threshold": 1e9})) == spans(clips_after(text))
+    assert [each[2] for each in spans(clips_after(text, UNCUT))] == [TRIMMED, "a film", TRIMMED]
+
+
+def test_a_trim_leaves_a_clip_that_overlaps_its_own(tmp_path):
+    add_scenes(tmp_path / "data/raw", "a.mp4", 0, (48,))
+    (tmp_path / "data/raw/rows.csv").write_text("path,start,end,text\na.mp4,0,3,first\na.mp4,1,4,second\n")
+    (tmp_path / "edits.csv").write_text("path,start,end,join\na.mp4,0.5,3,yes\n")
+    clips = curate_footage(load_project(tmp_path, SETTINGS))
+    assert spans(clips, "a.mp4") == [(0, 0.5, TRIMMED), (0.5, 3, "first"), (1, 4, "second")]
+
+
+def test_saving_keeps_a_spreadsheets_title_and_decimal_comma(tmp_path):
+    (path := tmp_path / "edits.csv").write_text("My edits;;\npath;start;end\na.mp4;7,5;9\n")
+    edits = EditsFile.read(path)
+    replace(edits, rows=[*edits.rows, Edit.parse({"path": "b.mp4", "start": "9.680"})]).write(path)
+    assert path.read_text("utf-8-sig") == "My edits;;\npath;start;end\na.mp4;7,5;9\nb.mp4;9,680;\n"
 
 
 @given(st.lists(st.tuples(st.integers(0, 47), st.integers(1, 48), st.sampled_from(["", "yes", "no"])), max_size=4))
@@ -214,6 +239,50 @@ def test_regularization_data_gets_no_trigger_and_is_never_held_out(workspace):
     workspace.set({"data.regularization": "data/cats"})
     with pytest.raises(SystemExit, match=r"data\.regularization: data/cats is not in data\.source"):
         workspace.run_stages("prepare")
+
+
+def test_new_times_from_the_page_change_no_other_clip(workspace):
+    def opened(settings):
+        workspace.set(settings)
+        project = Project.load(workspace.root / "params.yaml", workspace.root)
+        return EditedClips(Catalogue(project, EditsFile()), project.edits_path, None)
+
+    def film():
+        return edited.of_file(("data/raw", "film.mp4"))
+
+    def in_use():
+        return [(each.clip["start"], each.clip["end"]) for each in film() if not each.reason]
+
+    edited = opened({})
+    edited.change([(film()[0], {"keep": "no"})])
+    for place, times, message in [
+        (0, (0.25, 1), "Keep it first"),
+        (1, (3.25, 3.75), "must overlap"),
+        (1, (1, 40), "ends at 4.00"),
+        (1, (1, 3.25), "To join the two"),
+        (1, (0, 3), "which you have edited"),
+    ]:
+        with pytest.raises(ReelmillError, match=message):
+            edited.move_ends(film()[place], *times, {})
+    assert edited.move_ends(film()[1], 1.5, 2.5, {}) == 0 and in_use() == [(1.5, 2.5), (3, 4)]
+    assert edited.move_ends(film()[2], 1, 4, {}) == 1 and in_use() == [(1, 4)]
+
+    (workspace.root / "edits.csv").unlink()
+    edited = opened({"curate.cut_threshold": 1e9})
+    edited.move_ends(film()[0], 1.5, 2.5, {})
+    assert in_use() == [(1.5, 2.5)]
+
+
+def test_stages_without_caption_are_not_said_to_use_the_new_features(workspace, capsys):
+    (workspace.root / "stages/caption.py").unlink()
+    (workspace.root / "edits.csv").write_text("a file of the user's own")
+    main(["forecast", "--gpu-gib", "24"])
+    assert "edits.csv has no effect" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match=r"would ignore edits\.csv"):
+        main(["review"])
+    workspace.set({"caption.model": "org/model"})
+    with pytest.raises(SystemExit, match="has no stage `caption`"):
+        main(["status"])
 
 
 def test_the_clips_are_written_out_as_they_are_cut_cropped_and_captioned(workspace, tmp_path):

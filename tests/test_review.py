@@ -6,14 +6,14 @@ import re
 import signal
 import urllib.error
 import urllib.request
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from urllib.parse import urlsplit
 
 import numpy as np
 import psutil
 import pytest
 from PIL import Image
-from playwright.sync_api import expect
+from playwright.sync_api import Error, expect
 
 from pipeline_lib.dataset.edits_file import EditsFile
 from pipeline_lib.media.read import read_window
@@ -21,7 +21,7 @@ from pipeline_lib.window import Window
 from tests.support.browser import opened
 from tests.support.captioners import caption_server
 from tests.support.footage import add_clip, add_scenes, pan, write_video
-from tests.support.projects import SMALL, Workspace
+from tests.support.projects import SMALL, Workspace, wait_for
 
 HOSTILE = "=<img src=x onerror=alert(1)>"
 SETTINGS = {
@@ -136,6 +136,26 @@ def test_the_keyboard_edits_and_each_step_can_be_undone(workspace):
     samples = workspace.table("samples").sort_values(["path", "start"]).drop_duplicates("clip_id")
     assert samples["captions"].explode().tolist() == ["a fox walks", "a dog", "a fox walks", "a fox sits", "typed in"]
     assert samples.iloc[1][["start", "split"]].tolist() == [1.5, "holdout"]
+
+
+def test_typing_ahead_of_a_slow_server_loses_nothing(workspace):
+    with page_of(workspace) as (page, surprises):
+        held = []
+        page.route("**/change", lambda route: held.append(route))
+        keys = ["ArrowRight", "t", *"1.5", "Enter", "v", "e", "Control+a", *"one", "Enter", "e", "Control+a", *"sec"]
+        for key in keys:
+            page.keyboard.press(key)
+        page.unroute("**/change")
+        for route in held:
+            with suppress(Error):  # Unrouting may have let it go already.
+                route.continue_()
+        wait_for(lambda: page.title() and rows(workspace) and rows(workspace)[0].get("caption") == "one", seconds=30)
+        press(page, *"ond", "Enter")
+        wait_for(lambda: rows(workspace)[0]["caption"] != "one", seconds=30)
+        [row] = rows(workspace)
+        assert (row["start"], row["split"], row["caption"]) == ("1.500", "validation", "second")
+        expect(page.locator("article:focus video")).to_have_js_property("duration", 1.5)
+        assert not surprises
 
 
 def test_the_picture_is_the_crop_that_training_gets(workspace):

@@ -28,8 +28,10 @@ _IMAGE = (
     "tense, and begin directly with the description."
 )
 _THOUGHTS = re.compile(r"\A.*</think>", re.DOTALL)
+_PREAMBLE = re.compile(r"\A((Sure|Certainly|Of course)[!,.] )?Here(.s| is) (a|the) [^:.\n]{0,80}:\s*", re.IGNORECASE)
 _REFUSAL = re.compile(
-    r"(I'?m sorry|I am sorry|Sorry,|I apologi[sz]e|I (can'?t|cannot|can not|won'?t)\b|I('m| am) (unable|not able))",
+    r"(As an AI\b|Unfortunately,? I\b|"
+    r"I'?m sorry|I am sorry|Sorry,|I apologi[sz]e|I (can'?t|cannot|can not|won'?t)\b|I('m| am) (unable|not able))",
     re.IGNORECASE,
 )
 
@@ -77,6 +79,7 @@ class Answer:
                 "the model's answer was cut off; raise caption.max_tokens, or write it in edits.csv", failed=True
             )
         text = clean_caption(_THOUGHTS.sub("", text.encode(errors="replace").decode()))
+        text = _PREAMBLE.sub("", text)
         if not text:
             return cls("the model's answer was empty; write its caption in edits.csv", failed=True)
         if _REFUSAL.match(text.replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")):

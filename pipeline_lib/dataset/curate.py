@@ -43,9 +43,10 @@ def curate_files(
     """
     usable = usable_files(files)
     clips, borrowed = unedited_clips(usable, settings, seed, measurer, never_held_out)
+    with_bars = int((clips["kept"] & clips[list(CROP_COLUMNS)].any(axis=1)).sum())
     if edits:
         clips = with_edits(clips, edits, Editor(usable, settings, measurer))
-    _announce(clips, usable, settings)
+    _announce(clips, usable, settings, with_bars)
     _announce_split(clips, borrowed)
     return clips
 
@@ -179,7 +180,7 @@ def _announce_split(clips: pd.DataFrame, borrowed: pd.DataFrame) -> None:
         say(f"With so few files, none fell to the {side} split, so it borrows:{listing(names, [reason], '')}")
 
 
-def _announce(clips: pd.DataFrame, files: pd.DataFrame, settings: Curate) -> None:
+def _announce(clips: pd.DataFrame, files: pd.DataFrame, settings: Curate, with_bars: int) -> None:
     dropped = clips[["path", "start", "end", "reason", "duplicate_of"]][~clips["kept"]]
     distinct = len(files[["source", "path"]].drop_duplicates())
     line = f"{pluralize(distinct, 'file')} → {pluralize(len(clips) - len(dropped), 'clip')}"
@@ -191,10 +192,9 @@ def _announce(clips: pd.DataFrame, files: pd.DataFrame, settings: Curate) -> Non
     if len(dropped) == len(clips):
         raise ReelmillError(f"no clip is left. {line}\nChange the keys that are named, or set curate.enabled: false.")
     say(line)
-    kept = clips[["duplicate_of", *CROP_COLUMNS]][clips["kept"]]
-    if cropped := int(kept[list(CROP_COLUMNS)].any(axis=1).sum()):
-        say(f"Black bars are cropped from {pluralize(cropped, 'clip')} (curate.crop_bars)")
-    if copies := int((kept["duplicate_of"] != "").sum()):
+    if with_bars:
+        say(f"Black bars are cropped from {pluralize(with_bars, 'clip')} (curate.crop_bars)")
+    if copies := int((clips["kept"] & (clips["duplicate_of"] != "")).sum()):
         say(f"Duplicates that are kept (curate.drop_duplicates is {settings.drop_duplicates}): {copies:,}")
 
 

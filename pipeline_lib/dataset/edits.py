@@ -30,13 +30,14 @@ Clip = dict[str, Any]
 DROPPED = "dropped in edits.csv"
 TRIMMED = "trimmed off in edits.csv"
 NO_CLIP_THERE = "the file has no clip at these times"
-_SCENE_CHANGE = 2.0  # the lowest curate.cut_threshold that is of use
+_LEAST_CUT = 2.0  # the lowest curate.cut_threshold that is of use
 
 
 @dataclass(frozen=True)
 class FrameTimes:
     times: np.ndarray  # when each frame begins, and then when the file ends
     opens_scene: np.ndarray  # for each of those: whether curation would cut there, under some settings
+    cuts: np.ndarray  # the times at which it would cut under the default threshold, if it splits scenes at all
 
 
 class Editor:
@@ -47,6 +48,11 @@ class Editor:
         self._files = files
         self._measurer = measurer.under(settings) if measurer and settings.enabled else None
         self._min_seconds = settings.min_seconds
+        self._splits_scenes = settings.split_scenes
+
+    def duration_of(self, clip: Clip) -> float:
+        """Of the clip's file."""
+        return self._lengths[clip["sha256"]][1]
 
     def apply(self, clips: Sequence[Clip], rows: Sequence[Edit]) -> tuple[list[Clip], list[Edit]]:
         """A file's clips after its rows, and the rows that name none of them."""
@@ -64,10 +70,11 @@ class Editor:
         if self._measurer:
             frames = self._measurer.read(self._files, clip["sha256"], clip["corrections"]).frames
             if len(frames):
-                opens_scene = frames["cut"] >= _SCENE_CHANGE
+                opens_scene = frames["cut"] >= _LEAST_CUT
                 opens_scene[1:] |= frames["transition"][1:] != frames["transition"][:-1]
-                return FrameTimes(np.append(frames["time"], duration), np.append(opens_scene, False))
-        return FrameTimes(np.linspace(0, duration, count + 1).round(6), np.zeros(count + 1, bool))
+                cuts = frames["time"][(frames["cut"] >= Curate().cut_threshold) & self._splits_scenes]
+                return FrameTimes(np.append(frames["time"], duration), np.append(opens_scene, False), cuts)
+        return FrameTimes(np.linspace(0, duration, count + 1).round(6), np.zeros(count + 1, bool), np.zeros(0))
 
 
 class _EditedFile:
@@ -106,6 +113,9 @@ class _EditedFile:
             return []
         start, end = span
         named = [clip for clip in self._clips if (clip["start"], clip["end"]) == span]
+        if not named and row.keep is not False:  # Clips can overlap, and a trim of one must leave the other.
+            around = [clip for clip in self._clips if clip["start"] <= start and end <= clip["end"]]
+            named = sorted(around, key=lambda clip: (clip["is_trimmed_off"], clip["end"] - clip["start"]))[:1]
         if not named:
             share = 0.0 if row.keep is False else 0.5
             named = [clip for clip in self._clips if _shared(clip, start, end) > share]
@@ -113,10 +123,10 @@ class _EditedFile:
             return []
         for clip in named:
             if clip["start"] < start:
-                self._clips.append(self._leftover(clip, clip["start"], start, row, cut_at=start))
+                self._clips += self._leftovers(clip, start, clip["start"], row)
                 self._move(clip, start, clip["end"])
             if end < clip["end"]:
-                self._clips.append(self._leftover(clip, end, clip["end"], row, cut_at=end))
+                self._clips += self._leftovers(clip, end, clip["end"], row)
                 self._move(clip, clip["start"], end)
         if row.keep is not False:
             first = min(named, key=lambda clip: clip["start"])
@@ -152,13 +162,21 @@ class _EditedFile:
             first = self._frame_at(start)
             clip.update(start=start, end=end, first_frame=first, frames=max(1, self._frame_at(end) - first))
 
-    def _leftover(self, clip: Clip, start: float, end: float, row: Edit, cut_at: float) -> Clip:
-        """The part of a clip that lies outside a row's times. It stays in use unless the row is a trim."""
-        piece = dict(clip)
-        self._move(piece, start, end)
-        is_trim = row.keep is not False and not self._frames.opens_scene[self._frame_at(cut_at)]
-        piece["is_trimmed_off"] |= is_trim or end - start < self._min_seconds - TIME_SLACK_S
-        return piece
+    def _leftovers(self, clip: Clip, near: float, far: float, row: Edit) -> list[Clip]:
+        """The part of a clip from a row's time to the clip's own end. A trim takes only the rest of its scene."""
+        reach = near
+        if row.keep is not False and not self._frames.opens_scene[self._frame_at(near)]:
+            cuts = [float(at) for at in self._frames.cuts if min(near, far) < at < max(near, far)]
+            reach = min([*cuts, far], key=lambda at: abs(at - near))
+        pieces = []
+        for ends, is_trimmed_off in (((near, reach), True), ((reach, far), False)):
+            start, end = sorted(ends)
+            if start < end:
+                piece = dict(clip)
+                self._move(piece, start, end)
+                piece["is_trimmed_off"] |= is_trimmed_off or end - start < self._min_seconds - TIME_SLACK_S
+                pieces.append(piece)
+        return pieces
 
     def _join(self, clips: list[Clip]) -> Clip:
         """One clip in their place, which is like the longest of those that are in use."""
@@ -221,6 +239,8 @@ def rows_by_file(
         names = [name for name in known.get(row.path, ()) if row.source in ("", comparable_path(name[0]))]
         if len(names) == 1:
             found.setdefault(names[0], []).append(row)
+        elif row.path in known and not names:
+            unmatched.append((row, f"its source is not {next(iter(known[row.path]))[0]}, as data.source has it"))
         elif names:
             unmatched.append((row, "several sources have this path; name one in a column source"))
         else:

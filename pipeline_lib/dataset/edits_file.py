@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import islice, product
 from pathlib import Path
 from typing import TypeVar
 
@@ -81,6 +82,7 @@ class EditsFile:
     rows: list[Edit] = field(default_factory=list)
     columns: tuple[str, ...] = _USUAL_COLUMNS
     delimiter: str = ","
+    title: str = ""  # any lines above the header
 
     @classmethod
     def read(cls, path: Path, encoding: str | None = None) -> "EditsFile":
@@ -111,7 +113,8 @@ class EditsFile:
             raise ReelmillError(f"{path.name}, line {line}: {error}. Check the quotes there.") from error
         except ValueError as error:
             raise ReelmillError(f"{path.name}, line {line}: {error}.") from error
-        return cls(rows, columns, delimiter)
+        title = "".join(islice(io.StringIO(text, newline=""), header_line - 1))
+        return cls(rows, columns, delimiter, title)
 
     @property
     def own_columns(self) -> list[str]:
@@ -121,11 +124,17 @@ class EditsFile:
     def write(self, path: Path) -> None:
         added = [name for name in COLUMNS if name not in self.columns and any(row.cells.get(name) for row in self.rows)]
         columns = [*self.columns, *added]
+        table = [[_guarded(row.cells.get(name, "")) for name in columns] for row in self.rows]
+        times = [place for place, name in enumerate(columns) if name in ("start", "end")]
+        if self.delimiter == ";" and any("," in cells[place] for cells in table for place in times):
+            for cells, place in product(table, times):  # That spreadsheet would take a point for a thousands mark.
+                cells[place] = cells[place].replace(".", ",")
         text = io.StringIO()
         writer = csv.writer(text, delimiter=self.delimiter, lineterminator="\n")
         writer.writerow(map(_guarded, columns))
-        writer.writerows([_guarded(row.cells.get(name, "")) for name in columns] for row in self.rows)
-        write_text(path, "\N{BYTE ORDER MARK}" + text.getvalue())  # Without it, Excel takes a legacy encoding.
+        writer.writerows(table)
+        # Without the mark, Excel takes it for a legacy encoding.
+        write_text(path, "\N{BYTE ORDER MARK}" + self.title + text.getvalue())
 
 
 def comparable_path(path: str) -> str:

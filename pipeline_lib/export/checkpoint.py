@@ -61,7 +61,11 @@ def _own_run(root: Path) -> str:
     project = Project.load(root / "params.yaml", root)
     data = root / "data"
     rows = usable_rows(read_table(data / "latents.parquet", LATENTS), "train")
-    return str(project.store.run_folder(RunKey.of(project, rows, ModelIdentity.read(data / "model.json")).key))
+    own = project.store.run_folder(RunKey.of(project, rows, ModelIdentity.read(data / "model.json")).key)
+    source = project.init_from
+    if source and source.first_step(project.params.train) and not Checkpoints(own).steps():
+        return str(source.folder.parent)  # It has yet to go on from that run.
+    return str(own)
 
 
 def _read_verified(folder: Path) -> Checkpoint:

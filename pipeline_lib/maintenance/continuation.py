@@ -46,9 +46,10 @@ def prepare_continuation(root: Path, run: str | None, step: StepChoice, more_ste
             Project.load(draft, root)
         except ParamsError as error:
             problems = str(error).partition("\n")[2]
+            afresh = "remove the train.init_ keys and run `dvc repro`" if params.train.init_from else "run `dvc repro`"
             raise ReelmillError(
                 f"the run {run_folder.name} cannot go on with these params, and params.yaml is unchanged:\n"
-                f"{problems}\nCorrect them, or run `dvc repro` to train from the start."
+                f"{problems}\nCorrect them. To train from the start instead, {afresh}."
             ) from error
         publish(draft, path.resolve())
     finally:

@@ -37,6 +37,8 @@ _TORCH_COMPANIONS = ("torchvision", "torchaudio")
 _DVC_LOCKS = ("tmp/lock", "tmp/rwlock.lock", "tmp/exps/rwlock.lock")
 _STAGE_MODULES = (
     "pipeline_lib.dataset.frame_analysis",
+    "pipeline_lib.captioning.local",
+    "pipeline_lib.captioning.server",
     "pipeline_lib.extraction.encode",
     "pipeline_lib.training.run",
     "pipeline_lib.evaluation.evaluate",

@@ -4,8 +4,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from pipeline_lib.dataset.edits import NO_CLIP_THERE, TRIMMED, Clip, FileName, rows_by_file, spellings_of
+from pipeline_lib.dataset.edits import DROPPED, NO_CLIP_THERE, TRIMMED, Clip, FileName, rows_by_file, spellings_of
 from pipeline_lib.dataset.edits_file import Edit, EditsFile, comparable_path
+from pipeline_lib.dataset.reasons import ReasonCode
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.review.catalogue import Catalogue, Shown
 from pipeline_lib.tables import CLIPS
@@ -16,6 +17,8 @@ _RowChange = tuple[Edit | None, Edit | None]
 """A row and what takes its place. Without the first, a row is added; without the second, one is deleted."""
 
 _MOST_UNDONE = 200
+_ROUNDING_S = 0.006  # of a time that is typed with two decimals
+_NO_SCENES = (TRIMMED, ReasonCode.TRANSITION.value, ReasonCode.SLIVER.value)
 
 
 class EditedClips:
@@ -82,6 +85,53 @@ class EditedClips:
             rows_of[shown.file] = _changed(rows, changes[-1:])
         self._commit(changes)
 
+    def move_ends(self, shown: Shown, start: float, end: float, cells: Cells) -> int:
+        """Give a clip other times, with these cells. Returns how many whole clips it took in; it changes no other."""
+        joined = self._taken_in(shown, start, end)
+        cells = {**cells, "start": f"{start:.3f}", "end": f"{end:.3f}", "join": "yes"}
+        own = self._own_row(shown)
+        changes: list[_RowChange] = [(own, _parsed({**(own.cells if own else self._naming(shown)), **cells}))]
+        rows = _changed(self._rows.get(shown.file, []), changes)
+        after, _ = self._catalogue.editor.apply(self._catalogue.unedited[shown.file], rows)
+        in_use = {(each["start"], each["end"]): each for each in after if each["kept"]}
+        for other in self._shown[shown.file]:
+            is_bystander = other is not shown and other.clip["kept"] and not any(other is each for each in joined)
+            if is_bystander and in_use.pop((other.clip["start"], other.clip["end"]), None) is None:
+                raise ReelmillError(f"Not saved: these times would also change the clip {_times_of(other.clip)}.")
+        # Beyond a scene change that curation passed over, the rest would stay in use. Here it was seen, and cut off.
+        for piece in in_use.values():
+            if not any(row is changes[0][1] for row in piece["edits"]):
+                times = {side: f"{piece[side]:.3f}" for side in ("start", "end")}
+                changes.append((None, _parsed(self._naming(shown) | times | {"keep": "no"})))
+        self._commit(changes)
+        return len(joined)
+
+    def _taken_in(self, shown: Shown, start: float, end: float) -> list[Shown]:
+        """The other clips that new times would join to this one. Raises if the times look like a slip."""
+        clip = shown.clip
+        duration = self._catalogue.editor.duration_of(clip)
+        if clip["is_image"] or clip["reason"] in (DROPPED, TRIMMED):
+            raise ReelmillError("Not saved: only a video that is kept can get other times. Keep it first (k).")
+        if end > duration + _ROUNDING_S:
+            raise ReelmillError(f"Not saved: the file ends at {duration:.2f} s.")
+        if min(end, clip["end"]) - max(start, clip["start"]) <= _ROUNDING_S:
+            raise ReelmillError(f"Not saved: the new times must overlap the clip's own, {_times_of(clip)}.")
+        joined = []
+        for other in self._shown[shown.file]:
+            theirs = other.clip
+            is_reached = _overlap(theirs, start, end) > max(_ROUNDING_S, _overlap(theirs, clip["start"], clip["end"]))
+            if other is shown or not is_reached or theirs["reason"].startswith(_NO_SCENES):
+                continue
+            if theirs.get("edits"):
+                raise ReelmillError(
+                    f"Not saved: that reaches into the clip {_times_of(theirs)}, which you have edited."
+                )
+            if _overlap(theirs, start, end) < theirs["end"] - theirs["start"] - _ROUNDING_S:
+                cause = f"that reaches into the clip {_times_of(theirs)}"
+                raise ReelmillError(f"Not saved: {cause}. To join the two, take in all of it.")
+            joined.append(other)
+        return joined
+
     def reset(self, shown: Shown) -> None:
         """Delete the rows that name only this clip."""
         own = [row for row in shown.clip.get("edits", ()) if self._names_only(row, shown)]
@@ -97,23 +147,18 @@ class EditedClips:
 
     def _simplest_change(self, shown: Shown, cells: Cells, rows: list[Edit]) -> _RowChange:
         """A new row always does it. But the clip's own row is changed, or deleted, where that comes to the same."""
-        if shown.clip["reason"] == TRIMMED and "start" not in cells:  # A row for its times would bring it back.
+        if shown.clip["reason"] == TRIMMED:  # A row for its times would bring it back.
             cells = {"keep": "no", **cells}
         added = _parsed(self._naming(shown) | dict(cells))
-        edits = shown.clip.get("edits", ())
-        own = edits[-1] if edits and self._names_only(edits[-1], shown) else None
-        amended = own and _parsed({**own.cells, **cells})
-        if "start" in cells:  # New times always replace the old.
-            change = (own, amended) if own else (None, added)
-            _, unmatched = self._catalogue.editor.apply(self._catalogue.unedited[shown.file], _changed(rows, [change]))
-            if any(row is change[1] for row in unmatched):
-                raise ReelmillError("The file has no clip at these times.")
-            return change
+        own = self._own_row(shown)
         candidates: list[_RowChange] = [(None, None)]
         if own:
             has_notes = any(own.cells.get(name) for name in self._edits.own_columns)
             candidates += [] if has_notes else [(own, None)]
-            candidates += [(own, _parsed({**own.cells, **dict.fromkeys(cells, "")})), (own, amended)]
+            candidates += [
+                (own, _parsed({**own.cells, **dict.fromkeys(cells, "")})),
+                (own, _parsed({**own.cells, **cells})),
+            ]
         wanted = self._outcome(shown.file, _changed(rows, [(None, added)]))
         simpler = (each for each in candidates if self._outcome(shown.file, _changed(rows, [each])) == wanted)
         return next(simpler, (None, added))
@@ -127,6 +172,11 @@ class EditedClips:
         if not shown.clip["is_image"]:
             cells |= {side: f"{shown.clip[side]:.3f}" for side in ("start", "end")}
         return cells
+
+    def _own_row(self, shown: Shown) -> Edit | None:
+        """The last row that names the clip, if it names no other."""
+        edits = shown.clip.get("edits", ())
+        return edits[-1] if edits and self._names_only(edits[-1], shown) else None
 
     def _names_only(self, row: Edit, shown: Shown) -> bool:
         others = (each for each in self._shown[shown.file] if each is not shown)
@@ -206,6 +256,14 @@ class EditedClips:
         for each in shown:
             self._shown[each.file].append(each)
             self._by_id[each.id] = each
+
+
+def _overlap(clip: Clip, start: float, end: float) -> float:
+    return float(min(clip["end"], end) - max(clip["start"], start))
+
+
+def _times_of(clip: Clip) -> str:
+    return f"from {clip['start']:.2f} to {clip['end']:.2f} s"
 
 
 def _changed(rows: Sequence[Edit], changes: Sequence[_RowChange]) -> list[Edit]:

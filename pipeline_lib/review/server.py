@@ -19,7 +19,7 @@ from pipeline_lib.console import pluralize, say, silenced
 from pipeline_lib.dataset.edits import TRIMMED
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.footage import edits_of
-from pipeline_lib.project import Project
+from pipeline_lib.project import UPGRADE_STAGES, Project
 from pipeline_lib.review.catalogue import Catalogue
 from pipeline_lib.review.editing import Cells, EditedClips
 from pipeline_lib.review.previews import Previews
@@ -80,14 +80,14 @@ class _Change(_Request):
             cells["split"] = self.split
         if self.crop:
             cells |= dict(zip(CROP_COLUMNS, map(str, self.crop), strict=True))
-        if self.times:
-            cells |= {"start": f"{self.times[0]:.3f}", "end": f"{self.times[1]:.3f}", "join": "yes"}
         return cells
 
 
 def review(root: Path, port: int, opens_browser: bool) -> None:
     project = Project.load(root / "params.yaml", root)
     project.check_sources(root / "params.yaml")
+    if not project.has_caption_stage:
+        raise ReelmillError(f"this project's stages would ignore edits.csv. {UPGRADE_STAGES}")
     say("Reading the footage")
     token = secrets.token_urlsafe(24)
     with review_app(project, token) as app:
@@ -196,15 +196,19 @@ def _make_app(title: str, catalogue: Catalogue, edited: EditedClips, previews: P
             cells = asked.cells()
             if cells.get("caption") == "":
                 raise ReelmillError("Not saved: a caption cannot be empty. Reset takes back your own.")
-            if (
-                asked.times and shown.caption_from == CaptionFrom.MODEL
-            ):  # Or it would be asked for again, for the new times.
-                cells.setdefault("caption", shown.captions[0])
+            message = "Saved to edits.csv"
             if asked.reset:
                 edited.reset(shown)
+            elif asked.times:
+                if shown.caption_from == CaptionFrom.MODEL:  # Or it would be asked for again, for the new times.
+                    cells.setdefault("caption", shown.captions[0])
+                if joined := edited.move_ends(shown, *asked.times, cells):
+                    message = f"Saved, and joined with {pluralize(joined, 'other clip')}"
             elif cells:
                 edited.change([(shown, cells)])
-            return state() | {"clips": [each.as_json() for each in edited.of_file(shown.file)]}
+                if asked.keep and edited.find(asked.id).reason:
+                    message = "It is kept, but still not used: see its reason"
+            return state() | {"message": message, "clips": [each.as_json() for each in edited.of_file(shown.file)]}
 
     @app.post("/replace")
     def replace() -> dict[str, Any]:

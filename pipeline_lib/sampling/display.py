@@ -17,7 +17,9 @@ def announce_plan(summary: dict[str, Any]) -> None:
     ]
     reasons = [row["reason"] for row in summary["dropped"]]
     if summary["samples"] == summary["held_out_samples"]:
-        others = " Those that fit are all in the validation split (curate.holdout)." if summary["samples"] else ""
+        others = ""
+        if summary["samples"]:
+            others = " Those that fit are all in the validation split (curate.holdout, or split in edits.csv)."
         raise ReelmillError(f"no clip of the training split fits a bucket.{others}{listing(paths, reasons, '')}")
     say(f"{pluralize(summary['clips'], 'clip')} → {pluralize(summary['samples'], 'sample')}")
     for note, number in summary["notes"].items():

@@ -14,7 +14,7 @@ from pipeline_lib.checkpoint.lineage import Lineage, read_record
 from pipeline_lib.checkpoint.weights import SavedState, write_weights
 from pipeline_lib.config.plugins import most_processes
 from pipeline_lib.config.schema import BUILTIN
-from pipeline_lib.console import pluralize, say
+from pipeline_lib.console import pluralize, printable, say, warn
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.extraction.cache_keys import CacheKeys
 from pipeline_lib.extraction.reader import CacheReader
@@ -30,7 +30,7 @@ from pipeline_lib.training.job import DIVERGENCE_FIX, TrainingJob
 from pipeline_lib.training.run_key import RunKey
 from pipeline_lib.training.summary import write_progress
 from pipeline_lib.training.trackers import tracking
-from pipeline_lib.training.trained_files import record_files
+from pipeline_lib.training.trained_files import record_files, trained_before
 from pipeline_lib.training.trainer import run_steps
 from pipeline_lib.training.validation import ValidationSet
 from pipeline_lib.training.validation_videos import ValidationVideos, videos_during_training
@@ -109,6 +109,10 @@ def _record_start(job: TrainingJob, run_key: RunKey, is_new: bool, automatic: di
         instead_of = earlier.folder.name
     run_key.record(job.run_folder, continues=continues, instead_of=instead_of, automatic=automatic)
     record_files(job.run_folder, job.rows)
+    earlier_runs = [folder for folder, _ in Lineage.of(job.run_folder).parts[:-1]]
+    if seen := trained_before(earlier_runs, job.validation.rows):
+        names = ", ".join(map(printable, seen[:8]))
+        warn(f"earlier steps trained on files that are now for validation, so its loss will look too good: {names}")
 
 
 def _train_to_the_end(project: Project, job: TrainingJob) -> Checkpoint:

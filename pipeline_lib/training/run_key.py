@@ -10,6 +10,7 @@ from typing import Any
 import pandas as pd
 
 from pipeline_lib.checkpoint.folders import RECORD, Checkpoints
+from pipeline_lib.checkpoint.lineage import Lineage
 from pipeline_lib.conditioning.masks import is_degraded
 from pipeline_lib.config.load import flattened
 from pipeline_lib.config.schema import Train
@@ -64,7 +65,16 @@ class EarlierRun:
         text = f"because of {'; '.join(self.changes)}. The run {self.folder.name} is kept, at step {self.step:,}."
         if self.has_other_samples and (files := changed_files(self.folder, rows)):
             text += f"\nFiles that differ from that run's: {files}"
-        return f"{text}\nTo go on from that step instead: reelmill continue {self.folder.name[:8]}"
+        furthest, step = self._furthest_continuation()
+        where = "that step" if furthest == self.folder else f"step {step:,}, which it was continued to,"
+        return f"{text}\nTo go on from {where} instead: reelmill continue {furthest.name[:8]}"
+
+    def _furthest_continuation(self) -> tuple[Path, int]:
+        found = {self.folder: self.step}
+        for record in self.folder.parent.glob(f"*/{RECORD}"):
+            if any(folder == self.folder for folder, _ in Lineage.of(record.parent).parts):
+                found[record.parent] = max(Checkpoints(record.parent).steps(), default=0)
+        return max(found.items(), key=lambda each: each[1])
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """The files that a run trains on, kept in its folder, so that a later run can name those that differ."""
 
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -35,6 +37,15 @@ def changed_files(run_folder: Path, rows: pd.DataFrame) -> str | None:
     changes = pd.concat([changes, recut.assign(kind="with other samples", how="other clips, windows or crops")])
     changes = changes.replace({"kind": {"gone": "no longer trained on"}, "how": {"gone": "no longer trained on"}})
     return describe_changes(changes) if len(changes) else None
+
+
+def trained_before(run_folders: Iterable[Path], rows: pd.DataFrame) -> list[str]:
+    """The paths of those of these rows' files that any of these runs trained on."""
+    hashes: set[str] = set()
+    for run_folder in run_folders:
+        with suppress(ReelmillError):
+            hashes.update(read_table(run_folder / _FILE, _SCHEMA)["sha256"])
+    return sorted(set(rows["path"][rows["sha256"].isin(hashes)]))
 
 
 def _fingerprints(rows: pd.DataFrame) -> pd.DataFrame:

@@ -57,6 +57,13 @@ def decoder_pool(workers: int) -> Any:
     context = _Context()
     pool = ProcessPool(workers, _ITEMS_PER_WORKER, _start_worker, context=context)
     pool.kept_context = context  # with its locks, for as long as the pool lives
+    if hasattr(signal, "pthread_sigmask"):
+        # Workers inherit the mask. One that Ctrl-C reached as it starts would print a traceback.
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        try:
+            _ = pool.active  # Asking starts it.
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
     return pool
 
 

@@ -135,9 +135,10 @@ class Workspace:
 
     def run_stages(self, *names):
         """Their scripts, in this process: without DVC, and without each importing torch again."""
-        with chdir(self.root), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+        with chdir(self.root), redirect_stdout(io.StringIO()) as output, redirect_stderr(io.StringIO()):
             for name in names:
                 runpy.run_module(f"stages.{name}", run_name="__main__")
+        return output.getvalue()
 
     def newly_encoded(self, *arguments):
         """The numbers of latents and texts that a DVC command adds to the store, or else the stages up to `extract`."""

@@ -94,6 +94,7 @@ class Card {
     this.media = null;
     this.hasAskedForPreview = clip.is_rejected;
     this.isCropping = false;
+    this.hasUnsavedCaption = false;
     this.part("problem").textContent = clip.is_rejected ? "No picture" : "…";
     this.listen();
     this.show(clip);
@@ -110,7 +111,6 @@ class Card {
 
   show(clip) {
     const caption = this.part("caption");
-    const isBeingTyped = caption.value !== "" && caption.value !== this.caption;
     this.clip = clip;
     this.element.classList.toggle("dropped", clip.reason !== "");
     this.element.classList.toggle("validation", clip.split === "holdout");
@@ -125,7 +125,7 @@ class Card {
     this.part("reason").textContent = clip.reason && `Not used: ${clip.reason}${original}`;
     this.part("bucket").textContent = clip.is_rejected ? "" : describeBucket(clip);
     this.part("scores").textContent = describeScores(clip);
-    if (!isBeingTyped) caption.value = this.caption;
+    if (!this.hasUnsavedCaption && caption.value !== this.caption) caption.value = this.caption;
     caption.placeholder = clip.caption_from === "pending" ? "`dvc repro caption` will write one, unless you do" : "No caption";
     const several = clip.captions.length > 1 ? `${clip.captions.length} captions, ` : "";
     this.part("origin").textContent = clip.captions.length ? several + CAPTION_ORIGINS[clip.caption_from] : "";
@@ -137,6 +137,7 @@ class Card {
   }
 
   showTimes() {
+    if (this.part("times").contains(document.activeElement)) return; // They are being typed.
     this.part("start").value = Number(this.clip.start.toFixed(3));
     this.part("end").value = Number(this.clip.end.toFixed(3));
   }
@@ -174,10 +175,11 @@ class Card {
   }
 
   async loadPreview() {
+    const id = this.clip.id;
     this.hasAskedForPreview = true;
     try {
-      const content = await (await fetchOrExplain(`/preview/${encodeURIComponent(this.clip.id)}`)).blob();
-      if (!this.element.isConnected) return;
+      const content = await (await fetchOrExplain(`/preview/${encodeURIComponent(id)}`)).blob();
+      if (!this.element.isConnected || id !== this.clip.id) return;
       this.media = document.createElement(this.clip.is_image ? "img" : "video");
       Object.assign(this.media, { muted: true, loop: true, playsInline: true, src: URL.createObjectURL(content) });
       this.part("window").append(this.media);
@@ -185,14 +187,21 @@ class Card {
       this.layOut(this.clip.view);
       this.setVisible(this.isVisible);
     } catch (error) {
-      this.part("problem").textContent = error.message;
+      if (id === this.clip.id) this.part("problem").textContent = error.message;
     }
+  }
+
+  dropPreview() {
+    if (this.media) URL.revokeObjectURL(this.media.src);
+    this.media?.remove();
+    this.media = null;
+    this.hasAskedForPreview = false;
   }
 
   remove() {
     inSight.unobserve(this.element);
     waitingForPreview.delete(this);
-    if (this.media) URL.revokeObjectURL(this.media.src);
+    this.dropPreview();
     this.element.remove();
   }
 
@@ -203,18 +212,22 @@ class Card {
       if (!change) return;
       const before = this.clip;
       const answer = await post("/change", { id: before.id, ...change }).finally(() => this.showTimes());
-      if ("caption" in change) this.part("caption").value = "";
-      say("Saved to edits.csv");
+      if (change.caption === this.part("caption").value) this.hasUnsavedCaption = false;
       showState(answer);
       const now = new Map(answer.clips.map((clip) => [clip.id, clip]));
       const own = cards.filter((card) => card.clip.path === before.path && card.clip.source === before.source);
       if (own.every((card) => now.has(card.clip.id))) {
         own.forEach((card) => card.show(now.get(card.clip.id)));
-        return;
+      } else {
+        // The card becomes the clip with the new times, so that what is typed or queued on it is not lost.
+        const [start, end] = change.times ?? [before.start, before.end];
+        const distance = (clip) => Math.abs(clip.start - start) + Math.abs(clip.end - end);
+        const successor = answer.clips.reduce((best, clip) => (distance(clip) < distance(best) ? clip : best));
+        if (successor.id !== before.id) this.dropPreview();
+        this.show(successor);
+        await load(page.page);
       }
-      const [start, end] = change.times ?? [before.start, before.end];
-      const distance = (clip) => Math.abs(clip.start - start) + Math.abs(clip.end - end);
-      await load(page.page, answer.clips.reduce((best, clip) => (distance(clip) < distance(best) ? clip : best)).id);
+      say(answer.message);
     });
   }
 
@@ -283,9 +296,10 @@ class Card {
     this.part("window").onpointerdown = (event) => event.button === 0 && this.drag(event);
 
     const caption = this.part("caption");
+    caption.oninput = () => (this.hasUnsavedCaption = true);
     caption.onblur = () => {
       const text = caption.value;
-      this.change(() => (text === this.caption ? null : { caption: text }));
+      if (this.hasUnsavedCaption) this.change(() => ({ caption: text }));
     };
     const [start, end] = [this.part("start"), this.part("end")];
     this.part("times").addEventListener("focusout", (event) => {
@@ -299,8 +313,9 @@ class Card {
       field.onkeydown = (event) => {
         if (event.isComposing || !(event.key === "Escape" || (event.key === "Enter" && !event.shiftKey))) return;
         if (event.key === "Escape") {
+          this.hasUnsavedCaption = false;
           caption.value = this.caption;
-          this.showTimes();
+          [start.value, end.value] = [this.clip.start, this.clip.end].map((time) => Number(time.toFixed(3)));
         }
         event.preventDefault();
         event.stopPropagation();
@@ -350,7 +365,7 @@ function focusedCard() {
   return cards.find((card) => card.element.contains(document.activeElement));
 }
 
-// A clip that stays on the page keeps its card, and so its preview. `focus` is a clip's id or a place on the page.
+// A clip that stays on the page keeps its card, and so its preview. `focus` is a place on the page.
 async function load(number, focus) {
   const order = { sort: byId("sort").value, descending: byId("descending").checked };
   const answer = await (await fetchOrExplain(`/clips?${new URLSearchParams({ ...selection(), ...order, page: number })}`)).json();
@@ -358,7 +373,7 @@ async function load(number, focus) {
   const focusedPlace = cards.indexOf(focused);
   const old = new Map(cards.map((card) => [card.clip.id, card]));
   const ids = new Set(answer.clips.map((clip) => clip.id));
-  cards.filter((card) => !ids.has(card.clip.id)).forEach((card) => card.remove());
+  cards.filter((card) => !ids.has(card.clip.id) || old.get(card.clip.id) !== card).forEach((card) => card.remove());
   cards = answer.clips.map((clip, place) => {
     const card = old.get(clip.id) ?? new Card(clip);
     card.show(clip);
@@ -367,6 +382,7 @@ async function load(number, focus) {
     card.setVisible(card.isVisible);
     return card;
   });
+  fetchPreviews();
   if (answer.page !== page.page) scrollTo(0, 0);
   page = answer;
   showState(answer);
@@ -374,7 +390,7 @@ async function load(number, focus) {
   byId("previous").disabled = page.page === 0;
   byId("next").disabled = page.page + 1 === page.pages;
   byId("empty").hidden = page.found > 0;
-  const wanted = typeof focus === "number" ? cards.at(focus) : cards.find((card) => card.clip.id === focus);
+  const wanted = focus === undefined ? undefined : cards.at(focus);
   if (wanted) wanted.element.focus();
   else if (focused && !focusedCard()) (cards.includes(focused) ? focused : cards[focusedPlace])?.element.focus();
 }
@@ -476,7 +492,7 @@ byId("replace").onsubmit = (event) => {
 // edits.csv may have been changed in a spreadsheet meanwhile.
 addEventListener("focus", () => queue(() => load(page.page)));
 addEventListener("beforeunload", (event) => {
-  if (cards.some((card) => card.part("caption").value !== card.caption)) event.preventDefault();
+  if (cards.some((card) => card.hasUnsavedCaption)) event.preventDefault();
 });
 
 queue(() => load(0, 0));
