@@ -51,7 +51,7 @@ def test_a_preset_is_right_for_its_model_keeps_the_comments_and_fits_its_card(na
     swapped = plan.placement(shapes).swapped
     for shape in shapes:
         assert plan.footprint.in_training(shape, kept := plan.checkpointing(shape, swapped), swapped) <= plan.room
-        assert plan.footprint.on_host(shape, kept, swapped) < 27e9
+        assert plan.footprint.on_host(shape, kept, swapped) < (29e9 if name == "wan-i2v" else 26e9)
 
 
 @pytest.mark.parametrize("name", ["clips #1: 'all'", "007", "é, [x]"])

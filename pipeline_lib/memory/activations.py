@@ -8,6 +8,9 @@ from pipeline_lib.models.optimizations.policy import CheckpointPolicy
 from pipeline_lib.models.spec import ModelSpec
 
 _LATENT_COPIES = 8  # in fp32
+# What a LoRA of the feed-forward layers adds to a block's peak, in those layers' inputs, by whether it is compiled.
+# Fitted as `HiddenStates` are: a compiled block that recomputes holds several of them at once.
+_FFN_LORA_PEAK = {False: 0.75, True: 3.5}
 _MARGIN = 1.04  # for small tensors, so that the count is an upper bound
 
 
@@ -22,7 +25,8 @@ class Activations:
         if not self.adapts_ffn:
             return block
         ffn_inputs = block.input * (1 + self.spec.ffn_dim / self.spec.width)  # which such a LoRA keeps too
-        return block._replace(saved=block.saved + ffn_inputs, backward=block.backward + ffn_inputs)
+        at_peak = _FFN_LORA_PEAK[self.mode.compiled] * ffn_inputs
+        return block._replace(saved=block.saved + ffn_inputs, backward=block.backward + at_peak)
 
     def in_training(self, shape: BatchShape, policy: CheckpointPolicy) -> float:
         block = self.block(shape)

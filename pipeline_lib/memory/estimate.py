@@ -110,9 +110,10 @@ class Footprint:
         """The copies that matmuls take, where the weights are held in another dtype than the compute dtype."""
         fp8 = self.params.train.fp8
         is_autocast = not self.frozen and self.itemsize < 4 and not self.plugin.shards_optimizer
-        if not (is_autocast or fp8):
-            return 0
-        copies = max(1, policy.keep_all) * self._weights_in_blocks / self.spec.layers * self.itemsize
+        weights = self._weights_in_blocks if is_autocast or fp8 else 0
+        if self.frozen and self.itemsize < 4:  # A LoRA's own are in fp32.
+            weights += self.trainable
+        copies = max(1, policy.keep_all) * weights / self.spec.layers * self.itemsize
         if fp8 and not self.compiled:  # The largest layer passes through fp16 and fp32.
             copies += (2 + 4) * self.spec.width * self.spec.ffn_dim
         return copies

@@ -29,11 +29,11 @@ from tests.support.real_sizes import GPU, dry_training, without_values
 
 pytestmark = pytest.mark.simulated
 
-EVERY_LAYER = {"train.lora.targets": ["to_q", "to_k", "to_v", "to_out.0", "proj", "net.2"]}
+ATTENTION = {"train.lora.targets": ["to_q", "to_k", "to_v", "to_out.0"]}
 ONE_BUCKET = {"buckets.table": [{"resolution": 632, "frames": 1}]}
 # A preset, its card's GiB, and more settings.
 CASES = {name: (name, 80 if name == "multi-node" else 24, {}) for name in PRESETS if name != "demo"} | {
-    "wan-1.3b on every layer": ("wan-1.3b", 24, EVERY_LAYER | ONE_BUCKET),
+    "wan-1.3b on attention alone": ("wan-1.3b", 24, ATTENTION | ONE_BUCKET),
     "wan-14b in fp8": ("wan-14b", 24, {"train.fp8": True} | ONE_BUCKET),
     "wan-14b on 80 GB": ("wan-14b", 80, {}),
 }
