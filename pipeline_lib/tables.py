@@ -89,6 +89,10 @@ SAMPLES = pa.schema(_SAMPLE)
 LATENTS = pa.schema({**_SAMPLE, "latent_key": _TEXT, "text_keys": pa.list_(_TEXT), **_STATUS})
 
 
+STAND_IN_CAPTION = "(caption to be written)"
+"""How a caption begins that a forecast counts on, and `caption` has yet to write. No stage's table holds one."""
+
+
 class CaptionFrom:
     """The values of a clip's `caption_from`."""
 

@@ -13,11 +13,10 @@ from pipeline_lib.dataset.reasons import NO_CAPTION, ReasonCode
 from pipeline_lib.models.loading.caption_model import model_identity
 from pipeline_lib.project import Project
 from pipeline_lib.store.pack_store import CacheMiss
-from pipeline_lib.tables import CLIPS, CaptionFrom, has_captions
+from pipeline_lib.tables import CLIPS, STAND_IN_CAPTION, CaptionFrom, has_captions
 from pipeline_lib.utils.hashing import digest
 from pipeline_lib.utils.process_pool import is_passing
 
-STAND_IN = "(caption to be written)"
 CAPTION_CACHE_VERSION = 1  # Raise it when a change to the code gives other captions for the same input.
 
 
@@ -105,7 +104,7 @@ def with_expected_captions(project: Project, clips: pd.DataFrame) -> tuple[pd.Da
     answers = stored.answers(keys, project.params.runtime.retry_failed)
     missing = keys[~keys.isin(list(answers))].drop_duplicates()
     filler = " word" * project.model.spec.caption_words
-    answers |= {key: Answer(f"{STAND_IN} {key[:12]}{filler}") for key in missing}
+    answers |= {key: Answer(f"{STAND_IN_CAPTION} {key[:12]}{filler}") for key in missing}
     frames = sum(frames_shown(clip, settings) for clip in clips.loc[missing.index].itertuples())
     captioned = with_answers(clips, {index: answers[key] for index, key in keys.items()})
     return captioned, PendingCaptions(len(missing), frames)

@@ -5,7 +5,6 @@ from typing import Any
 
 import pandas as pd
 
-from pipeline_lib.captioning.stored import STAND_IN
 from pipeline_lib.console import format_bytes, listing, pluralize, say
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.forecast.machine import Machine
@@ -13,6 +12,7 @@ from pipeline_lib.forecast.resources import Resources
 from pipeline_lib.forecast.workload import Workload
 from pipeline_lib.memory.plan import run_flops
 from pipeline_lib.project import Project
+from pipeline_lib.tables import STAND_IN_CAPTION
 from pipeline_lib.utils.hardware import ram_bytes
 
 _CAPTIONS_DRAWN = 5000
@@ -46,7 +46,7 @@ def figures(resources: Resources) -> dict[str, Any]:
         (
             (int(n), text)
             for n, text in zip(captions.tokens, captions.read, strict=True)
-            if n > limit and STAND_IN not in text
+            if n > limit and STAND_IN_CAPTION not in text
         ),
         reverse=True,
     )
