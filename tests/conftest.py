@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import tempfile
 
 from tests import simulated_gpu
@@ -25,6 +26,8 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 gc.set_threshold(50_000)  # as in a stage
+# A shell's background job ignores Ctrl-C, and so would the processes that tests send it to.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Whole files, by what follows `test_`. docs/testing.md describes the tiers.
 _QUICK = {

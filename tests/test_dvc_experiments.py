@@ -45,7 +45,7 @@ def foretold(workspace):
     """What `reelmill status` says, the stages that it is sure will run, and those that may."""
     said = workspace.run("reelmill", "status")
     stages = dict(line.split(maxsplit=1) for line in said.partition("Stages:\n")[2].splitlines())
-    assert len(stages) == 11
+    assert len(stages) == 12
     may = {name for name, what in stages.items() if what.startswith("runs if")}
     return said, {name for name, what in stages.items() if what.startswith("runs")} - may, may
 

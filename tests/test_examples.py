@@ -97,7 +97,7 @@ def test_the_family_and_the_loss_go_through_the_whole_graph_and_dvc_sweeps_custo
     workspace = Workspace(tmp_path / "project", SMALL | TINY_DIT | settings)
     add_mixed_footage(workspace.raw)
     shutil.copy(EXAMPLES / "custom_loss.py", workspace.root)
-    assert len(stages_run(workspace.dvc("repro"))) == 11
+    assert len(stages_run(workspace.dvc("repro"))) == 12
     summary = workspace.json("outputs/eval/summary.json")
     assert summary["val_loss"] < 0.95 * summary["base_loss"]
     assert workspace.json("outputs/model/verified.json")["error"] < 1e-5

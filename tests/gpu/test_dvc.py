@@ -15,7 +15,7 @@ def test_dvc_repro_runs_from_footage_to_the_report(tiny_wan, tmp_path):
     workspace = Workspace(tmp_path / "project", SMALL | LORA | settings)
     add_mixed_footage(workspace.raw)
     output = workspace.dvc("repro")
-    assert len(stages_run(output)) == 11
+    assert len(stages_run(output)) == 12
     assert output.lower().count("on 2 of ") == 3  # extraction, training and evaluation
     assert "Warning" not in output
     assert {read_index(pack)[1]["path"] for pack in workspace.root.glob("data/store/latents/*.pack")} == {"tuned"}
