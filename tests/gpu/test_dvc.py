@@ -10,7 +10,8 @@ from tests.support.training import LORA
 
 @pytest.mark.slow
 @pytest.mark.two_gpus
-def test_dvc_repro_runs_from_footage_to_the_report(tiny_wan, tmp_path):
+def test_dvc_repro_runs_from_footage_to_the_report(tiny_wan, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_CPP_LOG_LEVEL", "ERROR")  # torch remarks on the simulated GPU's process group.
     settings = {"model.name": tiny_wan, "runtime.processes": 2, "runtime.sample_every": 3, "runtime.evaluate_every": 3}
     workspace = Workspace(tmp_path / "project", SMALL | LORA | settings)
     add_mixed_footage(workspace.raw)
