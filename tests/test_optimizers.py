@@ -29,6 +29,7 @@ SETTINGS = {
     "adam": {"train.optimizer.name": "adam", "train.optimizer.weight_decay": 0.1},
     "adamw8bit": {"train.optimizer.name": "adamw8bit", "train.optimizer.weight_decay": 0.1} | WIDE_LORA,
     "prodigy": {"train.optimizer.name": "prodigy", "train.optimizer.lr": 1, "train.optimizer.prodigy.d0": 1e-4},
+    "muon": {"train.optimizer.name": "muon", "train.optimizer.weight_decay": 0.1},
 }
 
 

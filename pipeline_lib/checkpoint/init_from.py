@@ -94,7 +94,8 @@ def peft_config_of(lora_file: Path) -> Path | None:
     return config if lora_file.name == "adapter_model.safetensors" and config.is_file() else None
 
 
-_PATHS = ("model.scratch.vae", "model.scratch.text_encoder")  # Another name may mean the same bytes.
+# Another name may mean the same bytes, and the first weights are replaced.
+_MAY_DIFFER = ("model.scratch.vae", "model.scratch.text_encoder", "model.scratch.init")
 
 
 def mismatches(
@@ -120,13 +121,17 @@ def mismatches(
     if train.init_optimizer:
         name = train.optimizer.name
         was = earlier["train.optimizer.name"]
-        if (name == "prodigy") != (was == "prodigy"):
+        if not train.optimizer.can_take_state_of(was):
             message = f"{name} cannot take over the state of {was}, which train.init_from used. Nearest valid: false"
             yield Problem(("train", "init_optimizer"), message)
         elif name == "prodigy":
             shared += ["train.optimizer.prodigy.slice_p", "train.optimizer.prodigy.d0"]
     for key, value in earlier.items():
-        if key not in _PATHS and key.startswith(tuple(shared)) and _unordered(now.get(key, value)) != _unordered(value):
+        if (
+            key not in _MAY_DIFFER
+            and key.startswith(tuple(shared))
+            and _unordered(now.get(key, value)) != _unordered(value)
+        ):
             message = f"must be as in the run of train.init_from. Nearest valid: {json.dumps(value)}"
             yield Problem(tuple(key.split(".")), message)
 

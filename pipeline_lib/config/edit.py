@@ -55,7 +55,7 @@ def _styled(value: Any) -> Any:
     styled: CommentedMap | CommentedSeq
     if isinstance(value, dict):
         styled = CommentedMap(value)
-    elif isinstance(value, list):  # Quoted, since with ruamel.yaml's C parser DVC cannot read [3:2].
+    elif isinstance(value, list | tuple):  # Quoted, since with ruamel.yaml's C parser DVC cannot read [3:2].
         styled = CommentedSeq(DoubleQuotedScalarString(each) if isinstance(each, str) else each for each in value)
         if len(str(value)) > _LONGEST_LINE:
             return styled

@@ -139,6 +139,8 @@ Sliceable = TypeVar("Sliceable", bound=Any)
 DEMO = "demo"
 SCRATCH = "scratch"
 BUILTIN = "builtin"
+BUILTIN_16 = "builtin-16"
+BUILTIN_VAES = (BUILTIN, BUILTIN_16)
 CARD_SECTIONS = ("data", "model", "train", "buckets", "curate", "seed", "extract", "export", "custom")
 """Those that shape an exported model."""
 
@@ -176,6 +178,7 @@ class Scratch(Section):
     ffn_dim: Large = 256
     vae: Name = BUILTIN
     text_encoder: Name = BUILTIN
+    init: Literal["pytorch", "local"] = "pytorch"
 
 
 class Files(Section):
@@ -207,12 +210,16 @@ class ProdigyConfig(Section):
 
 
 class OptimizerConfig(Section):
-    name: Literal["adam", "adamw", "adam8bit", "adamw8bit", "prodigy"] = "adamw"
+    name: Literal["adam", "adamw", "adam8bit", "adamw8bit", "prodigy", "muon"] = "adamw"
     lr: Rate = 0.002
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.99)
     eps: Rate = 1e-8
     weight_decay: Amount = 0.0
     prodigy: ProdigyConfig = ProdigyConfig()
+
+    def can_take_state_of(self, name: str) -> bool:
+        """Whether a checkpoint of the optimizer of this name serves this one. All kinds of Adam keep the same state."""
+        return name == self.name or (name.startswith("adam") and self.name.startswith("adam"))
 
 
 class Lora(Section):
@@ -229,6 +236,7 @@ class Schedule(Section):
 class Timesteps(Section):
     distribution: Literal["uniform", "logit_normal"] = "uniform"
     shift: Auto | Rate = "auto"
+    shift_tokens: Limit | None = None
 
 
 class EmaConfig(Section):
@@ -380,6 +388,9 @@ class Evaluate(Section):
     width: Positive | None = None
     loss_timesteps: Positive = 8
     loss_samples: Limit = 64
+    encoder: Name | None = None
+    nearest_clips: LimitOrZero = 256
+    copy_threshold: Probability = 0.9
 
 
 class ZeroConfig(Section):

@@ -72,7 +72,7 @@ def _keys(
     changes = {
         "train.steps": steps,
         "train.init_from": (folder.relative_to(store.runs.resolve()) if is_in_store else folder).as_posix(),
-        "train.init_optimizer": (train.optimizer.name == "prodigy") == (settings["train.optimizer.name"] == "prodigy"),
+        "train.init_optimizer": train.optimizer.can_take_state_of(settings["train.optimizer.name"]),
         "train.init_ema": train.ema.enabled and source.has_ema,
         "train.init_step": True,
     }

@@ -10,6 +10,10 @@ from pipeline_lib.models.cost import BatchShape, ComputeMode
 from pipeline_lib.models.optimizations.policy import BLOCKS_AT_ONCE, CheckpointPolicy
 from pipeline_lib.models.spec import ModelSpec
 
+MUON_VALUES_AT_ONCE = 2**24
+"""How many a rank orthogonalises at once, unless one matrix has more."""
+_MUON_COPIES = 6  # of those, in fp32: the gradient, its exchange, the iteration's terms and the update
+
 
 @dataclass(frozen=True)
 class Footprint:
@@ -53,7 +57,11 @@ class Footprint:
     def state_bytes(self) -> float:
         """For each trainable weight, in a checkpoint: itself, its moments and its EMA."""
         train = self.params.train
-        moments = 8 + 8 / train.optimizer.prodigy.slice_p if train.optimizer.name == "prodigy" else 8
+        moments = 8.0
+        if train.optimizer.name == "prodigy":
+            moments += 8 / train.optimizer.prodigy.slice_p
+        elif train.optimizer.name == "muon":  # Nearly all weights are in matrices, which have one moment.
+            moments = 4
         ema = 4 if train.ema.enabled else 0
         return 4 + moments + ema
 
@@ -87,9 +95,9 @@ class Footprint:
         activations = self.activations.in_training(shape, policy)
         has_one_pass = train.batches_per_step * runtime.sp_size <= self.processes and not runtime.max_batch
         if not has_one_pass:  # The gradients of the step's pass before are there throughout.
-            return held + activations + gradients
+            return held + max(activations, self._update_bytes) + gradients
         at_end = self.activations.in_training(shape, CheckpointPolicy(offloaded=self.spec.layers))
-        return held + max(activations, at_end + gradients)
+        return held + max(activations, max(at_end, self._update_bytes) + gradients)
 
     def in_inference(self, shape: BatchShape, swapped: int = 0) -> float:
         return self.weights(swapped) + self.activations.in_inference(shape) + self._cast_copies(CheckpointPolicy())
@@ -97,6 +105,18 @@ class Footprint:
     def on_host(self, shape: BatchShape, policy: CheckpointPolicy, swapped: int) -> float:
         """The RAM that offloading takes."""
         return swapped * self.block_bytes + policy.offloaded * self.activations.block(shape).input
+
+    @cached_property
+    def _update_bytes(self) -> float:
+        """What the optimizer takes for a moment, once the activations are gone."""
+        if self.params.train.optimizer.name != "muon":
+            return 0
+        width = self.spec.width
+        largest = 0 if self.frozen else width * max(self.spec.ffn_dim, 6 * width)  # 6: the timestep's projection
+        values = max(largest, MUON_VALUES_AT_ONCE)
+        if not self.plugin.shards_optimizer:  # Each rank then handles every rank's share of a bucket.
+            values *= self.processes
+        return 4 * _MUON_COPIES * min(values, self.trainable)
 
     @cached_property
     def _weights_in_blocks(self) -> int:

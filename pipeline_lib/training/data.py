@@ -25,7 +25,7 @@ from pipeline_lib.parallel.worker import ParallelDims
 from pipeline_lib.randomness import Draws, Purpose
 from pipeline_lib.sampling.steps import MicroBatch, Position, Step, StepStream
 from pipeline_lib.store.pack_store import CacheMiss
-from pipeline_lib.training.loss import sample_sigma
+from pipeline_lib.training.loss import sample_sigma, shift_for_tokens
 from pipeline_lib.utils.prefetch import prefetch
 
 
@@ -179,6 +179,9 @@ class StepLoader:
         caption = draw_caption(draws, self._reader.captions(row), train.caption_dropout)
         text_key = self._empty_text_key if caption is None else self._reader.text_key(row, caption)
         shift = self._spec.timestep_shift(train.timesteps.shift)
+        if train.timesteps.shift_tokens:
+            tokens = self._spec.tokens(*self._reader.shape([row])[1:])
+            shift = shift_for_tokens(shift, tokens, train.timesteps.shift_tokens)
         sigma = sample_sigma(draws, train.timesteps.distribution, shift, self._spec.sigmas)
         return SampleRef(row, draws, sigma, text_key)
 

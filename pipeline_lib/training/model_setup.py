@@ -5,6 +5,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
+from torch import nn
 
 from pipeline_lib.config.plugins import traits_of
 from pipeline_lib.config.schema import Params
@@ -49,9 +50,14 @@ def parallelize_for_training(
     denoiser: Denoiser, params: Params, plugin: str, device: torch.device, ulysses: Ulysses | None = None
 ) -> ParallelModel:
     train = params.train
+    matrices = {
+        denoiser.saved_name(f"{name}.weight")
+        for name, layer in denoiser.named_modules()
+        if isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d)
+    }
     parallel = parallelize(
         denoiser,
-        lambda masters, among_ranks: make_optimizer(train.optimizer, masters, among_ranks),
+        lambda masters, among_ranks: make_optimizer(train.optimizer, masters, among_ranks, matrices, denoiser.dtype),
         traits_of(plugin).name,
         max_grad_norm=train.max_grad_norm,
         ema_decay=train.ema.decay if train.ema.enabled else None,

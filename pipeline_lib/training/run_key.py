@@ -180,6 +180,8 @@ def _unused(train: Train) -> dict[str, Any]:
         unused["loss_scale"] = True
     if train.optimizer.name != "prodigy":
         unused["optimizer"] = {"prodigy"}
+    if train.timesteps.shift_tokens is None:
+        unused["timesteps"] = {"shift_tokens"}
     if train.init_from is None:
         unused |= {"init_from": True, "init_optimizer": True, "init_ema": True}
     return unused

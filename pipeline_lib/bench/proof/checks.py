@@ -147,7 +147,7 @@ def _resuming(folder: Path, setting: Setting) -> str:
 def _host_waits(setting: Setting) -> str:
     case = case_for("step", Size.TINY)
     batch = dummy_batch(case.spec, BatchShape(2, *case.shapes[0])).pinned(setting.device)
-    names = ["adamw", "prodigy"]
+    names = ["adamw", "prodigy", "muon"]
     if find_spec("bitsandbytes"):
         names.append("adamw8bit")
     for name in names:

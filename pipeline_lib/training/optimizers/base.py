@@ -1,6 +1,9 @@
 """What the trainer's optimizers share, the choice among them, and the learning-rate schedule."""
 
 import math
+from collections.abc import Collection
+
+import torch
 
 from pipeline_lib.checkpoint.shard import FlatShards
 from pipeline_lib.config.schema import OptimizerConfig, Train
@@ -11,6 +14,8 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 class TrainerOptimizer(ShardedOptimizer):
     """An update never makes the host wait for the device, so the host does not know whether it is to be skipped."""
+
+    flops = 0.0  # of an update's matmuls, over all ranks
 
     def __init__(self, masters: FlatShards, settings: OptimizerConfig) -> None:
         super().__init__(masters)
@@ -23,8 +28,22 @@ class TrainerOptimizer(ShardedOptimizer):
         return self.settings.weight_decay if is_matrix else 0.0
 
 
-def make_optimizer(settings: OptimizerConfig, masters: FlatShards, among_ranks: bool) -> TrainerOptimizer:
-    """`among_ranks`: other ranks hold other shards of these weights."""
+def make_optimizer(
+    settings: OptimizerConfig,
+    masters: FlatShards,
+    among_ranks: bool,
+    matrices: Collection[str] = (),
+    dtype: torch.dtype = torch.float32,
+) -> TrainerOptimizer:
+    """`among_ranks`: other ranks hold other shards of these weights. The last two are for Muon.
+
+    `matrices` names the weights of linear and convolution layers, and `dtype` is the model's compute dtype.
+    """
+    if settings.name == "muon":
+        from pipeline_lib.training.optimizers.muon import Muon
+
+        # fp16 has too little range for the iteration.
+        return Muon(masters, settings, among_ranks, matrices, dtype if dtype == torch.bfloat16 else torch.float32)
     if settings.name == "prodigy":
         from pipeline_lib.training.optimizers.prodigy import Prodigy
 
