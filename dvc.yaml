@@ -56,7 +56,7 @@ stages:
     # No stage depends on outputs/progress, since it holds this machine's timings. The report shows it.
     outs: [outputs/train/weights, outputs/train/log.csv, outputs/progress, outputs/metrics/train.json]
   evaluate:
-    desc: Measure the validation loss, and generate videos
+    desc: Measure the validation loss, generate videos, and score them
     cmd: python -m stages.evaluate
     deps: [data/stamps/evaluate.json, data/latents.parquet, data/model.json, outputs/train/weights]
     outs: [outputs/eval, outputs/metrics/evaluate.json]

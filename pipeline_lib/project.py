@@ -13,7 +13,7 @@ from pipeline_lib.config.schema import Params
 from pipeline_lib.errors import KeyProblem, Problem
 from pipeline_lib.fileio import check_project_path, folder_of, user_path
 from pipeline_lib.models.constraints import model_problems
-from pipeline_lib.models.loading.caption_model import caption_problems
+from pipeline_lib.models.loading.side_model import SideModel
 from pipeline_lib.models.locate import LocatedModel, locate
 from pipeline_lib.preflight import (
     find_loss,
@@ -29,6 +29,8 @@ from pipeline_lib.utils.hardware import worker_processes
 from pipeline_lib.utils.user_code import UserCode
 
 EDITS = "edits.csv"
+CAPTIONER = "caption.model"
+ENCODER = "evaluate.encoder"
 UPGRADE_STAGES = "Replace stages/ and dvc.yaml with those that `reelmill init` writes in a new folder."
 
 
@@ -52,7 +54,8 @@ class Project:
         faulty = {problem.location[:2] for problem in problems}
         problems += store_problems(params, root)
         problems += missing_packages(params)
-        problems += caption_problems(params.caption, root)
+        for side_model in _side_models(params, root).values():
+            problems += side_model.folder_problems()
         model = None
         if not faulty & {("model",), ("model", "name")}:
             try:
@@ -84,6 +87,11 @@ class Project:
         """The module that `train.loss` names."""
         name = self.params.train.loss
         return find_loss(name, (self.params_folder or self.root, self.root)) if name else None
+
+    @property
+    def side_models(self) -> dict[str, SideModel]:
+        """The captioner and the image encoder, if they are to run here, by their keys."""
+        return _side_models(self.params, self.root)
 
     @property
     def has_caption_stage(self) -> bool:
@@ -133,6 +141,11 @@ class Project:
         if self.edits_path.exists() and not self.has_caption_stage:
             found.append(f"{EDITS} has no effect with this project's stages. {UPGRADE_STAGES}")
         return found
+
+
+def _side_models(params: Params, root: Path) -> dict[str, SideModel]:
+    names = {CAPTIONER: None if params.caption.url else params.caption.model, ENCODER: params.evaluate.encoder}
+    return {key: SideModel(name, key, root) for key, name in names.items() if name}
 
 
 def _has_caption_stage(folder: Path) -> bool:

@@ -19,9 +19,9 @@ from pipeline_lib.config.schema import CARD_SECTIONS
 from pipeline_lib.console import warn
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.fileio import read_json, write_json
-from pipeline_lib.models.loading.caption_model import folder_digest
 from pipeline_lib.models.loading.commits import lock_commits
-from pipeline_lib.project import Project
+from pipeline_lib.models.loading.hub import HubOutOfReach
+from pipeline_lib.project import CAPTIONER, ENCODER, Project
 from pipeline_lib.utils.hashing import digest, file_sha256
 
 _LIBRARY = Path(pipeline_lib.__file__).parent
@@ -34,6 +34,7 @@ DERIVED_KEYS = {
     "spec": "the model's configs",
     "edits": "edits.csv",
     "captioner": "the files of caption.model",
+    "encoder": "the files of evaluate.encoder",
 }
 """What a stamp holds beside params, and how to name each to the user."""
 _CAPTION_KEYS = ("model", "url", "prompt", "replace_shared", "fps", "max_images", "resolution", "max_tokens")
@@ -43,6 +44,7 @@ _LATER_FEATURES = {
     ),
     ("plan.py", "captioned"): ("it has no stage `caption`, and heeds no edits.csv"),
     ("train.py", "progress"): "the report has no thumbnails, and nothing of the course of training",
+    ("evaluate.py", "progress"): "the videos generated during training get no likeness",
     ("scan.py", "announce_changes"): (
         "`dvc status` misses edits outside `train`, `scan` does not say how the footage differs from dvc.lock's, "
         "and an experiment that stops early has no metrics of its own"
@@ -78,6 +80,7 @@ STAGE_KEYS = {
     "train": ("seed", "train", "origin", "custom", "loss_code", "data.seed", "spec"),
     "evaluate": (
         "evaluate",
+        "encoder",
         "extract",
         "buckets.fps",
         "train.precision",
@@ -111,6 +114,11 @@ def write_stamps(project: Project, folder: Path, scripts: Path) -> None:
     if warning := outdated_stages(scripts):
         warn(warning)
     lock_commits(project.root, project.model.lock_entries)  # Here, since the `prepare` of every release calls this.
+    if encoder := project.side_models.get(ENCODER):  # A wrong name must not come to light only after training.
+        try:
+            encoder.find()
+        except HubOutOfReach as error:
+            warn(f"{error}. Until then, the generated videos get no scores.")
     for stage in STAGE_KEYS:
         write_json(folder / f"{stage}.json", stamp_of(project, scripts, stage))
 
@@ -143,7 +151,11 @@ def _params(project: Project, stage: str) -> dict[str, Any]:
         has_edits = project.has_caption_stage and project.edits_path.exists()
         values["edits"] = file_sha256(project.edits_path) if has_edits else None
     if "captioner" in STAGE_KEYS[stage]:
-        values["captioner"] = folder_digest(project.params.caption, project.root, project.store)
+        captioner = project.side_models.get(CAPTIONER)
+        values["captioner"] = captioner and captioner.folder_digest(project.store)
+    if "encoder" in STAGE_KEYS[stage]:
+        encoder = project.side_models.get(ENCODER)
+        values["encoder"] = encoder and encoder.identity(project.store)
     chosen = {key: functools.reduce(dict.__getitem__, key.split("."), values) for key in STAGE_KEYS[stage]}
     return dict(json.loads(json.dumps(chosen)))
 

@@ -1,4 +1,4 @@
-"""Measure the validation loss before and after training, and generate videos."""
+"""Measure the validation loss before and after training, generate videos, and score them."""
 
 from pipeline_lib.evaluation.evaluate import evaluate
 from pipeline_lib.fileio import read_json
@@ -10,6 +10,8 @@ from stages.common import DATA, METRICS, MODEL_JSON, OUTPUTS, WEIGHTS, stage
 if __name__ == "__main__":
     with stage("evaluate") as project:
         latents = read_table(DATA / "latents.parquet", LATENTS)
-        evaluate(project, latents, ModelIdentity.read(MODEL_JSON), WEIGHTS, OUTPUTS / "eval")
+        evaluate(
+            project, latents, ModelIdentity.read(MODEL_JSON), WEIGHTS, OUTPUTS / "eval", progress=OUTPUTS / "progress"
+        )
         summary = read_json(OUTPUTS / "eval/summary.json")
         write_stage_metrics(METRICS, "evaluate", loss=summary["val_loss"], set=summary["val_set"])

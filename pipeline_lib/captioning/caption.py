@@ -8,8 +8,7 @@ from pipeline_lib.console import listing, pluralize, say
 from pipeline_lib.dataset.curate import described
 from pipeline_lib.dataset.probe_cache import Probes
 from pipeline_lib.errors import ReelmillError
-from pipeline_lib.models.loading.caption_model import download, find_model
-from pipeline_lib.project import Project
+from pipeline_lib.project import CAPTIONER, Project
 from pipeline_lib.store.reservations import reserved
 from pipeline_lib.tables import CaptionFrom
 
@@ -37,7 +36,7 @@ def _answers(project: Project, clips: pd.DataFrame) -> dict[int, Answer]:
     stored = StoredCaptions(project)
     keys = stored.keys(clips)
     if len(keys) and not settings.url:
-        find_model(settings, project.root)  # A hub model's commit is part of the keys, and may be known only now.
+        project.side_models[CAPTIONER].find()  # A hub model's commit is part of the keys, and may be known only now.
         stored = StoredCaptions(project)
         keys = stored.keys(clips)
     found = stored.answers(keys, retry)
@@ -74,8 +73,7 @@ def _ask(project: Project, jobs: list[CaptionJob]) -> dict[str, Answer]:
         from pipeline_lib.captioning.server import caption_on_server  # Only now, since its client is slow to import.
 
         return caption_on_server(params.caption, project.store, jobs, project.workers)
-    repository = find_model(params.caption, project.root)
-    download(repository)
+    repository = project.side_models[CAPTIONER].download()
 
     from pipeline_lib.captioning.local import caption_on_devices  # Only now, since it needs torch.
 

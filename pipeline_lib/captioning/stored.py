@@ -10,8 +10,7 @@ import pyarrow.compute as pc
 
 from pipeline_lib.captioning.request import Answer, failure_key, frames_shown, prompt_for, window_of
 from pipeline_lib.dataset.reasons import NO_CAPTION, ReasonCode
-from pipeline_lib.models.loading.caption_model import model_identity
-from pipeline_lib.project import Project
+from pipeline_lib.project import CAPTIONER, Project
 from pipeline_lib.store.pack_store import CacheMiss
 from pipeline_lib.tables import CLIPS, STAND_IN_CAPTION, CaptionFrom, has_captions
 from pipeline_lib.utils.hashing import digest
@@ -35,7 +34,8 @@ class StoredCaptions:
         self._settings = project.params.caption
         self._spec = project.model.spec
         self._packs = project.store.captions
-        self._model = model_identity(self._settings, project.root, project.store)
+        local = project.side_models.get(CAPTIONER)
+        self._model = local.identity(project.store) if local else digest("served", self._settings.model)
 
     def keys(self, clips: pd.DataFrame) -> pd.Series:
         """The key of each clip that needs a caption, by its index."""

@@ -1,4 +1,4 @@
-"""The demo's footage, moving shapes, and a judge that reads colour and direction from pixels."""
+"""The demo's footage, moving shapes, and a judge that reads colour, shape and direction from pixels."""
 
 from itertools import product
 from pathlib import Path
@@ -27,6 +27,8 @@ _SIZES = [(64, 64)] * _LANES + [(64, 112)]  # one clip of each per caption
 _MIN_TRAVEL_PX = 8
 _MAX_OFFSET_PX = 6
 _LIT = 110
+_HALF_LIT = 125  # halfway from the background to the brightest channel of any colour
+_MIN_OVERLAP = 0.8
 
 
 def ensure_demo(folder: Path, lock_file: Path) -> None:
@@ -82,6 +84,24 @@ def judge(frames: np.ndarray) -> tuple[str | None, str | None]:
     travel = np.argwhere(lit[-1]).mean(0) - np.argwhere(lit[0]).mean(0)
     direction = max(DIRECTIONS, key=lambda name: float(travel @ DIRECTIONS[name]))
     return colour, direction if travel @ DIRECTIONS[direction] >= _MIN_TRAVEL_PX else None
+
+
+def judge_shape(frames: np.ndarray) -> str | None:
+    """Whether the outline in uint8 [T, H, W, 3] is a circle's or a square's, over all frames; None if it is neither.
+
+    Each frame is compared with both shapes at its own centre and area, so that size and place give nothing away.
+    """
+    overlaps = []
+    for lit in frames.max(-1) > _HALF_LIT:
+        if not lit.any():
+            return None
+        offsets = np.indices(lit.shape) - np.argwhere(lit).mean(0)[:, None, None]
+        radius = np.linalg.norm(offsets, axis=0)
+        rings = np.abs(offsets).max(0) + radius / 1000  # The radius only orders the pixels of one ring.
+        ideals = [each <= np.sort(each, axis=None)[lit.sum() - 1] for each in (radius, rings)]
+        overlaps.append([(ideal & lit).sum() / (ideal | lit).sum() for ideal in ideals])
+    mean = np.mean(overlaps, axis=0)
+    return SHAPES[mean.argmax()] if mean.max() >= _MIN_OVERLAP else None
 
 
 def judge_continuation(frames: np.ndarray, real: np.ndarray) -> tuple[bool, bool]:

@@ -10,13 +10,15 @@ from pipeline_lib.media.read import read_all, read_window
 
 
 def follows_caption(requests: list[VideoRequest], folder: Path) -> dict[str, float] | None:
-    """The share of the demo's prompts that get the colour, and the direction, asked for."""
+    """The share of the demo's prompts that get the colour, the direction and the shape asked for."""
     asked = [request for request in requests if request.prompt in demo.PROMPTS and request.clip is None]
     if not asked:
         return None
-    seen = np.array([demo.judge(read_all(folder / request.files["mp4"])) for request in asked])
-    right = (seen == np.array([demo.PROMPTS[request.prompt] for request in asked])).mean(0)
-    return {"colour": float(right[0]), "direction": float(right[1])}
+    right = []
+    for request in asked:
+        frames = read_all(folder / request.files["mp4"])
+        right.append([seen in request.prompt.split() for seen in (*demo.judge(frames), demo.judge_shape(frames))])
+    return dict(zip(("colour", "direction", "shape"), np.mean(right, axis=0).tolist(), strict=True))
 
 
 def continues_image(requests: list[VideoRequest], folder: Path, footage: Path) -> dict[str, float] | None:

@@ -1,4 +1,4 @@
-"""Measure the validation loss of the base and the trained model, and generate videos with both."""
+"""Measure the validation loss of the base and the trained model, generate videos with both, and score those."""
 
 import sys
 from dataclasses import replace
@@ -15,6 +15,7 @@ from pipeline_lib.config.plugins import asks_for_fsdp2, inference_plugin, most_p
 from pipeline_lib.config.schema import DEMO
 from pipeline_lib.console import pluralize, say
 from pipeline_lib.evaluation.demo_scores import continues_image, follows_caption
+from pipeline_lib.evaluation.quality import Generated, score_samples
 from pipeline_lib.evaluation.worker import EvaluationJob, evaluate_share
 from pipeline_lib.extraction.cache_keys import CacheKeys
 from pipeline_lib.extraction.reader import CacheReader
@@ -32,18 +33,27 @@ from pipeline_lib.training.validation import ValidationSet
 _SET_DIGITS = 5  # hexadecimal, of the number that stands for the validation set in the metrics
 
 
-def evaluate(project: Project, latents: pd.DataFrame, identity: ModelIdentity, weights: Path, folder: Path) -> None:
+def evaluate(
+    project: Project,
+    latents: pd.DataFrame,
+    identity: ModelIdentity,
+    weights: Path,
+    folder: Path,
+    progress: Path | None = None,
+) -> None:
+    """`progress` is the folder that `train` was given. The videos in it are scored too."""
     params = project.params
     cache = CacheReader(project.store, CacheKeys(params, project.model.spec, identity))
     requests = requests_for(params, project.model.spec, latents)
     base_requests = {each: replace(each, folder="base") for each in spread(requests, params.evaluate.base_samples)}
+    base_videos = list(base_requests.values())
     job = EvaluationJob(
         params=params,
         model=project.model,
         identity=identity,
         store=project.store,
         validation=ValidationSet(latents, cache, params),
-        base_videos=VideoGenerator(list(base_requests.values()), cache, params),
+        base_videos=VideoGenerator(base_videos, cache, params),
         trained_videos=VideoGenerator(requests, cache, params),
         weights=chosen_weights(weights, params.export).absolute(),
         folder=folder.absolute(),
@@ -58,8 +68,9 @@ def evaluate(project: Project, latents: pd.DataFrame, identity: ModelIdentity, w
     entries = {each: each.entry for each in requests}
     for request, of_base in base_requests.items():
         entries[request]["base"] = of_base.files["mp4"]
-    write_json(folder / "summary.json", summary | {"samples": list(entries.values())})
     _announce(summary)
+    summary["quality"] = score_samples(project, latents, Generated(folder, requests, base_videos, progress))
+    write_json(folder / "summary.json", summary | {"samples": list(entries.values())})
     say(f"{pluralize(len(requests), 'generated video')} in {folder / 'samples'}")
 
 
@@ -112,7 +123,7 @@ def _announce(summary: dict[str, Any]) -> None:
     if followed := summary["follows_caption"]:
         say(
             f"Colour follows the caption in {followed['colour']:.0%} of videos, direction in "
-            f"{followed['direction']:.0%}"
+            f"{followed['direction']:.0%}, and shape in {followed['shape']:.0%}"
         )
     if continued := summary["continues_image"]:
         say(

@@ -5,16 +5,16 @@ from typing import Any
 
 from pipeline_lib.console import warn
 from pipeline_lib.errors import KeyProblem
-from pipeline_lib.models.loading.caption_model import download_bytes
 from pipeline_lib.models.loading.hub import cache_folder
-from pipeline_lib.project import Project
+from pipeline_lib.project import CAPTIONER, Project
 
 
 def disk_figures(project: Project, needs_captioner: bool, store_bytes: float) -> dict[str, Any]:
     """The size of each download, None where the hub does not say; and each disk's need and free space."""
     sizes = {"model.name": project.model.bytes_to_download}
-    if needs_captioner:
-        sizes["caption.model"] = lambda: download_bytes(project.params.caption, project.root)
+    for key, model in project.side_models.items():
+        if key != CAPTIONER or needs_captioner:
+            sizes[key] = model.download_bytes
     downloads: dict[str, int | None] = {}
     for key, size in sizes.items():
         try:

@@ -30,6 +30,12 @@ def loss_charts(results: Results) -> Iterator[Axes]:
         if results.losses_are_comparable and base < 2 * max(by_step.values()):
             axes.axhline(base, color=GREY, linestyle="--", label="base")
         yield _with_legend(axes)
+    if scored := results.scores_by_step:
+        axes = new_chart("Likeness to the validation clips", "step")
+        axes.plot([each["step"] for each in scored], [each["likeness"] for each in scored], "o-", color=BLUE)
+        _mark_continuations(axes, results)
+        axes.locator_params(axis="x", integer=True)
+        yield axes
     log = results.log
     span = max(1, len(log) // 40)
     every = 1 + len(log) // _MAX_POINTS

@@ -12,7 +12,7 @@ from pipeline_lib.console import format_bytes
 from pipeline_lib.report import pictures
 from pipeline_lib.report.charts import bucket_map, loss_charts
 from pipeline_lib.report.results import Results, of_each_cause
-from pipeline_lib.report.verdict import judge
+from pipeline_lib.report.verdict import advice_from_scores, judge
 from pipeline_lib.utils.charts import as_png
 
 _MAX_ROWS = 200
@@ -42,6 +42,8 @@ def render(results: Results, params: Params) -> str:
         results.losses_are_comparable,
         evaluation.get("held_out_files", ()),
     )
+    quality = evaluation.get("quality")
+    nearest = quality["nearest"] if quality else []
     speed = progress.get("speed")
     waiting_chart = results.outputs / "plots/waiting.png"
     has_several_devices = bool(speed and speed.get("processes", 1) > 1 and waiting_chart.is_file())
@@ -50,6 +52,10 @@ def render(results: Results, params: Params) -> str:
         params=params,
         metrics=results.metrics(),
         verdict=verdict,
+        quality=quality,
+        nearest=nearest[: _MAX_VIDEOS // 2],
+        has_copies=any(each["is_copy"] for each in nearest),
+        advice=advice_from_scores(quality, progress.get("exportable", [])) if quality else [],
         pairs=[each for each in evaluation["samples"] if "base" in each][: _MAX_VIDEOS // 2],
         singles=[each for each in evaluation["samples"] if "base" not in each][:_MAX_VIDEOS],
         validation_videos=_series(results, params.train.steps),
@@ -81,6 +87,7 @@ def _series(results: Results, last_step: int) -> list[tuple[str, list[dict[str, 
     losses = results.validation_losses
     earlier = {int(step): loss for each in results.progress.get("earlier_losses", []) for step, loss in each.items()}
     best = min(losses, key=losses.__getitem__) if len(losses) > 1 else None
+    scored = {each["step"]: each for each in results.scores_by_step}
     shown = []
     room = _MAX_VIDEOS_OF_STEPS
     for (_, prompt), series in sorted(by_name.items()):
@@ -89,6 +96,7 @@ def _series(results: Results, last_step: int) -> list[tuple[str, list[dict[str, 
         for video in series:
             step = video["step"]
             video |= {"loss": losses.get(step), "earlier_loss": earlier.get(step), "is_best": step == best}
+            video["scored"] = scored.get(step)
             video["is_exportable"] = step in results.progress.get("exportable", [])
         shown.append((prompt, series))
     return shown

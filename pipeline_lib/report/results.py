@@ -86,6 +86,11 @@ class Results:
         """Whether validation in training was measured as in `evaluate`, an edit to which trains nothing again."""
         return not self.validation_losses or self.progress.get("measured_on") == self.evaluation.get("measured_on")
 
+    @property
+    def scores_by_step(self) -> list[dict[str, Any]]:
+        """The likeness of the videos that were generated during training, if evaluate.encoder is set."""
+        return list((self.evaluation.get("quality") or {}).get("by_step", []))
+
     def metrics(self) -> dict[str, float | None]:
         values = {
             "clips": len(self.clips),
@@ -97,6 +102,8 @@ class Results:
             "train_loss": training_loss(self.log),
             "psnr": self.preview["psnr"],
         }
+        if quality := self.evaluation.get("quality"):
+            values["likeness"] = quality["trained"]["likeness"]
         return {name: rounded(value) for name, value in values.items()}
 
 

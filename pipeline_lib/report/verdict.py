@@ -1,8 +1,10 @@
-"""Whether a run worked, from its validation losses."""
+"""Whether a run worked, from its validation losses and the scores of its videos."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
+from pipeline_lib.console import pluralize
 from pipeline_lib.metrics import FILES_TO_JUDGE_BY, describe_validation_files
 
 # A rise in the loss is overfitting once it passes either share. The noise is fixed, but the weights wander a little.
@@ -61,6 +63,29 @@ def _judge_curve(losses: dict[int, float], base: float | None) -> tuple[bool, li
     if rise <= allowed_rise:
         return True, [where, "It has levelled off since, and is not overfitting.", export]
     return False, [where, f"It has risen by {_share(rise / losses[best])} since, so it is overfitting.", export]
+
+
+def advice_from_scores(quality: dict[str, Any], exportable: Sequence[int]) -> list[str]:
+    """Sentences on copying, and on which step to take. That is never one which copies, however high its likeness."""
+    advice = []
+    if copies := sum(each["is_copy"] for each in quality["nearest"]):
+        videos = quality["trained"]["videos"]
+        advice.append(f"Near copies of training clips: {copies:,} of the {videos:,} generated videos.")
+    steps = quality["by_step"]
+    if len(steps) < 2:
+        return advice
+    originals = [each for each in steps if not each["copies"]]
+    if not originals:
+        return [*advice, "Every step with videos has a near copy. Add footage, or lower runtime.sample_every."]
+    best = max(originals, key=lambda each: (each["likeness"], each["step"]))
+    subject = "Likeness" if originals == steps else "Of the steps without a near copy, likeness"
+    judged_on = pluralize(best["videos"], "video")
+    advice.append(f"{subject} was highest at step {best['step']:,} ({best['likeness']:.3f}, on {judged_on} a step).")
+    if best is steps[-1]:
+        return advice
+    if best["step"] in exportable:
+        return [*advice, f"`reelmill export --step {best['step']}` exports it."]
+    return [*advice, "Its weights were not kept (runtime.keep_sampled_weights)."]
 
 
 def _share(value: float) -> str:

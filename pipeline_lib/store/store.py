@@ -19,20 +19,21 @@ class Store:
         self.text = PackStore(folder / "text")
         self.measures = PackStore(folder / "measures")
         self.captions = PackStore(folder / "captions")
+        self.features = PackStore(folder / "features")
         self.runs = folder / "runs"
         self.launches = folder / "launches"
         self.references = References(folder / "uses", self.lock_file("uses"))
 
     def create(self) -> None:
         """Make the store and hide it from git wherever it is, since `dvc exp run` commits what it sees."""
-        for name in ("latents", "text", "measures", "captions", "runs", "files", "locks", "launches", "uses"):
+        for name in (*(each.folder.name for each in self.pack_stores), "runs", "files", "locks", "launches", "uses"):
             ignore = self.folder / name / ".gitignore"
             if not ignore.exists():
                 write_text(ignore, "*\n")
 
     @property
     def pack_stores(self) -> tuple[PackStore, ...]:
-        return self.latents, self.text, self.measures, self.captions
+        return self.latents, self.text, self.measures, self.captions, self.features
 
     def refresh(self) -> None:
         self.latents.refresh()

@@ -18,6 +18,10 @@ _CONFIGS = [INDEX, CONFIG, f"*/{CONFIG}", "scheduler/*.json"]
 _XET_DISK_FULL = "os error 28"  # in a RuntimeError
 
 
+class HubOutOfReach(KeyProblem):
+    """The hub was not reached, so nothing is known to be wrong with the key."""
+
+
 @dataclass(frozen=True)
 class Repository:
     folder: Path  # for a hub model its snapshot, which may hold only configs so far
@@ -102,7 +106,7 @@ def bytes_to_download(hub_id: str, key: str, patterns: Sequence[str], revision: 
         with silenced():
             files = snapshot_download(hub_id, revision=revision, allow_patterns=list(patterns), dry_run=True)
     except Exception as error:  # The hub's client raises its own errors and those of its HTTP library.
-        raise KeyProblem(key, f"{hub_id} {_why_not(error)}") from error
+        raise _problem(hub_id, key, error) from error
     return sum(each.file_size or 0 for each in files if each.will_download)
 
 
@@ -136,24 +140,28 @@ def _fetch(hub_id: str, key: str, patterns: Sequence[str], revision: str | None)
         if any(is_disk_full(each) or _XET_DISK_FULL in str(each) for each in _causes(error)):
             cause = f"No space left for {hub_id} (HF_HOME moves this cache to another disk)"
             raise OSError(errno.ENOSPC, cause, str(cache_folder())) from error
-        raise KeyProblem(key, f"{hub_id} {_why_not(error)}") from error
+        raise _problem(hub_id, key, error) from error
 
 
-def _why_not(error: BaseException) -> str:
+def _problem(hub_id: str, key: str, error: BaseException) -> KeyProblem:
     from huggingface_hub import constants, errors
 
     causes = list(_causes(error))
     statuses = [each.response.status_code for each in causes if isinstance(each, errors.HfHubHTTPError)]
     if any(isinstance(each, errors.GatedRepoError) for each in causes) or 403 in statuses:
-        return "is gated, or access to it is blocked. Accept its terms on its page there, then run `hf auth login`"
+        fix = "Accept its terms on its page there, then run `hf auth login`"
+        return KeyProblem(key, f"{hub_id} is gated, or access to it is blocked. {fix}")
     if any(isinstance(each, errors.RevisionNotFoundError) for each in causes):
-        return f"has no such revision on the hub. Correct model.revision, or delete the model's line in {LOCK_FILE}"
+        fix = f"Correct model.revision, or delete the model's line in {LOCK_FILE}"
+        return KeyProblem(key, f"{hub_id} has no such revision on the hub. {fix}")
     if {401, 404} & set(statuses) or isinstance(error, errors.HFValidationError):
-        return "is neither a folder here nor a model on the hub. Check the name; if it is private, run `hf auth login`"
-    elsewhere = "or download it elsewhere with `hf download` and give its folder"
+        fix = "Check the name; if it is private, run `hf auth login`"
+        return KeyProblem(key, f"{hub_id} is neither a folder here nor a model on the hub. {fix}")
     if constants.HF_HUB_OFFLINE:
-        return f"is not all in the hub's cache here, and HF_HUB_OFFLINE is set. Unset that, {elsewhere}"
-    return f"cannot be fetched: the hub is out of reach ({first_line(causes[-1])}). Check the connection, {elsewhere}"
+        cause = "is not all in the hub's cache here, and HF_HUB_OFFLINE is set. Unset that"
+    else:
+        cause = f"cannot be fetched: the hub is out of reach ({first_line(causes[-1])}). Check the connection"
+    return HubOutOfReach(key, f"{hub_id} {cause}, or download it elsewhere with `hf download` and give its folder")
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
