@@ -1,5 +1,5 @@
-# Every key, the most used first. A key that is left out takes the value shown here, but `train:` must stay.
-# These values run the demo; `reelmill init --preset` writes the values for a real model.
+# Every key, the most used first. These values run the demo; `reelmill init --preset` writes those for a real model.
+# A key that is left out takes its default, which is shown here unless its comment says otherwise. `train:` must stay.
 # The docs/ that are named here are in Reelmill's repository.
 
 data:
@@ -30,25 +30,27 @@ model:
     text_encoder: null    # from models/text_encoders
     image_encoder: null   # from models/clip_vision, for Wan 2.1 image-to-video
   scratch:                # the model to train from scratch; read only when name is scratch
-    vae: builtin          # builtin, or the folder or hub id of an image, Wan or CogVideoX VAE, or of a pipeline
+    vae: builtin-16       # the folder or hub id of an image, Wan or CogVideoX VAE, or of a pipeline.
+                          # Two need no download: builtin (the default), and the sharper builtin-16
     text_encoder: builtin # builtin, or the folder or hub id of a T5, UMT5 or CLIP text model, or of a pipeline
     layers: 3             # transformer blocks
     heads: 8              # attention heads
     head_dim: 12          # width of each head; must be even
     ffn_dim: 256          # width of the feed-forward layers
+    init: local           # the first weights: pytorch (the default), or local, which learns sooner
 
 train:
   method: full            # lora, or full to train every weight
-  steps: 1500             # optimizer steps, not epochs; raising it continues the run if the schedule is constant
+  steps: 1100             # optimizer steps, not epochs (1500 by default); a constant schedule lets you raise it later
   batches_per_step: 2     # gradient accumulation: the micro-batches in one step.
                           # The effective batch size is this times a bucket's batch_size.
                           # It is counted over all GPUs, and must be at least runtime.processes / runtime.sp_size
   optimizer:
-    name: adamw           # adam, adamw, adam8bit, adamw8bit or prodigy
-    lr: 0.002             # peak learning rate; for Wan try 1e-4 (lora) or 1e-5 (full); 1 for prodigy
-    betas: [0.9, 0.99]    # decay rates of Adam's two moments
+    name: muon            # adamw (the default), adam, adam8bit, adamw8bit, prodigy or muon
+    lr: 0.01              # peak learning rate (0.002 by default); for Wan try 1e-4 (lora) or 1e-5 (full); 1 for prodigy
+    betas: [0.85, 0.99]   # decay rates of the two moments (0.9 and 0.99 by default); the first is Muon's momentum
     eps: 1.0e-8           # Adam's epsilon, added to the denominator
-    weight_decay: 0.0     # adam adds it to the gradient, adamw decouples it; biases and norms get none
+    weight_decay: 0.0     # adam adds it to the gradient, adamw and muon decouple it; biases and norms get none
     prodigy:              # read only when name is prodigy
       beta3: null         # decay of the step size's statistics; null is the square root of the second beta
       decouple: true      # decoupled weight decay, as in adamw
@@ -64,7 +66,7 @@ train:
     targets: [to_q, to_k, to_v, to_out.0]  # target modules, by suffix; feed-forward is net.0.proj, net.2
   schedule:
     name: constant        # learning rate schedule: constant, or linear or cosine decay towards 0 at train.steps
-    warmup_steps: 50      # steps over which the learning rate rises from 0
+    warmup_steps: 15      # steps over which the learning rate rises from 0 (50 by default)
   precision: auto         # mixed precision: auto, fp32, bf16 or fp16; auto is bf16 on a GPU that has it, fp32 on a CPU
   tf32: true              # allow TF32 for fp32 matmuls on a GPU
   fp8: false              # quantise the frozen base weights of a LoRA to fp8: half the VRAM, and slightly lossy
@@ -72,8 +74,10 @@ train:
   max_grad_norm: 1.0      # gradient clipping, by global norm; 0 turns it off
   caption_dropout: 0.1    # share of samples that get the empty caption, which classifier-free guidance (CFG) needs
   timesteps:
-    distribution: uniform # timestep sampling: uniform or logit_normal
-    shift: auto           # flow shift; above 1 favours noisier timesteps; auto is the model's own
+    distribution: logit_normal  # timestep sampling: uniform (the default) or logit_normal
+    shift: 3.5            # flow shift; above 1 favours noisier timesteps; auto (the default) is the model's own
+    shift_tokens: 48      # the tokens of a sample at which shift holds; it then follows their square root in each bucket.
+                          # With null (the default), all buckets have the same shift
   loss: null              # a custom loss function, as module:function; null is the built-in one; see docs/extending.md
   ema:
     enabled: true         # keep an exponential moving average (EMA) of the trained weights
@@ -182,7 +186,11 @@ evaluate:
   height: null            # its height in pixels; null takes the value of the fullest bucket
   width: null             # its width in pixels; null takes the value of the fullest bucket
   loss_timesteps: 8       # noise levels at which the validation loss is measured
-  loss_samples: 64        # the most validation samples to measure it on
+  loss_samples: 64        # the most validation samples to measure it on, and the scores too
+  encoder: null           # the image encoder that scores the videos, such as facebook/dinov2-small; null is off.
+                          # See docs/quality.md
+  nearest_clips: 256      # the most training samples to search for each video's nearest; 0 searches none
+  copy_threshold: 0.9     # the similarity to a training clip from which a video counts as a near copy
 
 runtime:                  # hardware, speed and logging: these do not change the model, and editing them reruns nothing
   processes: auto         # world size: one per GPU, over all nodes; auto takes every free GPU it can use, or one CPU

@@ -7,7 +7,7 @@ from pipeline_lib.checkpoint.init_from import InitSource, mismatches
 from pipeline_lib.conditioning.cached import trained_masks
 from pipeline_lib.conditioning.captions import has_trigger
 from pipeline_lib.config.load import ParamsError, read_params
-from pipeline_lib.config.schema import BUILTIN, DEMO, Params, Runtime
+from pipeline_lib.config.schema import BUILTIN, BUILTIN_VAES, DEMO, Params, Runtime
 from pipeline_lib.dataset.discover import MANIFEST_SUFFIXES
 from pipeline_lib.errors import KeyProblem, Problem, ReelmillError, closest_match
 from pipeline_lib.fileio import user_path
@@ -146,5 +146,6 @@ def _idle_keys(params: Params, model: LocatedModel) -> Iterator[str]:
         yield f"none of evaluate.prompts has data.trigger, {trigger}, so no validation video shows what it does."
     if params.export.merged and params.train.method != "lora":
         yield "export.merged has no effect, because train.method is full."
-    if model.is_pretrained and {params.model.scratch.vae, params.model.scratch.text_encoder} != {BUILTIN}:
+    scratch = params.model.scratch
+    if model.is_pretrained and (scratch.vae not in BUILTIN_VAES or scratch.text_encoder != BUILTIN):
         yield "model.scratch has no effect, because model.name is not scratch."

@@ -7,11 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from ruamel.yaml import YAML
 
+from pipeline_lib.cli.presets import PRESETS
 from pipeline_lib.config import Params, ParamsError, load_params
 from pipeline_lib.config.foreign_keys import EQUIVALENTS
+from pipeline_lib.config.load import flattened
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.project import Project
 from tests.support.projects import REPOSITORY, load_project, set_params
+from tests.support.reference import meanings
 
 SHIPPED = REPOSITORY / "params.yaml"
 
@@ -33,8 +36,13 @@ def problems(tmp_path, settings):
     return dict(line.strip().split(": ", 1) for line in str(caught.value).splitlines()[1:])
 
 
-def test_the_shipped_file_lists_every_key_with_its_default_and_a_comment():
-    assert load_params(SHIPPED) == Params()
+def test_the_shipped_file_lists_every_key_with_a_comment_that_gives_its_default_if_the_demo_has_another_value():
+    defaults = flattened(Params().model_dump())
+    assert flattened(load_params(SHIPPED).model_dump()) == defaults | PRESETS["demo"]
+    for key in PRESETS["demo"]:
+        assert "default" in meanings()[key]
+        for value in defaults[key] if isinstance(defaults[key], tuple) else [defaults[key]]:
+            assert json.dumps(value).strip('"') in meanings()[key], key
     assert sorted(leaves(YAML(typ="safe").load(SHIPPED))) == ALL_KEYS
     valued = [line for line in SHIPPED.read_text().splitlines() if re.match(r"\s*\w+: *[^\s#]", line)]
     assert valued

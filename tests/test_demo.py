@@ -34,7 +34,9 @@ def installed(tmp_path):
     return python.parent
 
 
-def test_the_demo_learns_colour_and_direction_from_the_wheel_with_nothing_that_only_linux_has(installed, tmp_path):
+def test_the_demo_learns_colour_direction_and_shape_from_the_wheel_with_nothing_that_only_linux_has(
+    installed, tmp_path
+):
     def run(*command, cwd):
         path = os.pathsep.join([str(installed), os.environ["PATH"]])
         own = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | {"PATH": path}
@@ -56,13 +58,14 @@ def test_the_demo_learns_colour_and_direction_from_the_wheel_with_nothing_that_o
     for entry in workspace.json("outputs/eval/summary.json")["samples"]:
         with av.open(str(workspace.root / "outputs/eval" / entry["mp4"])) as container:
             frames = np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
-        right.append([seen in entry["prompt"].split() for seen in demo.judge(frames)])
+        right.append([seen in entry["prompt"].split() for seen in (*demo.judge(frames), demo.judge_shape(frames))])
     assert len(right) == 32
     assert (np.mean(right, axis=0) >= 0.9).all()
     metrics = workspace.json("outputs/metrics.json")
     assert metrics["val_loss"] < metrics["base_loss"] / 4
     assert (metrics["clips"], metrics["dropped"]) == (304, 0)
-    assert metrics["psnr"] > 22
+    assert metrics["psnr"] > 25
+    assert "likeness" not in metrics and not (workspace.root / "models.lock").exists()
 
 
 def test_the_footage_has_the_same_bytes_whatever_was_in_memory(tmp_path):

@@ -1,4 +1,4 @@
-"""Starting values for each kind of model, as changes to the params.yaml that ships."""
+"""Starting values for each kind of model, as changes to the defaults."""
 
 from typing import Any
 
@@ -7,8 +7,8 @@ def _rows(*rows: tuple[float, ...]) -> list[dict[str, float]]:
     return [dict(zip(("resolution", "frames", "batch_size", "keep_prob"), (*row, 1.0), strict=False)) for row in rows]
 
 
-_CAPTIONS = {"caption.model": "Qwen/Qwen3-VL-8B-Instruct"}
-_LORA = _CAPTIONS | {
+_SIDE_MODELS = {"caption.model": "Qwen/Qwen3-VL-8B-Instruct", "evaluate.encoder": "facebook/dinov2-small"}
+_LORA = _SIDE_MODELS | {
     "train.method": "lora",
     "train.steps": 2000,
     "train.batches_per_step": 1,
@@ -55,16 +55,31 @@ _COGVIDEOX = _LORA | {
     "buckets.table": _rows((588, 49, 1), (588, 17, 1), (320, 17, 2), (588, 1, 4)),
     "evaluate.steps": 50,
 }
-_SCRATCH = _CAPTIONS | {
-    "train.optimizer.lr": 1e-4,
+_SCRATCH = _SIDE_MODELS | {
+    "model.scratch.init": "local",
+    "train.optimizer.name": "muon",
+    "train.optimizer.lr": 5e-4,
+    "train.optimizer.weight_decay": 0.01,
     "train.timesteps.distribution": "logit_normal",
+    "train.timesteps.shift_tokens": 4096,  # where Stable Diffusion 3 has a shift of 3 too
     "evaluate.steps": 30,
     "runtime.keep_sampled_weights": True,
     "curate.max_holdout": 1000,
 }
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "demo": {},
+    "demo": {  # The params.yaml that ships has these.
+        "model.scratch.vae": "builtin-16",
+        "model.scratch.init": "local",
+        "train.steps": 1100,
+        "train.optimizer.name": "muon",
+        "train.optimizer.lr": 0.01,
+        "train.optimizer.betas": (0.85, 0.99),
+        "train.schedule.warmup_steps": 15,
+        "train.timesteps.distribution": "logit_normal",
+        "train.timesteps.shift": 3.5,
+        "train.timesteps.shift_tokens": 48,
+    },
     "wan-1.3b": _WAN
     | {
         "model.name": "Wan-AI/Wan2.1-T2V-1.3B-Diffusers",
@@ -128,7 +143,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         "train.steps": 200_000,
         "train.batches_per_step": 64,
         "train.schedule.warmup_steps": 2000,
-        "train.optimizer.weight_decay": 0.01,
         "train.masks.image_head": 0.1,
         "buckets.fps": 16,
         "buckets.table": _rows(

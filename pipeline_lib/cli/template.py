@@ -29,7 +29,7 @@ _SHORT_HEADING = """\
 # Any other key of docs/params.md can be added to its section. That and the other docs/ are in Reelmill's repository.
 # `dvc exp run -S` needs a + before a key that is not written here, as in -S +curate.min_motion=0.01."""
 _LONG_HEADING = """\
-# The preset {preset}. Every key, the most used first; one that is left out takes the demo's value.
+# The preset {preset}. Every key, the most used first; one that is left out takes its default.
 # The docs/ that are named here are in Reelmill's repository."""
 
 
@@ -44,6 +44,8 @@ def project_files(preset: str, source: str | None, all_keys: bool = False) -> di
         if all_keys or preset == "demo":
             from pipeline_lib.config.edit import with_changes  # The benchmark's model parts run without ruamel.yaml.
 
+            defaults = _defaults()
+            changes = {key: defaults[key] for key in PRESETS["demo"]} | changes
             heading, text = _LONG_HEADING, with_changes(body.encode(), changes).decode()
         else:
             heading, text = _SHORT_HEADING, "".join(_short_params(body, changes)).lstrip()
@@ -51,12 +53,16 @@ def project_files(preset: str, source: str | None, all_keys: bool = False) -> di
     return files
 
 
-def _short_params(template: str, changes: dict[str, Any]) -> Iterator[str]:
-    """The lines of a file with the main keys and those that change, each with the first line of its comment."""
+def _defaults() -> dict[str, Any]:
     from pipeline_lib.config.load import flattened
     from pipeline_lib.config.schema import Params
 
-    values = flattened(Params().model_dump(mode="json")) | changes
+    return flattened(Params().model_dump(mode="json"))
+
+
+def _short_params(template: str, changes: dict[str, Any]) -> Iterator[str]:
+    """The lines of a file with the main keys and those that change, each with the first line of its comment."""
+    values = _defaults() | changes
     main = [key for key in _MAIN_KEYS if values["train.method"] == "lora" or key not in _LORA_KEYS]
     tree: dict[str, Any] = {}
     for dotted in (*main, "curate.holdout", *changes, "seed"):

@@ -178,11 +178,11 @@ class Family(ABC):
         raise NotImplementedError(f"{self.spec.family} has no single files")
 
 
-def flow_scheduler(shift: float, steps: int, device: torch.device) -> Any:
+def flow_scheduler(shift: float, steps: int, device: torch.device, stochastic: bool = False) -> Any:
     """diffusers' Euler scheduler for flow matching, ready for its first step."""
     from diffusers import FlowMatchEulerDiscreteScheduler  # Here, since it takes seconds to import.
 
-    scheduler = FlowMatchEulerDiscreteScheduler(shift=shift)
+    scheduler = FlowMatchEulerDiscreteScheduler(shift=shift, stochastic_sampling=stochastic)
     scheduler.set_timesteps(steps, device=device)
     scheduler.set_begin_index(0)
     return scheduler

@@ -16,6 +16,9 @@ import pandas as pd
 from ruamel.yaml import YAML
 
 from pipeline_lib.cli.init import init_project
+from pipeline_lib.cli.presets import PRESETS
+from pipeline_lib.config import Params
+from pipeline_lib.config.load import flattened
 from pipeline_lib.dataset.curate import curate
 from pipeline_lib.dataset.scan import scan
 from pipeline_lib.project import Project
@@ -92,8 +95,9 @@ class Workspace:
     def __init__(self, root, settings=None):
         self.root, self.raw = root, root / "data/raw"
         init_project(root)
-        if settings:
-            self.set(settings)
+        if settings:  # They are changes to the defaults, as in `load_project`, and not to the demo's recipe.
+            defaults = flattened(Params().model_dump(mode="json"))
+            self.set({key: defaults[key] for key in PRESETS["demo"]} | settings)
 
     @classmethod
     def at(cls, root):

@@ -18,7 +18,7 @@ _TYPES = {
 }
 _OPENING = """# Params
 
-Every key of `params.yaml`. A key that is left out takes its default, which is the demo's value; `train:` itself must
+Every key of `params.yaml`. A key that is left out takes its default, which never changes; `train:` itself must
 stay. [Migrating](migrating.md) maps other trainers' options to these keys. This page is generated from the schema and
 the comments in `params.yaml` by `python -m tests.support.reference`.
 """
@@ -45,7 +45,7 @@ def _takes(node, definitions):
     )
 
 
-def _meanings():
+def meanings():
     """Each key's comment, with those on the lines below it."""
     found, path = {}, []
     for line in (REPOSITORY / "params.yaml").read_text().splitlines():
@@ -60,7 +60,7 @@ def _meanings():
 def reference():
     schema, defaults = Params.model_json_schema(), Params().model_dump(mode="json")
     definitions, lines = schema["$defs"], [_OPENING.rstrip()]
-    for name, meaning in _meanings().items():
+    for name, meaning in meanings().items():
         node, default = schema, defaults
         for part in name.split("."):
             node, default = node["properties"][part], default[part]

@@ -13,12 +13,14 @@ from diffusers import WanTransformer3DModel
 from torch import Tensor, nn
 from transformers import CLIPTextModel, T5EncoderModel, UMT5EncoderModel
 
+from pipeline_lib.config.schema import BUILTIN, BUILTIN_16
 from pipeline_lib.models.cogvideox.vae import CogVideoXVAE
 from pipeline_lib.models.denoiser import Denoiser
 from pipeline_lib.models.diffusers_family import DiffusersFamily
 from pipeline_lib.models.family import Family, TextEncoder, flow_scheduler
+from pipeline_lib.models.scratch.initialisation import initialise_locally
 from pipeline_lib.models.scratch.spec import TEXT_DIM, words_of
-from pipeline_lib.models.scratch.vae import DctVAE, ImageVAE
+from pipeline_lib.models.scratch.vae import DctVAE, ImageVAE, LumaDctVAE
 from pipeline_lib.models.spec import PROMPT_EMBEDS, LoraSettings
 from pipeline_lib.models.text_encoder import TransformersTextEncoder
 from pipeline_lib.models.vae import VAE
@@ -27,7 +29,7 @@ from pipeline_lib.models.wan.vae import WanVAE
 
 _POSITION_WEIGHT = 0.3
 _TIME_FEATURES = 64
-_BUILTIN_INFERENCE_SHIFT = 5.0
+_BUILTIN_INFERENCE_SHIFTS = {BUILTIN: 5.0, BUILTIN_16: 3.5}
 _VAES: dict[str, Callable[[Any], VAE]] = {
     "AutoencoderKL": ImageVAE,
     "AutoencoderKLWan": WanVAE,
@@ -41,7 +43,7 @@ class ScratchFamily(Family):
 
     def vae(self, device: torch.device, dtype: torch.dtype) -> VAE:
         if "vae" not in self.components:
-            return DctVAE(device)
+            return LumaDctVAE(device) if self.settings.scratch.vae == BUILTIN_16 else DctVAE(device)
         kind = self.components["vae"].config["_class_name"]
         return _VAES[kind](self.load_component(getattr(diffusers, kind), "vae", dtype).to(device))
 
@@ -52,8 +54,12 @@ class ScratchFamily(Family):
         return TransformersTextEncoder(self, kind, device, dtype)
 
     def scheduler(self, steps: int, latent_shape: tuple[int, ...], device: torch.device) -> Any:
-        shift = self.spec.shift if "vae" in self.components else _BUILTIN_INFERENCE_SHIFT
-        return flow_scheduler(shift, steps, device)
+        shift = _BUILTIN_INFERENCE_SHIFTS.get(self.settings.scratch.vae, self.spec.shift)
+        return self.shifted_scheduler(steps, shift, device)
+
+    def shifted_scheduler(self, steps: int, shift: float, device: torch.device) -> Any:
+        # With new noise at each step, a small model corrects its own mistakes, and the demo's squares get corners.
+        return flow_scheduler(shift, steps, device, stochastic=self.settings.scratch.vae == BUILTIN_16)
 
     def export(self, denoiser: Denoiser, lora: LoraSettings | None, folder: Path) -> None:
         """With its VAE and text encoder, so that the folder needs nothing else."""
@@ -82,6 +88,8 @@ class WanScratchFamily(ScratchFamily, DiffusersFamily):
             num_layers=spec.layers,
             rope_max_seq_len=spec.max_positions,
         )
+        if self.settings.scratch.init == "local" and not transformer.proj_out.weight.is_meta:
+            initialise_locally(transformer)
         # Untrained, it then predicts zero, so the base loss is the same for every seed.
         nn.init.zeros_(transformer.proj_out.weight)
         nn.init.zeros_(transformer.proj_out.bias)

@@ -1,15 +1,16 @@
 """The spec of a model that is trained from scratch, as `model.scratch` describes it."""
 
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
-from pipeline_lib.config.schema import BUILTIN, SCRATCH, Model
+from pipeline_lib.config.schema import BUILTIN, BUILTIN_16, BUILTIN_VAES, SCRATCH, Model
 from pipeline_lib.errors import KeyProblem
 from pipeline_lib.models.cogvideox.spec import cogvideox_latents
 from pipeline_lib.models.loading.components import Component, Components, ModelSource
 from pipeline_lib.models.loading.hub import Repository
-from pipeline_lib.models.scratch import SPATIAL_COMPRESSION, TEMPORAL_COMPRESSION
+from pipeline_lib.models.scratch import CHROMA_WAVES, LUMA_WAVES, SPATIAL_COMPRESSION, TEMPORAL_COMPRESSION
 from pipeline_lib.models.spec import LatentSpace, ModelSpec, encoder_size
 from pipeline_lib.models.wan.spec import WanArchitecture, clean_prompt, wan_latents
 from pipeline_lib.utils.hashing import digest
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from pipeline_lib.models.family import Family
 
 # These name the built-in components in cache keys: one that gives other numbers needs another name.
-VAE_NAME = "builtin-dct-1"
+VAE_NAMES = {BUILTIN: "builtin-dct-1", BUILTIN_16: "builtin-luma-dct-1"}
 TEXT_ENCODER_NAME = "builtin-words-1"
 TEXT_LENGTH = 16
 TEXT_DIM = 64
@@ -31,6 +32,13 @@ _BUILTIN_LATENTS = LatentSpace(
     spatial_compression=SPATIAL_COMPRESSION,
     latents_mean=(-0.7, 0.0, 0.0, 0.0) * 3,
     latents_std=(0.18,) * 12,
+)
+# Here a finer wave counts for more, though not for as much as the picture, so that corners are learned too.
+_WAVES = (*LUMA_WAVES, *CHROMA_WAVES, *CHROMA_WAVES)
+_BUILTIN_16_LATENTS = replace(
+    _BUILTIN_LATENTS,
+    latents_mean=(-0.7, *[0.0] * (len(_WAVES) - 1)),
+    latents_std=tuple(round(0.2 * 0.4 ** (y + x + (0.5 if t == 2 else 0)), 4) for t, y, x in _WAVES),
 )
 # In the demo a caption says something new about motion only under heavy noise. At 5, some seeds learn it far later.
 _BUILTIN_SHIFT = 10.0
@@ -47,18 +55,22 @@ class ScratchSpec(ModelSpec):
     def read(cls, source: ModelSource) -> tuple[Self, Components]:
         settings = source.settings.scratch
         components = {}
-        for role, name in (("vae", settings.vae), ("text_encoder", settings.text_encoder)):
-            if name != BUILTIN:
-                repository = Repository.find(name, source.root, f"model.scratch.{role}", lambda: [BUILTIN])
+        for role, name, built_in in (
+            ("vae", settings.vae, BUILTIN_VAES),
+            ("text_encoder", settings.text_encoder, (BUILTIN,)),
+        ):
+            if name not in built_in:
+                repository = Repository.find(name, source.root, f"model.scratch.{role}", partial(list, built_in))
                 components[role] = Component.within(repository, role)
         text_length, text_dim = TEXT_LENGTH, TEXT_DIM
         if encoder := components.get("text_encoder"):
             components["tokenizer"] = Component(encoder.repository, "tokenizer", encoder.alone, has_weights=False)
             text_length, text_dim = _text_sizes(encoder, source.settings)
         width = settings.heads * settings.head_dim
+        latents = _BUILTIN_16_LATENTS if settings.vae == BUILTIN_16 else _BUILTIN_LATENTS
         spec = cls(
             family=source.family,
-            **asdict(_latents(components["vae"]) if "vae" in components else _BUILTIN_LATENTS),
+            **asdict(_latents(components["vae"]) if "vae" in components else latents),
             text_length=text_length,
             text_dim=text_dim,
             patch=2,
@@ -73,7 +85,10 @@ class ScratchSpec(ModelSpec):
 
     def built_in_digests(self, settings: Model) -> dict[str, str]:
         sizes = settings.scratch.model_dump(exclude={"vae", "text_encoder"})
-        return {"vae": VAE_NAME, "text_encoder": TEXT_ENCODER_NAME, "transformer": digest(sizes)}
+        if settings.scratch.init == "pytorch":  # Runs that began before there was a choice keep their keys.
+            del sizes["init"]
+        vae = VAE_NAMES.get(settings.scratch.vae, VAE_NAMES[BUILTIN])
+        return {"vae": vae, "text_encoder": TEXT_ENCODER_NAME, "transformer": digest(sizes)}
 
     @property
     def has_lora(self) -> bool:
@@ -103,7 +118,7 @@ def _latents(vae: Component) -> LatentSpace:
         "AutoencoderKLCogVideoX": cogvideox_latents,
     }
     if (kind := vae.config.get("_class_name")) not in readers:
-        supported = f"{BUILTIN}, {', '.join(readers)}, such as stabilityai/sd-vae-ft-mse"
+        supported = f"{', '.join((*BUILTIN_VAES, *readers))}, such as stabilityai/sd-vae-ft-mse"
         raise KeyProblem(vae.key, f"{vae.repository.name} holds {kind or 'no VAE'}. Supported: {supported}")
     return readers[kind](vae.config)
 

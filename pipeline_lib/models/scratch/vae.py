@@ -1,4 +1,4 @@
-"""The built-in VAE, which has no weights, and image VAEs, which give each frame a latent of its own."""
+"""The built-in VAEs, which have no weights, and image VAEs, which give each frame a latent of its own."""
 
 import math
 
@@ -8,9 +8,10 @@ from torch import Tensor
 
 from pipeline_lib.models.latents import to_pixels, to_signed
 from pipeline_lib.models.optimizations.channels_last import ChannelsLastEncoder, History, Sum
-from pipeline_lib.models.scratch import SPATIAL_COMPRESSION, TEMPORAL_COMPRESSION
+from pipeline_lib.models.scratch import CHROMA_WAVES, LUMA_WAVES, SPATIAL_COMPRESSION, TEMPORAL_COMPRESSION
 from pipeline_lib.models.vae import VAE, DiffusersVAE
 
+_BLOCK = (TEMPORAL_COMPRESSION, SPATIAL_COMPRESSION, SPATIAL_COMPRESSION)
 _LOG_VARIANCE = -30.0  # The posterior is a point.
 _SMOOTHING_TURNS = 30
 _SMOOTHING_STEP = 0.02
@@ -18,32 +19,33 @@ _FLAT_SLOPE = 0.1
 _PULL_BACK = 0.1
 
 
-def _basis() -> Tensor:
-    """The DCT basis of a block: [4, t, y, x], orthogonal and of mean square 1."""
-    sizes = (TEMPORAL_COMPRESSION, SPATIAL_COMPRESSION, SPATIAL_COMPRESSION)
-    waves = [math.sqrt(2) * torch.cos(math.pi * (torch.arange(size) + 0.5) / size) for size in sizes]
-    return torch.stack([torch.ones(sizes), *torch.meshgrid(*waves, indexing="ij")])
+def _wave(frequency: int, size: int) -> Tensor:
+    """A function of the DCT, of mean square 1."""
+    if frequency == 0:
+        return torch.ones(size)
+    return math.sqrt(2) * torch.cos(frequency * math.pi * (torch.arange(size) + 0.5) / size)
 
 
 class DctVAE(VAE):
-    """A fixed, causal VAE: the lowest cosine coefficients of small blocks.
+    """`builtin`, a fixed, causal VAE: the lowest cosine coefficients of small blocks.
 
     The first frame stands alone and the rest go in fours. Each 4×8×8 block keeps, per colour, its mean and its
     first coefficient in time, y and x.
     """
 
     def __init__(self, device: torch.device) -> None:
-        self._basis = _basis().to(device)
+        waves = torch.meshgrid(*(_wave(1, size) for size in _BLOCK), indexing="ij")
+        self._basis = torch.stack([torch.ones(_BLOCK), *waves]).to(device)  # orthogonal, and of mean square 1
 
     def encode(self, pixels_bthwc: Tensor) -> Tensor:
         video = rearrange(to_signed(pixels_bthwc.to(self._basis.device), torch.float32), "b t h w c -> b c t h w")
         video = torch.cat([video[:, :, :1]] * (TEMPORAL_COMPRESSION - 1) + [video], dim=2)
-        mean = torch.cat([self._analyse(each) for each in video.split(1)]).flatten(1, 2)  # the same in any batch
+        mean = torch.cat([self._analyse(each) for each in video.split(1)])  # the same in any batch
         return torch.cat([mean, torch.full_like(mean, _LOG_VARIANCE)], dim=1)
 
     def decode(self, latents: Tensor) -> Tensor:
         """Seeks the video of least total variation with these coefficients; the plain inverse shows the blocks."""
-        coefficients = latents.to(self._basis).unflatten(1, (3, -1))
+        coefficients = latents.to(self._basis)
         video = before = self._synthesise(coefficients)
         for turn in range(_SMOOTHING_TURNS):
             ahead = video + turn / (turn + 3) * (video - before)
@@ -54,13 +56,41 @@ class DctVAE(VAE):
         return to_pixels(torch.cat([first, video[:, :, TEMPORAL_COMPRESSION:]], dim=2))
 
     def _analyse(self, video: Tensor) -> Tensor:
-        sizes = {"t": TEMPORAL_COMPRESSION, "y": SPATIAL_COMPRESSION, "x": SPATIAL_COMPRESSION}
-        blocks = rearrange(video, "b c (f t) (h y) (w x) -> b c f t h y w x", **sizes)
-        return einsum(blocks, self._basis, "b c f t h y w x, k t y x -> b c k f h w") / self._basis[0].numel()
+        coefficients = einsum(_to_blocks(video), self._basis, "b c f t h y w x, k t y x -> b c k f h w")
+        return coefficients.flatten(1, 2) / self._basis[0].numel()
 
     def _synthesise(self, coefficients: Tensor) -> Tensor:
-        blocks = einsum(coefficients, self._basis, "b c k f h w, k t y x -> b c f t h y w x")
-        return rearrange(blocks, "b c f t h y w x -> b c (f t) (h y) (w x)")
+        by_colour = coefficients.unflatten(1, (3, -1))
+        return _from_blocks(einsum(by_colour, self._basis, "b c k f h w, k t y x -> b c f t h y w x"))
+
+
+class LumaDctVAE(DctVAE):
+    """`builtin-16`. As a video codec does, it keeps more of brightness than of colour, and so has edges that move."""
+
+    def __init__(self, device: torch.device) -> None:
+        axes = math.sqrt(3) * torch.nn.functional.normalize(torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]]), dim=1)
+        functions = [
+            torch.einsum("c,t,y,x->ctyx", axis, *map(_wave, frequencies, _BLOCK))
+            for axis, waves in zip(axes, (LUMA_WAVES, CHROMA_WAVES, CHROMA_WAVES), strict=True)
+            for frequencies in waves
+        ]
+        self._basis = torch.stack(functions).to(device)  # orthogonal, and of mean square 1
+
+    def _analyse(self, video: Tensor) -> Tensor:
+        coefficients = einsum(_to_blocks(video), self._basis, "b c f t h y w x, k c t y x -> b k f h w")
+        return coefficients / self._basis[0].numel()
+
+    def _synthesise(self, coefficients: Tensor) -> Tensor:
+        return _from_blocks(einsum(coefficients, self._basis, "b k f h w, k c t y x -> b c f t h y w x"))
+
+
+def _to_blocks(video: Tensor) -> Tensor:
+    t, y, x = _BLOCK
+    return rearrange(video, "b c (f t) (h y) (w x) -> b c f t h y w x", t=t, y=y, x=x)
+
+
+def _from_blocks(blocks: Tensor) -> Tensor:
+    return rearrange(blocks, "b c f t h y w x -> b c (f t) (h y) (w x)")
 
 
 def _variation_gradient(video: Tensor) -> Tensor:
