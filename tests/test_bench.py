@@ -19,6 +19,7 @@ from pipeline_lib.cli.main import main
 from pipeline_lib.fileio import read_json
 from pipeline_lib.models.precision import CPU
 from pipeline_lib.tables import LATENTS, write_table
+from tests.support.footage import pan, write_video
 from tests.support.training import on
 
 
@@ -39,6 +40,33 @@ def test_the_review_page_is_timed_at_two_sizes(tmp_path):
     rows = list(bench_review(tmp_path, repeats=1, clips=30, few=3))
     assert len(rows) == 6 and all(row.seconds > 0 and row.baseline_seconds > 0 for row in rows)
     assert len((tmp_path / "many/edits.csv").read_text().splitlines()) == 31
+
+
+def test_each_recipe_is_trained_on_each_task(tmp_path, capsys):
+    for seed in range(2):
+        write_video(tmp_path / f"clips/{seed}.mp4", pan(seed, frames=20))
+    options = ["--footage", tmp_path / "clips", "--vary", "model.scratch.init=pytorch", "--json", tmp_path / "a.json"]
+    main(["bench", "--part", "learn", "--small", "--repeats", "1", *map(str, options)])
+    rows = read_json(tmp_path / "a.json")["learning"]
+    assert [row["task"] for row in rows] == ["demo"] * 4 + ["footage"] * 4 + ["lora"] * 3
+    assert rows[3]["settings"] == rows[2]["settings"] | {"model.scratch.init": "pytorch"} != rows[2]["settings"]
+    release, adamw, *_ = rows
+    assert release["steps"] == [6] and adamw["steps_ratio"] == 6 / adamw["steps"][0] > 1
+    assert "the sweep of muon found 0.002: " in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (["--task", "footage"], "Add --footage DIR"),
+        (["--footage", "nowhere"], "there is no folder nowhere"),
+        (["--vary", "train.batches_per_step=4"], "--vary cannot change train.batches_per_step"),
+        (["--vary", "train.optimizer.lr=fast"], "--vary train.optimizer.lr: "),
+    ],
+)
+def test_bad_options_for_learning_are_refused_at_once(options, words):
+    with pytest.raises(SystemExit, match=words):
+        main(["bench", "--part", "learn", *options])
 
 
 ONCE = Setting(CPU, torch.float32, 1)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import diffusers
 import torch
@@ -24,6 +24,10 @@ from pipeline_lib.models.precision import dtype_name, encoding_dtype, training_d
 from pipeline_lib.parallel.devices import claim_devices, free_gpu_memory
 from pipeline_lib.utils.hardware import usable_cores
 
+if TYPE_CHECKING:
+    from pipeline_lib.bench.learn.compare import LearnOptions
+
+_SEEDS = 3
 _REPEATS = {Size.PUBLISHED: 5, Size.REDUCED: 3, Size.TINY: 1}
 
 
@@ -33,18 +37,23 @@ def run_bench(
     json_file: Path | None,
     make_project: Callable[[Path], object],
     small: bool = False,
+    learn: "LearnOptions | None" = None,
 ) -> None:
     figures: dict[str, Any] = {}
     with _saving(figures, json_file), tempfile.TemporaryDirectory(prefix="reelmill-bench-") as name:
         with claim_devices(1, most=1, advice="Run one --part at a time, on a card of 40 GB or more.") as [device]:
             setting = setting_for(device, repeats, small)
             figures |= {"repeats": setting.repeats, "setup": describe_setup(setting)}
-            say(f"{figures['setup']}\nCompiling a path, or making footage, can take a minute or two.")
+            if set(parts) != {"learn"}:
+                say(f"{figures['setup']}\nCompiling a path, or making footage, can take a minute or two.")
             for part in (part for part in PUBLISHED if part in parts):
                 tables.TIMINGS.show(timings(part, setting), figures)
                 torch._dynamo.reset()
                 free_gpu_memory()
-        if set(parts) - set(PUBLISHED):
+        if learn:
+            say(describe_hardware(setting))
+            _run_learning(learn, Path(name), repeats or _SEEDS, small, figures)
+        if set(parts) - {*PUBLISHED, "learn"}:
             _run_others(parts, Path(name), setting, make_project, figures)
 
 
@@ -68,6 +77,13 @@ def timings(part: str, setting: Setting) -> Iterator[Timing]:
         yield from bench_vae(case, encoding, compiled=on_gpu)
     else:
         yield from bench_step(case, setting, compiles_steps)
+
+
+def _run_learning(options: "LearnOptions", folder: Path, seeds: int, small: bool, figures: dict[str, Any]) -> None:
+    from pipeline_lib.bench.learn.compare import bench_learning
+
+    say(f"Training the demo's transformer with each recipe, on {pluralize(seeds, 'seed')}. A CPU takes about an hour.")
+    tables.LEARNING.show(bench_learning(folder, options, seeds, small), figures)
 
 
 def _run_others(
@@ -118,9 +134,13 @@ def _saving(figures: dict[str, Any], json_file: Path | None) -> Iterator[None]:
 
 
 def describe_setup(setting: Setting) -> str:
-    if setting.device.type == "cuda":
-        hardware = f"{torch.cuda.get_device_name(setting.device)}, {pluralize(usable_cores(), 'core')}"
-    else:
-        hardware = f"{platform.machine()} CPU, {pluralize(torch.get_num_threads(), 'thread')}"
     versions = f"torch {torch.__version__}, diffusers {diffusers.__version__}"
-    return f"{hardware}, {setting.size.value}, random weights, {dtype_name(setting.dtype)}; {versions}"
+    return (
+        f"{describe_hardware(setting)}, {setting.size.value}, random weights, {dtype_name(setting.dtype)}; {versions}"
+    )
+
+
+def describe_hardware(setting: Setting) -> str:
+    if setting.device.type == "cuda":
+        return f"{torch.cuda.get_device_name(setting.device)}, {pluralize(usable_cores(), 'core')}"
+    return f"{platform.machine()} CPU, {pluralize(torch.get_num_threads(), 'thread')}"

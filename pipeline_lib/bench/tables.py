@@ -1,5 +1,6 @@
 """The benchmark's figures as text, a row at a time, since each takes a while."""
 
+import statistics
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -49,6 +50,24 @@ def _comparison(row: Any) -> list[str]:
     return [row.work, f"{row.seconds:.2f}", row.baseline, f"{row.baseline_seconds:.2f}", verdict]
 
 
+def _learned(row: Any) -> list[str]:
+    ratios = (row.steps_ratio, row.flops_ratio, row.seconds_ratio, row.adamw_steps_ratio)
+    costs = ["not reached", "-", "-"]
+    if None not in row.steps:
+        steps = f"{statistics.mean(row.steps):,.0f} ({min(row.steps):,.0f} to {max(row.steps):,.0f})"
+        costs = [steps, f"{statistics.mean(row.flops) / 1e12:.2f}", f"{statistics.mean(row.seconds):.1f}"]
+    return [row.task, f"{row.target:.4f}", *costs, *(f"{each:.2f}×" if each else "-" for each in ratios), row.recipe]
+
+
+LEARNING = Table(
+    "learning",
+    "{:<8} {:>7} {:>23} {:>7} {:>8} {:>12} {:>12} {:>14} {:>17}  {}",
+    (
+        *("task", "to loss", "steps (range of seeds)", "TFLOPs", "seconds"),
+        *("fewer steps", "fewer FLOPs", "fewer seconds", "steps, over AdamW", "recipe"),
+    ),
+    _learned,
+)
 TIMINGS = Table(
     "timings",
     "{:<27} {:<22} {:>9} {:>9} {:>8} {:>10} {:>8} {:>8} {:>8} {:>8} {:>4}",

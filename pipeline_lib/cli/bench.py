@@ -1,14 +1,17 @@
 """`reelmill bench`."""
 
 import argparse
+import json
 from pathlib import Path
+from typing import Any
 
+from pipeline_lib.cli.presets import PRESETS
 from pipeline_lib.cli.values import whole
 from pipeline_lib.errors import ReelmillError
 
 _DEFAULT_PARTS = ("vae", "vae-wan22", "vae-cogvideox", "vae-image", "step", "loop")
 _OTHER_PARTS = ("step-cogvideox", "memory", "extract", "scan", "decode", "repro", "schedule", "loader")
-_LARGE_PARTS = ("scale", "review")
+_LARGE_PARTS = ("scale", "review", "learn")
 # The most important first.
 PROOF_PARTS = (
     "checks",
@@ -34,16 +37,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=list(dict.fromkeys([*_DEFAULT_PARTS, *_OTHER_PARTS, *_LARGE_PARTS, *PROOF_PARTS, "all"])),
         metavar="NAME",
         help=f"run only this; may be repeated. By default: {', '.join(_DEFAULT_PARTS)}. `all` adds "
-        f"{', '.join(_OTHER_PARTS)}. There are also {' and '.join(_LARGE_PARTS)}. "
+        f"{', '.join(_OTHER_PARTS)}. There are also {', '.join(_LARGE_PARTS)}. "
         f"The proof has {', '.join(PROOF_PARTS)}",
     )
-    add("--repeats", type=whole(1), metavar="N", help="timed runs of each path (5 on a GPU, 3 on a CPU)")
+    add("--repeats", type=whole(1), metavar="N", help="timed runs of each path (5 on a GPU, 3 on a CPU), or seeds (3)")
     add("--small", action="store_true", help="rehearse with models of toy sizes, whose figures mean nothing")
     add("--json", type=Path, metavar="FILE", help="also write the figures here")
+    add = parser.add_argument_group("for --part learn").add_argument
+    add("--footage", type=Path, metavar="DIR", help="also train on crops of the videos in this folder")
+    add("--task", action="append", choices=("demo", "footage", "lora"), help="run only this; may be repeated")
+    add(
+        "--vary",
+        action="append",
+        nargs="+",
+        type=_setting,
+        metavar="KEY=VALUE",
+        help="also train from scratch with the demo's recipe, changed in these keys; may be repeated",
+    )
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text} is not KEY=VALUE, such as train.optimizer.lr=0.005")
+    try:
+        return key, json.loads(value)
+    except ValueError:
+        return key, value
 
 
 def run(arguments: argparse.Namespace) -> None:
     chosen = set(arguments.part or ())
+    if "learn" not in chosen and (arguments.footage or arguments.task or arguments.vary):
+        raise ReelmillError("--footage, --task and --vary are for the benchmark of learning. Add --part learn.")
     if arguments.proof:
         _run_proof(arguments, chosen)
         return
@@ -56,7 +82,13 @@ def run(arguments: argparse.Namespace) -> None:
     from pipeline_lib.bench.run import run_bench
     from pipeline_lib.cli.init import make_project
 
-    run_bench(sorted(chosen or _DEFAULT_PARTS), arguments.repeats, arguments.json, make_project, arguments.small)
+    learn = None
+    if "learn" in chosen:
+        from pipeline_lib.bench.learn.compare import LearnOptions
+
+        variations = [dict(each) for each in arguments.vary or ()]
+        learn = LearnOptions(PRESETS["demo"], arguments.task or (), arguments.footage, variations)
+    run_bench(sorted(chosen or _DEFAULT_PARTS), arguments.repeats, arguments.json, make_project, arguments.small, learn)
 
 
 def _run_proof(arguments: argparse.Namespace, chosen: set[str]) -> None:
