@@ -67,7 +67,7 @@ def three_steps(rank=0, ranks=1, is_sharded=False):
     def shard_of(tensor):
         size = -(-tensor.numel() // ranks) if is_sharded else tensor.numel()
         start = min(tensor.numel(), rank * size * is_sharded)
-        return FlatShard(tensor.flatten()[start : start + size].clone(), start, tuple(tensor.shape))
+        return FlatShard(tensor.flatten()[start : start + size].clone(), start, tuple(tensor.shape), size)
 
     masters = {name: shard_of(each) for name, each in random_tensors(0).items()}
     counts = []

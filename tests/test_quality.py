@@ -21,7 +21,7 @@ from pipeline_lib.models.loading.hub import Repository
 from pipeline_lib.models.precision import CPU
 from pipeline_lib.report.verdict import advice_from_scores
 from tests.support.encoders import save_tiny_encoder
-from tests.support.footage import write_video
+from tests.support.footage import pan, write_video
 from tests.support.hub import local_hub
 from tests.support.projects import SMALL, Workspace
 
@@ -118,7 +118,7 @@ def test_by_dinov2_each_score_moves_as_it_should_when_clips_are_blurred_frozen_s
     for name in ("copied", "frozen", "shuffled"):
         found = [scores.nearest(each, real) for each in sets[name]]
         assert [(number, similarity >= 0.9) for number, similarity in found] == [(0, True), (1, True), (2, True)]
-    assert scores.nearest(real[0], real[1:])[1] < 0.9
+    assert scores.nearest(encoder.features_of(pan(0, frames=2)), real)[1] < 0.7
 
 
 @pytest.mark.parametrize("kind", ["vit", "clip"])

@@ -15,6 +15,7 @@ class FlatShard:
     values: Tensor  # 1-D, and a view of the live tensor, so it may be written to
     start: int
     shape: tuple[int, ...]  # of the whole tensor
+    rank_size: int = 0  # where ranks share it out in their order: the values that each gets, until none are left
 
     @classmethod
     def whole(cls, tensor: Tensor) -> Self:
@@ -27,6 +28,10 @@ class FlatShard:
     @property
     def whole_size(self) -> int:
         return math.prod(self.shape)
+
+    def size_on(self, rank: int) -> int:
+        """How many values that rank's shard has."""
+        return max(0, min(self.rank_size, self.whole_size - rank * self.rank_size))
 
     def with_values(self, values: Tensor) -> Self:
         """The same slice of another tensor of this shape."""

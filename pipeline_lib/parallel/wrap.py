@@ -1,13 +1,14 @@
 """`parallelize`: prepare any `nn.Module` and its optimizer for any plugin. The trainer makes the same call."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
 import torch.distributed
 from torch import nn
 
-from pipeline_lib.checkpoint.shard import FlatShard, FlatShards
+from pipeline_lib.checkpoint.shard import FlatShards
 from pipeline_lib.config.plugins import INSTALL_COLOSSALAI, PLUGINS, PluginTraits, has_colossalai
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.models.blocks import find_blocks
@@ -77,10 +78,7 @@ def parallelize(
         zero=zero_options or {},
     )
     started = _start_plugin(traits, model, options)
-    masters = {
-        saved_name(name): FlatShard(shard.values, shard.start, shard.shape or (1,))
-        for name, shard in started.masters.items()
-    }
+    masters = {saved_name(name): replace(shard, shape=shard.shape or (1,)) for name, shard in started.masters.items()}
     sharded_optimizer: ShardedOptimizer | None = None
     frozen = {}
     if isinstance(optimizer, torch.optim.Optimizer):

@@ -39,7 +39,9 @@ class Fsdp2(Plugin):
         rows, *row_shape = tensor.shape
         rows_per_rank = math.ceil(rows / torch.distributed.get_world_size())
         first_row = min(rows, torch.distributed.get_rank() * rows_per_rank)
-        return FlatShard(tensor.to_local().detach().view(-1), first_row * math.prod(row_shape), tuple(tensor.shape))
+        row_size = math.prod(row_shape)
+        values = tensor.to_local().detach().view(-1)
+        return FlatShard(values, first_row * row_size, tuple(tensor.shape), rank_size=rows_per_rank * row_size)
 
 
 def _without_tied_weights(blocks: Sequence[nn.Module], model: nn.Module) -> list[nn.Module]:

@@ -34,7 +34,8 @@ class Zero(Plugin):
         for (name, whole), shard in zip(exact.items(), self._sharder.shards, strict=True):
             start = min(len(whole), torch.distributed.get_rank() * len(shard))
             mine = whole[start : start + len(shard)]
-            self.masters[name] = FlatShard(shard[: len(mine)].copy_(mine), start, tuple(self.parameters[name].shape))
+            shape = tuple(self.parameters[name].shape)
+            self.masters[name] = FlatShard(shard[: len(mine)].copy_(mine), start, shape, rank_size=len(shard))
 
     def backward(self, loss: Tensor, sync: bool) -> None:
         with nullcontext() if sync or self._stage == 2 else self._sharder.no_sync():

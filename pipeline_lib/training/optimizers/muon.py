@@ -117,7 +117,9 @@ class _Bucket:
         self._sizes_by_owner = [sum(len(shard.values) for shard in each.values()) for each in owned]
         self.momentum = next(iter(self.shards.values())).values.new_zeros(sum(self._sizes))
         # Where the plugin shards: [rank][matrix], how many values each rank holds of each that this one owns.
-        self._pieces = self._ask_for_pieces(owned) if is_sharded else None
+        self._pieces = None
+        if is_sharded:
+            self._pieces = [[shard.size_on(rank) for shard in owned[self._rank].values()] for rank in range(len(owned))]
 
     def gradient(self) -> Tensor:
         gradients: list[Any] = [shard.values.grad for shard in self.shards.values()]
@@ -160,14 +162,6 @@ class _Bucket:
             updates[start:stop].view_as(batch).copy_(orthogonalise(batch)).mul_(scale)
             start = stop
         return updates
-
-    def _ask_for_pieces(self, owned: list[FlatShards]) -> list[list[int]]:
-        held = torch.tensor(self._sizes, device=self.momentum.device)
-        ranks = len(owned)
-        count = len(self._shapes)
-        pieces = held.new_empty(ranks * count)
-        torch.distributed.all_to_all_single(pieces, held, [count] * ranks, [len(each) for each in owned])
-        return pieces.view(ranks, count).tolist()
 
 
 def _matrix_shape(shard: FlatShard) -> tuple[int, int]:
