@@ -5,7 +5,8 @@ IN_VENV = PATH="$(CURDIR)/.venv/bin:$$PATH"
 COLOSSALAI = colossalai==0.5.0 galore-torch==1.0 'bitsandbytes>=0.50,<0.51'
 
 .PHONY: run lint setup soak browser constraints
-.PHONY: test test-quick test-slow test-simulated test-simulated-all test-gpu test-all test-versions test-oldest test-newest
+.PHONY: test test-quick test-slow test-simulated test-simulated-ci test-simulated-all test-gpu test-all
+.PHONY: test-versions test-oldest test-newest
 
 run: setup
 	$(IN_VENV) dvc repro
@@ -31,6 +32,9 @@ test-slow: setup browser
 
 test-simulated: setup .venv/triton
 	$(ON_SIMULATED_GPUS) tests/gpu -m "not slow"
+
+test-simulated-ci: setup .venv/triton
+	$(ON_SIMULATED_GPUS) tests/gpu -m "not exhaustive"
 
 test-simulated-all: setup .venv/triton
 	$(ON_SIMULATED_GPUS) tests/gpu -raP

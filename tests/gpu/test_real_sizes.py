@@ -40,6 +40,7 @@ CASES = {name: (name, 80 if name == "multi-node" else 24, {}) for name in PRESET
 # Those with the same blocks share a test, and so their compiled graphs, which take most of the time.
 SHARING = [("wan-14b", "wan-2.2-a14b", "wan-14b on 80 GB"), ("cogvideox-5b", "cogvideox-i2v")]
 GROUPS = SHARING + [(name,) for name in CASES if not any(name in group for group in SHARING)]
+COMPILED_IN_CI = [*SHARING, ("wan-1.3b",)]  # Each takes a minute or two.
 
 
 def run_case(name, folder, compiled):
@@ -61,7 +62,8 @@ def each_group_eager_and_compiled():
     for group in GROUPS:
         marks = () if group == ("wan-1.3b",) else pytest.mark.slow
         yield pytest.param(group, False, id=f"{', '.join(group)}-eager", marks=marks)
-        yield pytest.param(group, True, id=f"{', '.join(group)}-compiled", marks=pytest.mark.slow)
+        marks = [pytest.mark.slow] if group in COMPILED_IN_CI else [pytest.mark.slow, pytest.mark.exhaustive]
+        yield pytest.param(group, True, id=f"{', '.join(group)}-compiled", marks=marks)
 
 
 @pytest.mark.parametrize(("group", "compiled"), list(each_group_eager_and_compiled()))
