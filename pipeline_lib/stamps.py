@@ -116,7 +116,7 @@ def write_stamps(project: Project, folder: Path, scripts: Path) -> None:
     lock_commits(project.root, project.model.lock_entries)  # Here, since the `prepare` of every release calls this.
     if encoder := project.side_models.get(ENCODER):  # A wrong name must not come to light only after training.
         try:
-            encoder.find()
+            encoder.check_takes_images()
         except HubOutOfReach as error:
             warn(f"{error}. Until then, the generated videos get no scores.")
     for stage in STAGE_KEYS:

@@ -61,7 +61,9 @@ def test_each_recipe_is_trained_on_each_task(tmp_path, capsys):
         (["--task", "footage"], "Add --footage DIR"),
         (["--footage", "nowhere"], "there is no folder nowhere"),
         (["--vary", "train.batches_per_step=4"], "--vary cannot change train.batches_per_step"),
-        (["--vary", "train.optimizer.lr=fast"], "--vary train.optimizer.lr: "),
+        (["--vary", "train.optimizer.lr=1", "train.optimizer.lr.x=1"], "--vary cannot change train.optimizer.lr.x"),
+        (["--vary", "train.timesteps.shift=0"], "--vary train.timesteps.shift: Input should be greater than 0"),
+        (["--task", "lora", "--vary", "train.optimizer.lr=1"], "Add --task demo or footage"),
     ],
 )
 def test_bad_options_for_learning_are_refused_at_once(options, words):

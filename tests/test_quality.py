@@ -19,7 +19,7 @@ from pipeline_lib.media.read import read_all
 from pipeline_lib.media.write import write_mp4
 from pipeline_lib.models.loading.hub import Repository
 from pipeline_lib.models.precision import CPU
-from pipeline_lib.report.verdict import advice_from_scores
+from pipeline_lib.report.verdict import Verdict, with_scores
 from tests.support.encoders import save_tiny_encoder
 from tests.support.footage import pan, write_video
 from tests.support.hub import local_hub
@@ -27,6 +27,7 @@ from tests.support.projects import SMALL, Workspace
 
 STAGES = ("prepare", "scan", "curate", "caption", "plan", "extract", "preview", "buckets", "train")
 LAST_STAGES = ("prepare", "evaluate", "report")
+CONFIGS = ["config.json", "preprocessor_config.json"]
 SHUFFLED = [2, 0, 4, 1, 3]
 DOWNLOAD = """
 from huggingface_hub import snapshot_download
@@ -130,7 +131,9 @@ def test_other_encoders_give_the_same_features_at_each_loading(kind, tmp_path):
     assert first.frames.shape == (8, 32)
 
 
-def test_a_text_model_is_no_encoder(tiny_wan):
+def test_a_text_model_is_no_encoder_and_prepare_says_so(tiny_wan, tmp_path):
+    with pytest.raises(SystemExit, match=r"evaluate\.encoder: .* is no image model"):
+        Workspace(tmp_path, {"evaluate.encoder": tiny_wan / "text_encoder"}).run_stages("prepare")
     with pytest.raises(ReelmillError, match=r"\(evaluate.encoder\) cannot be loaded as an image encoder"):
         FrameEncoder(Repository(tiny_wan / "text_encoder", "evaluate.encoder"), CPU)
 
@@ -179,6 +182,24 @@ def test_the_scores_reach_the_metrics_and_the_report_and_are_cached(scored, tmp_
     assert workspace.json("outputs/metrics.json")["likeness"] is None
 
 
+def test_steps_compare_only_under_the_same_settings_and_the_base_only_on_the_same_videos(scored, tmp_path):
+    workspace = scored[0].copy(tmp_path / "project")
+    workspace.set({"evaluate.guidance": 4, "evaluate.base_samples": 1, "evaluate.nearest_clips": 0})
+    said = workspace.run_stages(*LAST_STAGES)
+    quality = workspace.json("outputs/eval/summary.json")["quality"]
+    assert ([each["step"] for each in quality["by_step"]], quality["nearest"]) == ([4], [])
+    assert [quality[name]["videos"] for name in ("base", "paired", "trained")] == [1, 1, 3]
+    assert f"before, {quality['paired']['likeness']:.3f} after training" in said
+
+
+def test_without_a_validation_split_there_is_no_likeness_and_copies_are_still_looked_for(scored, tmp_path):
+    workspace = scored[0].copy(tmp_path / "project")
+    workspace.set({"curate.holdout": 0, "runtime.sample_every": None, "evaluate.nearest_clips": 2})
+    assert "no likeness or distance" in workspace.run_stages(*STAGES, *LAST_STAGES)
+    assert len(workspace.json("outputs/eval/summary.json")["quality"]["nearest"]) == 3
+    assert "<td>training clips<td>2" in (workspace.root / "outputs/report.html").read_text()
+
+
 def test_a_copy_is_shown_beside_its_training_clip_and_warned_of(scored, tmp_path, monkeypatch):
     workspace = scored[0].copy(tmp_path / "project")
     copied = workspace.table("latents").query("split == 'train'")["path"].iloc[-1]
@@ -209,7 +230,7 @@ def test_a_wrong_hub_id_stops_prepare_and_a_hub_out_of_reach_costs_only_the_scor
 
     with local_hub({"org/encoder": scored[0].root.parent / "encoder"}, tmp_path / "cache", monkeypatch) as fetched:
         workspace.run_stages("prepare")
-        assert workspace.json("data/stamps/evaluate.json") != offline and fetched == ["config.json"]
+        assert workspace.json("data/stamps/evaluate.json") != offline and sorted(fetched) == CONFIGS
         workspace.set({"evaluate.encoder": "org/encodre"})
         with pytest.raises(SystemExit, match=r"evaluate\.encoder: org/encodre is neither a folder here nor a model"):
             workspace.run_stages("prepare")
@@ -221,6 +242,7 @@ def test_a_wrong_hub_id_stops_prepare_and_a_hub_out_of_reach_costs_only_the_scor
         ([(0.2, 0), (0.5, 0), (0.4, 0)], "highest at step 20 (0.500, on 2 videos a step). `reelmill export --step 20`"),
         ([(0.6, 0), (0.5, 0), (0.4, 0)], "step 10 (0.600, on 2 videos a step). Its weights were not kept"),
         ([(0.2, 0), (0.5, 0), (0.9, 1)], "Of the steps without a near copy, likeness was highest at step 20"),
+        ([(0.2, 0), (0.505, 0), (0.5, 0)], "Step 30 is about as good."),
         ([(0.8, 1), (0.9, 2)], "Every step with videos has a near copy"),
     ],
 )
@@ -229,4 +251,5 @@ def test_the_step_to_take(steps, words):
         {"step": 10 * number, "videos": 2, "likeness": likeness, "copies": copies}
         for number, (likeness, copies) in enumerate(steps, 1)
     ]
-    assert words in " ".join(advice_from_scores({"nearest": [], "by_step": by_step}, exportable=[20, 30]))
+    verdict = with_scores(Verdict(True, "", []), {"nearest": [], "by_step": by_step}, exportable=[20, 30])
+    assert words in " ".join(verdict.details)

@@ -21,8 +21,8 @@ from pipeline_lib.models.attention import rotate
 from pipeline_lib.models.precision import CPU
 from pipeline_lib.models.registry import open_family
 from pipeline_lib.models.scratch.vae import DctVAE, LumaDctVAE
+from pipeline_lib.models.spec import shift_for_tokens
 from pipeline_lib.preview import psnr_db
-from pipeline_lib.training.loss import shift_for_tokens
 from tests.support.footage import add_mixed_footage
 from tests.support.projects import load_project, planned_samples
 from tests.support.training import Bench, weights_of
@@ -47,6 +47,12 @@ def test_each_bucket_gets_its_own_shift_of_the_same_draws(bench):
         factors.add(factor := (spec.tokens(*shape[1:]) / 8) ** 0.5)
         assert_close(shifted, factor * plain, rtol=1e-3, atol=0)
     assert min(factors) < 1 < max(factors)
+
+
+def test_the_demo_s_shift_is_warned_of_in_a_large_bucket(tmp_path):
+    assert load_project(tmp_path, RECIPE).warnings() == []
+    [warning] = load_project(tmp_path, RECIPE | {"buckets.table": [{"resolution": 632, "frames": 81}]}).warnings()
+    assert "a shift of 91" in warning
 
 
 @pytest.mark.parametrize("head_dim", [6, 12, 64, 128])

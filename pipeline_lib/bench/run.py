@@ -82,7 +82,8 @@ def timings(part: str, setting: Setting) -> Iterator[Timing]:
 def _run_learning(options: "LearnOptions", folder: Path, seeds: int, small: bool, figures: dict[str, Any]) -> None:
     from pipeline_lib.bench.learn.compare import bench_learning
 
-    say(f"Training the demo's transformer with each recipe, on {pluralize(seeds, 'seed')}. A CPU takes about an hour.")
+    duration = "" if small else " On a CPU, a task takes about 20 minutes."
+    say(f"Training the demo's transformer with each recipe, on {pluralize(seeds, 'seed')}.{duration}")
     tables.LEARNING.show(bench_learning(folder, options, seeds, small), figures)
 
 

@@ -69,7 +69,7 @@ def evaluate(
     for request, of_base in base_requests.items():
         entries[request]["base"] = of_base.files["mp4"]
     _announce(summary)
-    summary["quality"] = score_samples(project, latents, Generated(folder, requests, base_videos, progress))
+    summary["quality"] = score_samples(project, latents, Generated(folder, job.trained_videos, base_videos, progress))
     write_json(folder / "summary.json", summary | {"samples": list(entries.values())})
     say(f"{pluralize(len(requests), 'generated video')} in {folder / 'samples'}")
 

@@ -1,5 +1,6 @@
 """The features of generated videos and real clips: from the store, or else from `evaluate.encoder`."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import pandas as pd
 import torch
 from safetensors.numpy import load, save
 
-from pipeline_lib.console import progress
+from pipeline_lib.console import progress, silenced
 from pipeline_lib.dataset.probe import Scanned
 from pipeline_lib.dataset.probe_cache import Probes
 from pipeline_lib.errors import ReelmillError, first_line
@@ -62,8 +63,8 @@ class FrameEncoder:
             if is_out_of_memory(error):
                 raise
             raise ReelmillError(
-                f"{repository.name} ({ENCODER}) cannot be loaded as an image encoder: {first_line(error)}. Give one "
-                f"such as facebook/dinov2-small, or null for no scores. If it is one: {repository.refetch_advice}."
+                f"{repository.name} ({ENCODER}) cannot be loaded as an image encoder: {first_line(error)[:200]}. Give "
+                "one with safetensors weights, such as facebook/dinov2-small, or null for no scores. Training is kept."
             ) from error
 
     @torch.no_grad()
@@ -122,7 +123,8 @@ class FeatureCache:
         """For rows of the latents table, in their order, without those that cannot be read."""
         keys = [latent_key(row.sha256, Window.of(row), self._identity) for row in rows.itertuples()]
         found = {key: self._stored(key) for key in keys}
-        missing = rows.assign(key=keys)[[found[key] is None for key in keys]].drop_duplicates("key")
+        is_missing = np.array([found[key] is None for key in keys], bool)
+        missing = rows.assign(key=keys)[is_missing].drop_duplicates("key")
         with progress(label, len(missing)) as bar:
             for row, frames in self.read(missing):
                 found[row.key] = self._encode(row.key, frames)
@@ -158,7 +160,8 @@ class FeatureCache:
 
     def _encode(self, key: str, video: np.ndarray) -> VideoFeatures:
         if self._encoder is None:
-            repository = self._model.download()
+            with silenced(progress=sys.stderr.isatty()):
+                repository = self._model.download()
             [device] = self._stack.enter_context(claim_devices(1, most=1, advice=f"Give a smaller {ENCODER}."))
             self._encoder = FrameEncoder(repository, device)
         features = self._new[key] = self._encoder.features_of(video)

@@ -14,6 +14,7 @@ from pipeline_lib.evaluation.features import FeatureCache, RealClip
 from pipeline_lib.evaluation.scores import VideoFeatures
 from pipeline_lib.fileio import read_json
 from pipeline_lib.inference.prompts import VideoRequest
+from pipeline_lib.inference.videos import VideoGenerator
 from pipeline_lib.media.write import write_mp4
 from pipeline_lib.models.loading.hub import HubOutOfReach
 from pipeline_lib.project import ENCODER, Project
@@ -27,7 +28,7 @@ class Generated:
     """What `evaluate` has written."""
 
     folder: Path
-    trained: list[VideoRequest]
+    trained: VideoGenerator
     base: list[VideoRequest]
     progress: Path | None  # the folder with the videos that were generated during training
 
@@ -40,7 +41,7 @@ class _Sample:
 
 def score_samples(project: Project, latents: pd.DataFrame, generated: Generated) -> dict[str, Any] | None:
     """The `quality` of eval/summary.json. Also writes each sample's nearest training clip to `nearest/`."""
-    if ENCODER not in project.side_models or not generated.trained:
+    if ENCODER not in project.side_models or not generated.trained.requests:
         return None
     try:
         with FeatureCache(project) as cache:
@@ -61,8 +62,8 @@ class _Scorer:
         self._generated = generated
         self._cache = cache
         # Conditioning frames are real, and would flatter a video. An image-to-video model makes no other kind.
-        self._is_all_conditioned = all(each.clip for each in generated.trained)
-        self._trained = self._samples(generated.trained)
+        self._is_all_conditioned = all(each.clip for each in generated.trained.requests)
+        self._trained = self._samples(generated.trained.requests)
         self._base = self._samples(generated.base)
 
         settings = project.params.evaluate
@@ -71,11 +72,15 @@ class _Scorer:
         self._validation = cache.of_clips(self._validation_rows, "validation clips")
         self._training_rows = largest_buckets(latents, "train")
         prompts = [each.request.prompt for each in self._trained]
-        searched = _likeliest_copied(self._training_rows, prompts, settings.nearest_clips)
+        is_regularization = self._training_rows["source"].isin(project.params.data.regularization)
+        own_first = self._training_rows.iloc[np.argsort(is_regularization.to_numpy(), kind="stable")]
+        searched = _likeliest_copied(own_first, prompts, settings.nearest_clips)
         self._training = cache.of_clips(searched, "training clips")
 
     def quality(self) -> dict[str, Any]:
         real = [each.features for each in self._validation or self._training]
+        of_base = {each.request.name for each in self._base}
+        paired = [each for each in self._trained if each.request.name in of_base]
         return {
             "encoder": self._params.evaluate.encoder,
             "validation_clips": len(self._validation),
@@ -84,6 +89,7 @@ class _Scorer:
             "copy_threshold": self._params.evaluate.copy_threshold,
             "real": {"videos": len(real), **self._dynamics(real)},
             "base": self._scores(self._base) if self._base else None,
+            "paired": self._scores(paired) if 0 < len(paired) < len(self._trained) else None,
             "trained": self._scores(self._trained),
             "nearest": self._write_nearest(),
             "by_step": self._by_step(),
@@ -168,30 +174,29 @@ class _Scorer:
         ]
 
     def _by_step(self) -> list[dict[str, Any]]:
-        """The videos from training, and the final ones of the same prompts and noise. Only like sets compare."""
-        progress = self._generated.progress
+        """Each step that has the videos of the last one that was sampled: the same prompts, noise and settings."""
+        generated = self._generated
+        progress = generated.progress
         if not (progress and (progress / "progress.json").is_file() and self._validation):
             return []
-        final = {(f"{each.request.name}.mp4", each.request.prompt): each for each in self._trained}
-        steps: dict[int, dict[tuple[str, str], Path]] = {}
-        recorded = read_json(progress / "progress.json")
-        for video in recorded["samples"]:
-            name = video["mp4"].partition("-")[2], video["prompt"]
-            if name in final:
-                steps.setdefault(video["step"], {})[name] = progress / video["mp4"]
+        requests = {(f"{each.request.name}.mp4", each.request.prompt): each.request for each in self._trained}
+        steps: dict[int, dict[tuple[VideoRequest, str | None], Path]] = {}
+        for video in read_json(progress / "progress.json")["samples"]:
+            if request := requests.get((video["mp4"].partition("-")[2], video["prompt"])):
+                steps.setdefault(video["step"], {})[request, video.get("settings")] = progress / video["mp4"]
         if not steps:
             return []
-        names = steps[max(steps)].keys()
-        last = {name: self._generated.folder / final[name].request.files["mp4"] for name in names}
-        steps.setdefault(self._params.train.steps, last)
+        compared = list(steps[max(steps)])
+        final = {(each, generated.trained.settings_of(each)): each.files["mp4"] for each in requests.values()}
+        steps.setdefault(self._params.train.steps, {key: generated.folder / name for key, name in final.items()})
+
         entries = []
         for step, files in sorted(steps.items()):
-            if names <= files.keys():
-                samples = [_Sample(final[name].request, self._cache.of_video(files[name])) for name in sorted(names)]
+            if all(key in files for key in compared):
+                samples = [_Sample(key[0], self._cache.of_video(files[key])) for key in compared]
                 copies = sum(self._is_copy(found[1]) for found in map(self._nearest, samples) if found)
-                entries.append(
-                    {"step": step, "videos": len(names), "likeness": self._likeness(samples), "copies": copies}
-                )
+                likeness = self._likeness(samples)
+                entries.append({"step": step, "videos": len(samples), "likeness": likeness, "copies": copies})
         return entries
 
 
@@ -211,11 +216,16 @@ def _likeliest_copied(rows: pd.DataFrame, prompts: list[str], most: int) -> pd.D
 def _announce(quality: dict[str, Any]) -> None:
     trained = quality["trained"]
     if trained["likeness"] is None:
-        say("No validation clip, so no likeness or distance.")
+        say("The videos have no likeness or distance: those need a validation clip whose file can be read.")
     else:
-        before = f"{quality['base']['likeness']:.3f} before, " if quality["base"] else ""
         clips = pluralize(quality["validation_clips"], "validation clip")
-        say(f"Likeness to {clips}: {before}{trained['likeness']:.3f} after training")
+        text = f"Likeness of {pluralize(trained['videos'], 'video')} to {clips}: {trained['likeness']:.3f}"
+        if base := quality["base"]:
+            after = (quality["paired"] or trained)["likeness"]
+            text += (
+                f". Of the base model's {base['videos']:,}: {base['likeness']:.3f} before, {after:.3f} after training"
+            )
+        say(text)
     if copies := [each for each in quality["nearest"] if each["is_copy"]]:
         names = [each["mp4"] for each in copies]
         reasons = [f"{each['similarity']:.3f} like {printable(each['clip']['path'])}" for each in copies]

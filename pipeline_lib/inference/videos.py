@@ -16,6 +16,7 @@ from pipeline_lib.media.write import write_gif, write_mp4, write_overview
 from pipeline_lib.models.family import Family
 from pipeline_lib.models.inputs import Text, pad_text
 from pipeline_lib.models.vae import VAE
+from pipeline_lib.utils.hashing import digest
 
 _OVERVIEW_CELLS = 32
 
@@ -28,6 +29,7 @@ class VideoGenerator:
         self._cache = cache
         self._settings = params.evaluate
         self._fps = params.buckets.fps
+        self._is_ema = params.exports_ema
         self.batches: list[list[VideoRequest]] = []  # the same on any number of ranks
         for (_, batch_size), alike in groupby(requests, lambda request: (request.shape, request.batch_size)):
             self.batches += params.runtime.split_into_passes(list(alike), batch_size)
@@ -36,6 +38,12 @@ class VideoGenerator:
     def prompts(self) -> set[str]:
         """Those whose embeddings must be cached first."""
         return {text for each in self.requests for text in (each.prompt, self._settings.negative_prompt)}
+
+    def settings_of(self, request: VideoRequest) -> str:
+        """A digest of what decides a video beside its prompt and the step. Videos compare only if it is the same."""
+        keys = {"steps", "guidance", "guidance_2", "shift", "negative_prompt"}
+        given = request.clip and request.clip.latent_key
+        return digest(self._settings.model_dump(include=keys), list(map(int, request.shape)), given, self._is_ema)
 
     def start(self, batch: list[VideoRequest], family: Family, device: torch.device) -> Denoising:
         draws = [draws_for(request.prompt, request.take) for request in batch]

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 
 from pipeline_lib.config.schema import SCRATCH, Params
 from pipeline_lib.errors import Location, Problem, closest_match
-from pipeline_lib.models.spec import ALL_SIGMAS, ModelSpec, is_targeted
+from pipeline_lib.models.spec import ALL_SIGMAS, ModelSpec, is_targeted, shift_for_tokens
 
 _TARGETS = ("train", "lora", "targets")
+_HIGHEST_USUAL_SHIFT = 15
 
 
 def model_problems(spec: ModelSpec, params: Params) -> Iterator[Problem]:
@@ -45,6 +46,16 @@ def model_warnings(spec: ModelSpec, params: Params) -> Iterator[str]:
             "motion. A subject or a style needs both. For the low-noise one, which adds the detail, export this run "
             "and then set model.expert: low_noise."
         )
+    timesteps = params.train.timesteps
+    if timesteps.shift_tokens:
+        tokens = max(spec.tokens(row.frames, row.resolution, row.resolution) for row in params.buckets.table)
+        shift = shift_for_tokens(spec.timestep_shift(timesteps.shift), tokens, timesteps.shift_tokens)
+        if shift > _HIGHEST_USUAL_SHIFT:
+            yield (
+                f"train.timesteps.shift_tokens is {timesteps.shift_tokens:,}, which gives the largest bucket, of about "
+                f"{tokens:,} tokens, a shift of {shift:.0f}: it would train on little but noise. Raise it, or set it "
+                "to null with train.timesteps.shift: auto."
+            )
     unusual = sorted({bucket.frames for bucket in params.buckets.table} - {1, *spec.usual_frames})
     if spec.usual_frames and unusual:
         near = min(spec.usual_frames, key=lambda frames: abs(frames - unusual[0]))

@@ -259,5 +259,14 @@ def encoder_size(
     }
 
 
+def shift_for_tokens(shift: float, tokens: int, reference_tokens: int) -> float:
+    """The shift for a sample of `tokens`, given that for one of `reference_tokens`.
+
+    More tokens show more of the picture through the same noise, as the square root of their number: this is
+    Stable Diffusion 3's rule. Few tokens do not take it below 1, which would favour nearly clean inputs.
+    """
+    return max(min(shift, 1.0), shift * math.sqrt(tokens / reference_tokens))
+
+
 def is_targeted(layer: str, targets: Sequence[str]) -> bool:
     return any(f".{layer}".endswith(f".{target}") for target in targets)

@@ -12,7 +12,7 @@ from pipeline_lib.console import format_bytes
 from pipeline_lib.report import pictures
 from pipeline_lib.report.charts import bucket_map, loss_charts
 from pipeline_lib.report.results import Results, of_each_cause
-from pipeline_lib.report.verdict import advice_from_scores, judge
+from pipeline_lib.report.verdict import judge, with_scores
 from pipeline_lib.utils.charts import as_png
 
 _MAX_ROWS = 200
@@ -44,6 +44,8 @@ def render(results: Results, params: Params) -> str:
     )
     quality = evaluation.get("quality")
     nearest = quality["nearest"] if quality else []
+    if quality:
+        verdict = with_scores(verdict, quality, progress.get("exportable", []))
     speed = progress.get("speed")
     waiting_chart = results.outputs / "plots/waiting.png"
     has_several_devices = bool(speed and speed.get("processes", 1) > 1 and waiting_chart.is_file())
@@ -54,8 +56,6 @@ def render(results: Results, params: Params) -> str:
         verdict=verdict,
         quality=quality,
         nearest=nearest[: _MAX_VIDEOS // 2],
-        has_copies=any(each["is_copy"] for each in nearest),
-        advice=advice_from_scores(quality, progress.get("exportable", [])) if quality else [],
         pairs=[each for each in evaluation["samples"] if "base" in each][: _MAX_VIDEOS // 2],
         singles=[each for each in evaluation["samples"] if "base" not in each][:_MAX_VIDEOS],
         validation_videos=_series(results, params.train.steps),

@@ -1,7 +1,7 @@
 """Whether a run worked, from its validation losses and the scores of its videos."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pipeline_lib.console import pluralize
@@ -10,6 +10,8 @@ from pipeline_lib.metrics import FILES_TO_JUDGE_BY, describe_validation_files
 # A rise in the loss is overfitting once it passes either share. The noise is fixed, but the weights wander a little.
 _SHARE_OF_BEST_LOSS = 0.02
 _SHARE_OF_GAIN = 0.25
+_LIKENESS_MARGIN = 0.01  # A smaller lead is no reason to take an earlier step.
+_MORE_STEPS = "It is not overfitting, and more train.steps may help."
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ def _judge_curve(losses: dict[int, float], base: float | None) -> tuple[bool, li
     if base is not None and losses[best] >= base:
         return False, [where, "Even that is no better than the base model. Try another train.optimizer.lr."]
     if best == last:
-        return True, [where, "It is not overfitting, and more train.steps may help."]
+        return True, [where, _MORE_STEPS]
 
     rise = losses[last] - losses[best]
     allowed_rise = _SHARE_OF_BEST_LOSS * losses[best]
@@ -65,27 +67,35 @@ def _judge_curve(losses: dict[int, float], base: float | None) -> tuple[bool, li
     return False, [where, f"It has risen by {_share(rise / losses[best])} since, so it is overfitting.", export]
 
 
-def advice_from_scores(quality: dict[str, Any], exportable: Sequence[int]) -> list[str]:
-    """Sentences on copying, and on which step to take. That is never one which copies, however high its likeness."""
-    advice = []
-    if copies := sum(each["is_copy"] for each in quality["nearest"]):
-        videos = quality["trained"]["videos"]
-        advice.append(f"Near copies of training clips: {copies:,} of the {videos:,} generated videos.")
-    steps = quality["by_step"]
+def with_scores(verdict: Verdict, quality: dict[str, Any], exportable: Sequence[int]) -> Verdict:
+    """The verdict with what the scores say of copying, and of which step to take."""
+    details = [*verdict.details, *_step_by_likeness(quality["by_step"], exportable)]
+    copies = sum(each["is_copy"] for each in quality["nearest"])
+    if not copies:
+        return replace(verdict, details=details)
+    warning = f"Near copies of training clips: {copies:,} of the {quality['trained']['videos']:,} generated videos."
+    return Verdict(False, verdict.headline, [warning, *(each for each in details if each != _MORE_STEPS)])
+
+
+def _step_by_likeness(steps: list[dict[str, Any]], exportable: Sequence[int]) -> list[str]:
+    """It is never one that copies, however high its likeness."""
     if len(steps) < 2:
-        return advice
+        return []
     originals = [each for each in steps if not each["copies"]]
     if not originals:
-        return [*advice, "Every step with videos has a near copy. Add footage, or lower runtime.sample_every."]
-    best = max(originals, key=lambda each: (each["likeness"], each["step"]))
+        return ["Every step with videos has a near copy. Train on more footage, or for fewer steps."]
+    best = max(originals, key=lambda each: each["likeness"])
     subject = "Likeness" if originals == steps else "Of the steps without a near copy, likeness"
     judged_on = pluralize(best["videos"], "video")
-    advice.append(f"{subject} was highest at step {best['step']:,} ({best['likeness']:.3f}, on {judged_on} a step).")
-    if best is steps[-1]:
-        return advice
+    found = f"{subject} was highest at step {best['step']:,} ({best['likeness']:.3f}, on {judged_on} a step)."
+    last = steps[-1]
+    if best is last:
+        return [found]
+    if not last["copies"] and best["likeness"] - last["likeness"] < _LIKENESS_MARGIN:
+        return [found, f"Step {last['step']:,} is about as good."]
     if best["step"] in exportable:
-        return [*advice, f"`reelmill export --step {best['step']}` exports it."]
-    return [*advice, "Its weights were not kept (runtime.keep_sampled_weights)."]
+        return [found, f"`reelmill export --step {best['step']}` exports it."]
+    return [found, "Its weights were not kept (runtime.keep_sampled_weights)."]
 
 
 def _share(value: float) -> str:

@@ -20,12 +20,12 @@ from pipeline_lib.extraction.reader import CacheReader
 from pipeline_lib.models.cost import BatchShape
 from pipeline_lib.models.inputs import PackedText, pack_text
 from pipeline_lib.models.latents import normalise, sample_posterior
-from pipeline_lib.models.spec import ModelSpec
+from pipeline_lib.models.spec import ModelSpec, shift_for_tokens
 from pipeline_lib.parallel.worker import ParallelDims
 from pipeline_lib.randomness import Draws, Purpose
 from pipeline_lib.sampling.steps import MicroBatch, Position, Step, StepStream
 from pipeline_lib.store.pack_store import CacheMiss
-from pipeline_lib.training.loss import sample_sigma, shift_for_tokens
+from pipeline_lib.training.loss import sample_sigma
 from pipeline_lib.utils.prefetch import prefetch
 
 

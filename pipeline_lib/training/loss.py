@@ -84,15 +84,6 @@ def sample_sigma(draws: Draws, distribution: str, shift: float, within: tuple[fl
     return shift * level / (1 + (shift - 1) * level)
 
 
-def shift_for_tokens(shift: float, tokens: int, reference_tokens: int) -> float:
-    """The shift for a sample of `tokens`, given that for one of `reference_tokens`.
-
-    More tokens show more of the picture through the same noise, as the square root of their number: this is
-    Stable Diffusion 3's rule. Few tokens do not take it below 1, which would favour nearly clean inputs.
-    """
-    return max(min(shift, 1.0), shift * math.sqrt(tokens / reference_tokens))
-
-
 def _sigmoid(value: float) -> float:
     return 1 / (1 + math.exp(-value))
 

@@ -72,7 +72,8 @@ class ValidationVideos:
                 denoising.run(predict, videos.conditions([request]), 0, after_step)
             if counts and dims.leads_sp_group:
                 entry = {"step": step, "prompt": request.prompt, "frames": request.shape[0]}
-                labels = {"entry": json.dumps(entry | {"stills": videos.image_frames(request)})}
+                entry |= {"settings": videos.settings_of(request), "stills": videos.image_frames(request)}
+                labels = {"entry": json.dumps(entry)}
                 with atomic(self.folder / f"{step:09}-{request.name}.safetensors") as partial_file:
                     partial_file.write_bytes(save({"value": denoising.latents.cpu().contiguous()}, labels))
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from pipeline_lib.bench.learn.tasks import TUNE, Footage, cropped_footage, demo_footage
 from pipeline_lib.bench.learn.training import Cost, Run
+from pipeline_lib.config.load import flattened
 from pipeline_lib.config.schema import Params
 from pipeline_lib.console import say
 from pipeline_lib.errors import ReelmillError
@@ -58,10 +59,13 @@ class LearnOptions:
             raise ReelmillError("--task footage needs videos. Add --footage DIR.")
         if self.footage and not self.footage.is_dir():
             raise ReelmillError(f"there is no folder {self.footage} (--footage). Check the path.")
+        if self.variations and set(self.tasks) == {"lora"}:
+            raise ReelmillError("--vary changes the recipe for training from scratch. Add --task demo or footage.")
         for variation in self.variations:
-            if others := [key for key in variation if not key.startswith(_RECIPE_KEYS)]:
+            known = [key for key in flattened(Params().model_dump()) if key.startswith(_RECIPE_KEYS)]
+            if others := [key for key in variation if key not in known]:
                 allowed = ", ".join(key + "*" * key.endswith(".") for key in _RECIPE_KEYS)
-                raise ReelmillError(f"--vary cannot change {others[0]}. It takes {allowed}.")
+                raise ReelmillError(f"--vary cannot change {others[0]}. It takes the keys {allowed}.")
             _params_of(variation)
 
 
@@ -201,9 +205,11 @@ def _params_of(recipe: Recipe) -> Params:
     try:
         return Params.model_validate(tree)
     except ValidationError as error:
-        problem = error.errors()[0]
-        key = ".".join(map(str, problem["loc"]))
-        raise ReelmillError(f"--vary {key}: {problem['msg']}. See docs/params.md.") from error
+        problem = error.errors()[-1]  # Of a key that takes `auto` or a number, the last is about the number.
+        key = next(each for each in recipe if ".".join(map(str, problem["loc"])).startswith(each))
+        raise ReelmillError(
+            f"--vary {key}: {problem['msg']}. Write a list as [0.9,0.99]; see docs/params.md."
+        ) from error
 
 
 def _ratio(baseline: list[Cost | None], costs: list[Cost | None], measure: str) -> float | None:

@@ -10,6 +10,7 @@ from pipeline_lib.models.loading.hub import CONFIG, Repository, bytes_to_downloa
 from pipeline_lib.store import Store
 from pipeline_lib.utils.hashing import digest
 
+_IMAGE_PROCESSOR = "preprocessor_config.json"
 _FILES = ("*.json", "*.txt", "*.model", "*.jinja", "model.safetensors", "model-*-of-*.safetensors")
 
 
@@ -43,6 +44,15 @@ class SideModel:
         repository = self.find()
         repository.download(_FILES)
         return repository
+
+    def check_takes_images(self) -> None:
+        """As `find`, and raises `KeyProblem` unless it has an image processor. No weights are fetched."""
+        repository = self.find()
+        if not (repository.folder / _IMAGE_PROCESSOR).is_file():
+            repository.download([_IMAGE_PROCESSOR])
+        if not (repository.folder / _IMAGE_PROCESSOR).is_file():
+            cause = f"{repository.name} has no {_IMAGE_PROCESSOR}, so it is no image model"
+            raise KeyProblem(self.key, f"{cause}. Give one such as facebook/dinov2-small, or null")
 
     def download_bytes(self) -> int:
         """Raises `KeyProblem` if the hub does not say."""

@@ -85,7 +85,8 @@ class ScratchSpec(ModelSpec):
 
     def built_in_digests(self, settings: Model) -> dict[str, str]:
         sizes = settings.scratch.model_dump(exclude={"vae", "text_encoder"})
-        if settings.scratch.init == "pytorch":  # Runs that began before there was a choice keep their keys.
+        # Runs that began before there was a choice keep their keys, and another family has its own first weights.
+        if settings.scratch.init == "pytorch" or settings.name != SCRATCH:
             del sizes["init"]
         vae = VAE_NAMES.get(settings.scratch.vae, VAE_NAMES[BUILTIN])
         return {"vae": vae, "text_encoder": TEXT_ENCODER_NAME, "transformer": digest(sizes)}
