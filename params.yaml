@@ -21,7 +21,7 @@ data:
 model:
   name: scratch           # scratch, a Wan or CogVideoX diffusers folder or hub id, or a family from another package
   revision: null          # a hub model's commit, branch or tag; null takes main. models.lock then holds the commit
-  expert: auto            # which transformer of Wan 2.2 A14B to train: high_noise or low_noise; auto is high_noise
+  expert: auto            # which transformer of Wan 2.2 A14B to train: both, high_noise or low_noise; auto is high_noise
   text_length: auto       # caption length in tokens (max_sequence_length); auto is the model's own
   files:                  # ComfyUI's .safetensors files; each replaces that component of a Wan model.name
     transformer: null     # from models/diffusion_models; for Wan 2.2 A14B, the high-noise expert

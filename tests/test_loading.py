@@ -94,7 +94,7 @@ def test_what_works_badly_draws_a_warning(zoo, tmp_path):
         table = {"buckets.table": [{"resolution": 40, "frames": frames}], "train.optimizer.lr": 1e-5}
         return "".join(load_project(tmp_path, {"model.name": zoo.folder(name)} | table).warnings())
 
-    assert "model.expert: low_noise" in warnings("wan2.2-high", 9)
+    assert "model.expert: both" in warnings("wan2.2-high", 9)
     assert "17 is nearest" in warnings("cog-1.5", 9)
     assert "9 is nearest" in warnings("cog-5b-i2v", 17)
     assert warnings("cog-1.5", 17) == warnings("cog-5b-i2v", 9) == ""

@@ -176,19 +176,30 @@ class ValidationHistory:
         """The validation losses, by step."""
         return self._by_key().get(self.key, {})
 
-    def add(self, step: int, loss: float) -> None:
-        if math.isfinite(loss):
-            losses = self._by_key() | {self.key: self.losses | {step: loss}}
-            write_json(self._file, {"format_version": _HISTORY_VERSION, "losses": losses})
+    @property
+    def parts(self) -> dict[int, dict[str, float]]:
+        """The losses that were measured beside those, such as each expert's, by step and by name."""
+        return self._by_key("parts").get(self.key, {})
+
+    def add(self, step: int, loss: float, parts: dict[str, float] | None = None) -> None:
+        if not all(map(math.isfinite, (loss, *(parts or {}).values()))):
+            return
+        all_parts = self._by_key("parts")
+        if parts:
+            all_parts[self.key] = self.parts | {step: parts}
+        self._write(self._by_key() | {self.key: self.losses | {step: loss}}, all_parts)
 
     def inherit(self, earlier_run: Path, step: int) -> None:
         """Begin with the losses that an earlier run had up to this step."""
-        losses = {
-            key: kept
-            for key, each in ValidationHistory(earlier_run, "")._by_key().items()
-            if (kept := {at: loss for at, loss in each.items() if at <= step})
-        }
-        write_json(self._file, {"format_version": _HISTORY_VERSION, "losses": losses})
+
+        def up_to_step(section: str) -> dict[str, dict[int, Any]]:
+            return {
+                key: kept
+                for key, each in ValidationHistory(earlier_run, "")._by_key(section).items()
+                if (kept := {at: loss for at, loss in each.items() if at <= step})
+            }
+
+        self._write(up_to_step("losses"), up_to_step("parts"))
 
     def on_other_sets(self, step: int) -> list[dict[int, float]]:
         """The curves up to this step that were measured under other keys."""
@@ -206,9 +217,12 @@ class ValidationHistory:
     def _file(self) -> Path:
         return self.run_folder / VALIDATION_FILE
 
-    def _by_key(self) -> dict[str, dict[int, float]]:
+    def _write(self, losses: dict[str, dict[int, float]], parts: dict[str, dict[int, Any]]) -> None:
+        write_json(self._file, {"format_version": _HISTORY_VERSION, "losses": losses, "parts": parts})
+
+    def _by_key(self, section: str = "losses") -> dict[str, dict[int, Any]]:
         with suppress(FileNotFoundError, ReelmillError, KeyError, ValueError):  # Training can do without them.
-            saved = read_json(self._file)["losses"]
+            saved = read_json(self._file)[section]
             return {key: {int(step): loss for step, loss in losses.items()} for key, losses in saved.items()}
         return {}
 

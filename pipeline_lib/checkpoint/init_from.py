@@ -112,6 +112,11 @@ def mismatches(
             if getattr(train, key):
                 yield Problem(("train", key), message)
         return
+    was_both = earlier.get("model.expert") == "both"
+    if was_both != (params.model.expert == "both"):
+        cause = f"the run of train.init_from trained {'both experts' if was_both else 'one transformer'}"
+        fix = f"Give the LoRA file of its export instead. Nearest valid: {earlier.get('model.expert', 'auto')}"
+        yield Problem(("model", "expert"), f"{cause}. {fix}")
     # Weights mean something else under another alpha or number of heads, even where their shapes fit.
     shared = ["train.method"]
     if train.adapter:

@@ -52,8 +52,8 @@ def check_fit(shapes: Shapes, shards: FlatShards, folder: Path, fix: str) -> Non
         raise ReelmillError(f"{folder} lacks {min(lacking)}. {fix}")
 
 
-def load_into(shards: FlatShards, folder: Path) -> None:
-    weights = WeightsFolder(folder)
+def load_into(shards: FlatShards, folder: Path, expert: str = "") -> None:
+    weights = OfExpert(WeightsFolder(folder), expert)
     check_fit(weights.shapes, shards, folder, "Run `dvc repro`.")
     weights.fill(shards)
 
@@ -102,6 +102,25 @@ class SavedTensors(Protocol):
         """Read into each shard its slice of the tensor of that name."""
 
 
+def expert_prefix(expert: str) -> str:
+    """What the names of an expert's saved tensors begin with. A run's only transformer has no name."""
+    return f"{expert}." if expert else ""
+
+
+class OfExpert:
+    """One expert's share of saved tensors, under the names that its transformer has."""
+
+    def __init__(self, tensors: SavedTensors, expert: str) -> None:
+        self._tensors = tensors
+        self._prefix = prefix = expert_prefix(expert)
+        self.shapes: Shapes = {
+            name.removeprefix(prefix): shape for name, shape in tensors.shapes.items() if name.startswith(prefix)
+        }
+
+    def fill(self, shards: FlatShards) -> None:
+        self._tensors.fill({self._prefix + name: shard for name, shard in shards.items()})
+
+
 @dataclass(frozen=True)
 class SavedState:
     raw: SavedTensors
@@ -116,3 +135,6 @@ class SavedState:
             return cls(*(reader.part(f"{kind}/", checkpoint.meta["shapes"]) for kind in _KINDS))
         raw, *others = (folder / kind for kind in _KINDS)
         return cls(*(WeightsFolder(each, fix) for each in (raw if raw.is_dir() else folder, *others)))
+
+    def of_expert(self, expert: str) -> "SavedState":
+        return SavedState(*(OfExpert(each, expert) for each in (self.raw, self.ema, self.optimizer, self.buffers)))

@@ -108,7 +108,12 @@ PRESETS: dict[str, dict[str, Any]] = {
     "wan-2.2-a14b": _WAN_14B
     | {
         "model.name": "Wan-AI/Wan2.2-T2V-A14B-Diffusers",
-        "model.expert": "auto",  # so that each run says that the other expert needs a LoRA too
+        "model.expert": "both",
+        "train.steps": 4000,  # half for each
+        "train.fp8": True,  # Both are held in RAM.
+        "runtime.checkpoint_every": 500,
+        "runtime.evaluate_every": 500,
+        "runtime.sample_every": 1000,
         "evaluate.guidance": 4,
         "evaluate.guidance_2": 3,
         "evaluate.shift": 12,

@@ -192,7 +192,7 @@ class Files(Section):
 class Model(Section):
     name: Name = SCRATCH
     revision: Annotated[str, AfterValidator(_revision)] | None = None
-    expert: Literal["auto", "high_noise", "low_noise"] = "auto"
+    expert: Literal["auto", "high_noise", "low_noise", "both"] = "auto"
     text_length: Auto | Annotated[int, Field(ge=2, le=4096), _NUMBER] = "auto"
     files: Files = Files()
     scratch: Scratch = Scratch()

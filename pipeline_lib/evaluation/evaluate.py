@@ -79,7 +79,7 @@ def _launch(project: Project, job: EvaluationJob) -> np.ndarray:
     params = job.params
     cache_prompts(project, job.identity, job.trained_videos.prompts)
     (job.folder / "samples").mkdir(parents=True, exist_ok=True)
-    shares = max(1, len(job.validation.passes), len(job.trained_videos.batches))
+    shares = max(1, *map(len, job.validation.passes.values()), len(job.trained_videos.batches))
     most = sys.maxsize if asks_for_fsdp2(params) else most_processes(params, shares)
     with claim_workers(params.runtime, job.store, most) as launcher:
         say(f"Evaluating on {launcher.description}")
@@ -108,6 +108,8 @@ def _write_losses(validation: ValidationSet, base: np.ndarray, trained: np.ndarr
         "val_set": int(validation.set_key[:_SET_DIGITS], 16) if len(rows) else None,
         "base_loss": float(by_noise["base"].mean()) if len(rows) else None,
         "val_loss": float(by_noise["trained"].mean()) if len(rows) else None,
+        "base_parts": validation.parts(base) if len(rows) else {},
+        "val_parts": validation.parts(trained) if len(rows) else {},
     }
 
 
@@ -117,6 +119,8 @@ def _announce(summary: dict[str, Any]) -> None:
         if summary["mask"] != IDENTITY:
             subject += f", with the mask {summary['mask']}"
         say(f"{subject}: {summary['base_loss']:.4f} before, {summary['val_loss']:.4f} after training")
+        for name, loss in summary["val_parts"].items():
+            say(f"  {name}: {summary['base_parts'][name]:.4f} before, {loss:.4f} after")
         say(describe_validation_files(summary["held_out_files"]))
     else:
         say("No validation sample, so no validation loss. It needs two usable videos and a higher curate.holdout.")

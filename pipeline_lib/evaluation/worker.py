@@ -51,9 +51,10 @@ class EvaluationJob:
 def evaluate_share(worker: Worker, job: EvaluationJob) -> np.ndarray:
     """Writes its videos, and returns the losses [base or trained, rows, levels], with zeros for those of others."""
     evaluator = _Evaluator(worker, job)
-    losses = run_experts(job.model.spec, evaluator.run_own_expert, evaluator.run_other_expert)
+    with process_groups(worker, job.plugin):
+        losses = run_experts(job.model.spec, evaluator.run_own_expert, evaluator.run_other_expert)
     evaluator.write_videos()
-    return losses
+    return np.asarray(np.sum(losses, axis=0))
 
 
 @dataclass
@@ -77,28 +78,28 @@ class _Evaluator:
         self._trained = self._share_of("videos", job.trained_videos)
         self._generated: dict[VideoRequest, Tensor] = {}  # normalised latents, on the CPU
 
-    def run_own_expert(self, down_to: float) -> np.ndarray:
-        """The transformer that was trained: first with the base model's weights, and then with the trained ones."""
+    def run_own_expert(self, expert: str, down_to: float) -> np.ndarray:
+        """A transformer that was trained: first with the base model's weights, and then with the trained ones."""
         job = self._job
         worker = self._worker
-        with process_groups(worker, job.plugin):
-            # A model that is sharded, or that is to take trained weights throughout, swaps nothing.
-            can_swap = not self._is_sharded and job.params.train.method == "lora"
-            placement = self._frozen_placement() if can_swap else WeightPlacement(job.params.train.fp8)
-            model = load_denoiser(self._family, job.params, worker, job.plugin, placement).eval()
-            if worker.rank == 0:
-                check_identity(job.model, job.store, job.identity)
-            parallel = parallelize_for_inference(model, job.plugin, worker.device)
+        # A model that is sharded, or that is to take trained weights throughout, swaps nothing.
+        can_swap = not self._is_sharded and job.params.train.method == "lora"
+        placement = self._frozen_placement() if can_swap else WeightPlacement(job.params.train.fp8)
+        family = open_family(job.model.experts[expert])
+        model = load_denoiser(family, job.params, worker, job.plugin, placement).eval()
+        if worker.rank == 0:
+            check_identity(job.model, job.store, job.identity)
+        parallel = parallelize_for_inference(model, job.plugin, worker.device)
 
-            base_losses = self._losses("base loss", model)
-            self._denoise(self._base, model, down_to)
-            load_into(parallel.masters, job.weights)
-            parallel.plugin.sync_params()
-            losses = np.stack([base_losses, self._losses("trained loss", model)])
-            if not np.isfinite(losses).all():
-                fix = "Lower train.optimizer.lr, or raise train.precision."
-                raise ReelmillError(f"the validation loss is not finite. {fix}")
-            self._denoise(self._trained, model, down_to)
+        base_losses = self._losses("base loss", model, expert)
+        self._denoise(self._base, model, down_to)
+        load_into(parallel.masters, job.weights, expert)
+        parallel.plugin.sync_params()
+        losses = np.stack([base_losses, self._losses("trained loss", model, expert)])
+        if not np.isfinite(losses).all():
+            fix = "Lower train.optimizer.lr, or raise train.precision."
+            raise ReelmillError(f"the validation loss is not finite. {fix}")
+        self._denoise(self._trained, model, down_to)
         return losses
 
     def run_other_expert(self, down_to: float) -> None:
@@ -118,12 +119,13 @@ class _Evaluator:
     def _share_of(self, label: str, videos: VideoGenerator) -> _Progress:
         return _Progress(label, videos, dict(enumerate(self._dims.share_of(videos.batches, self._is_sharded))), {})
 
-    def _losses(self, label: str, model: Predict) -> np.ndarray:
+    def _losses(self, label: str, model: Predict, expert: str) -> np.ndarray:
         validation = self._job.validation
-        passes = len(list(self._dims.share_of(validation.passes, self._is_sharded)))
+        device = self._worker.device
+        passes = len(list(self._dims.share_of(validation.passes[expert], self._is_sharded)))
         with progress(label, passes, counted=False, shown=self._worker.rank == 0) as bar:
             schedule = self._family.noise_schedule
-            return validation.losses(model, schedule, self._worker.device, self._dims, self._is_sharded, bar.update)
+            return validation.losses(model, schedule, device, self._dims, self._is_sharded, bar.update, expert)
 
     def _denoise(self, state: _Progress, model: Predict, down_to: float) -> None:
         steps = self._job.params.evaluate.steps

@@ -4,7 +4,7 @@ import io
 import json
 import re
 import shlex
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from ruamel.yaml import YAML
@@ -41,6 +41,8 @@ def model_card(
         facts.append("These are the EMA weights.")
     if (sigmas := model.spec.sigmas) != ALL_SIGMAS:
         facts.append(f"It is for the {'high' if sigmas[0] else 'low'}-noise expert alone.")
+    elif model.spec.boundary is not None:
+        facts.append("`high_noise` and `low_noise` each hold one expert's, and each took half of the steps.")
     if manifest.trigger:
         facts.append(f"Its trigger is {_inline(manifest.trigger)}.")
     if trained_masks(params).gives_frames:
@@ -59,7 +61,9 @@ def model_card(
         )
     use.append(_fenced(shlex.join(command), "sh"))
     if manifest.is_lora:
-        use.append(f"For ComfyUI, copy `{COMFY_FILE}` to `models/loras/`. Strength 1 is what was trained.")
+        files = " and ".join(f"`{PurePosixPath(expert, COMFY_FILE)}`" for expert in model.experts)
+        where = "to `models/loras/`" if len(model.experts) == 1 else "to `models/loras/`, under two names"
+        use.append(f"For ComfyUI, copy {files} {where}. Strength 1 is what was trained.")
     if manifest.is_lora and params.export.merged:
         use.append("`merged/transformer` is the base model's transformer with the LoRA added in.")
 
@@ -90,26 +94,26 @@ def _front_matter(model: LocatedModel, manifest: ExportManifest, loads_in_diffus
 def _snippet(params: Params, model: LocatedModel, manifest: ExportManifest, pipeline: str, transformer: str) -> str:
     spec = model.spec
     frames, height, width = manifest.shapes[0]
-    is_second_expert = spec.sigmas[1] < 1
     base = f"{pipeline}.from_pretrained({params.model.name!r}"
     if model.commit:
         base += f", revision={model.commit!r}"
     merged = manifest.is_lora and params.export.merged and _base_file(model)
-    if manifest.is_lora and not merged:
-        expert = ", load_into_transformer_2=True" if is_second_expert else ""
-        imports = [f"from diffusers import {pipeline}"]
-        load = [
-            f"pipeline = {base}, dtype=dtype)",
-            f"pipeline.load_lora_weights(folder, weight_name={LORA_FILE!r}{expert})",
-        ]
-    else:
-        imports = [f"from diffusers import {pipeline}, {transformer}"]
-        subfolder = "merged/transformer" if merged else "transformer"
-        component = "transformer_2" if is_second_expert else "transformer"
-        load = [
-            f"transformer = {transformer}.from_pretrained(folder, subfolder={subfolder!r}, dtype=dtype)",
-            f"pipeline = {base}, {component}=transformer, dtype=dtype)",
-        ]
+    is_adapter = manifest.is_lora and not merged
+    imports = [f"from diffusers import {pipeline}" + ("" if is_adapter else f", {transformer}")]
+    before = []
+    after = []
+    for name, expert in model.experts.items():
+        is_second = expert.spec.sigmas[1] < 1
+        if is_adapter:
+            options = f", subfolder={name!r}, adapter_name={name!r}" if name else ""
+            options += ", load_into_transformer_2=True" if is_second else ""
+            after.append(f"pipeline.load_lora_weights(folder, weight_name={LORA_FILE!r}{options})")
+        else:
+            subfolder = str(PurePosixPath(name, "merged/transformer" if merged else "transformer"))
+            component = "transformer_2" if is_second else "transformer"
+            before.append(f"{component} = {transformer}.from_pretrained(folder, subfolder={subfolder!r}, dtype=dtype)")
+            base += f", {component}={component}"
+    load = [*before, f"pipeline = {base}, dtype=dtype)", *after]
     call = [f"prompt={_prompt(manifest)!r}", f"num_frames={frames}", f"height={height}", f"width={width}"]
     if spec.image:
         imports.append("from diffusers.utils import load_image")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pipeline_lib.checkpoint.shard import FlatShard
-from pipeline_lib.checkpoint.weights import SavedTensors, WeightsFolder, check_fit, chosen_weights
+from pipeline_lib.checkpoint.weights import OfExpert, SavedTensors, WeightsFolder, check_fit, chosen_weights
 from pipeline_lib.console import say
 from pipeline_lib.export.model_card import model_card
 from pipeline_lib.export.verification import FROM_DISK, probe_inputs, relative_error, verify
@@ -48,38 +48,62 @@ def export(
     write_export(project, identity, trained, folder)
 
 
-@torch.no_grad()
 def write_export(project: Project, identity: ModelIdentity, trained: Trained, folder: Path) -> None:
+    """Two experts each get a folder within, which is an export by itself."""
+    experts = project.model.experts
+    with atomic(folder) as partial:
+        found = []
+        for name, model in experts.items():
+            own = replace(trained, tensors=OfExpert(trained.tensors, name))
+            found.append(
+                _write_transformer(replace(project, model=model), identity.of_expert(name), own, partial / name)
+            )
+            gc.collect()
+        errors = {name: max(each[name] for each in found) for name in found[0]}
+        if len(experts) > 1:
+            _describe(project, identity, trained, errors, partial)
+    if project.params.train.fp8:
+        say(f"A base in fp8, as it was trained on (train.fp8), changes its prediction by {errors['fp8_error']:.1e}")
+    loader = open_family(project.model).loader_name
+    say(f"Exported the {trained.kind} weights to {folder}; {loader} reproduces the trainer to {errors['error']:.1e}")
+    if project.params.train.adapter:
+        say(f"For ComfyUI, take {' and '.join(str(folder / name / COMFY_FILE) for name in experts)}")
+
+
+@torch.no_grad()
+def _write_transformer(project: Project, identity: ModelIdentity, trained: Trained, folder: Path) -> dict[str, float]:
+    """Returns the errors of its check."""
     family = open_family(project.model)
     is_lora = project.params.train.adapter is not None
     inputs = probe_inputs(project.model.spec, family)
-    manifest = ExportManifest.of(project.params, project.model, identity, trained.data)
-    with atomic(folder) as partial:
-        partial.mkdir()
-        expected = _write(project, family, trained, partial, inputs)
-        gc.collect()  # A denoiser refers to itself, and the next model needs its room.
-        error = verify(family, partial, is_lora, inputs, expected)
-        if is_lora and project.params.export.merged:
-            gc.collect()
-            family.merge_lora(partial, partial / "merged")
-            error = max(error, verify(family, partial / "merged", False, inputs, expected))
-        manifest.write(partial)
-        write_text(
-            partial / "README.md",
-            model_card(
-                project.params, project.model, manifest, family.stock_classes, trained.step, trained.kind, trained.data
-            ),
-        )
-        errors = {"error": error}
-        if project.params.train.fp8:
-            rounded = _trained(project, family, trained, replace(FROM_DISK, fp8=True))(inputs)["video"]
-            errors["fp8_error"] = relative_error(rounded, expected)
-            say(f"A base in fp8, as it was trained on (train.fp8), changes its prediction by {errors['fp8_error']:.1e}")
-        rounded_errors = {name: float(f"{each:.2g}") for name, each in errors.items()}
-        write_json(partial / "verified.json", {"weights": trained.kind} | rounded_errors)
-    say(f"Exported the {trained.kind} weights to {folder}; {family.loader_name} reproduces the trainer to {error:.1e}")
-    if is_lora:
-        say(f"For ComfyUI, take {folder / COMFY_FILE}")
+    folder.mkdir(parents=True)
+    expected = _write(project, family, trained, folder, inputs)
+    gc.collect()  # A denoiser refers to itself, and the next model needs its room.
+    error = verify(family, folder, is_lora, inputs, expected)
+    if is_lora and project.params.export.merged:
+        gc.collect()
+        family.merge_lora(folder, folder / "merged")
+        error = max(error, verify(family, folder / "merged", False, inputs, expected))
+    errors = {"error": error}
+    if project.params.train.fp8:
+        rounded = _trained(project, family, trained, replace(FROM_DISK, fp8=True))(inputs)["video"]
+        errors["fp8_error"] = relative_error(rounded, expected)
+    _describe(project, identity, trained, errors, folder)
+    return errors
+
+
+def _describe(
+    project: Project, identity: ModelIdentity, trained: Trained, errors: dict[str, float], folder: Path
+) -> None:
+    """Write the manifest, the model card and the result of the check."""
+    model = project.model
+    manifest = ExportManifest.of(project.params, model, identity, trained.data)
+    manifest.write(folder)
+    classes = open_family(model).stock_classes
+    card = model_card(project.params, model, manifest, classes, trained.step, trained.kind, trained.data)
+    write_text(folder / "README.md", card)
+    rounded = {name: float(f"{each:.2g}") for name, each in errors.items()}
+    write_json(folder / "verified.json", {"weights": trained.kind} | rounded)
 
 
 def _write(project: Project, family: Family, trained: Trained, folder: Path, inputs: ModelInputs) -> Tensor:

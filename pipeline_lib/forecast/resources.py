@@ -14,6 +14,7 @@ from pipeline_lib.memory.encoding import vae_bytes
 from pipeline_lib.memory.plan import GIB, TENSORS_SHARE, largest_batches, plan_memory, run_flops
 from pipeline_lib.models.constraints import generates_in_training
 from pipeline_lib.models.cost import BatchShape
+from pipeline_lib.sampling.turns import turns_in
 from pipeline_lib.utils.hardware import decoder_processes
 
 _ITEM_BYTES = 140  # of its header, and its entry in the index
@@ -21,6 +22,8 @@ _DECODER_BYTES = 2**27
 _HEAP_GAPS = 1.0  # What malloc holds beside tensors that come and go, as a share of those.
 _TILE = 256  # about as diffusers decodes
 _ROW_BYTES = 1000  # of the tables
+_PCIE_BYTES_PER_S = 1e10  # a little under what PCIe 3.0 × 16 gives; later generations are faster
+_SWITCHES_AT_A_PAUSE = 2  # at most, for a checkpoint, a validation loss or validation videos
 _USUAL_CARD = Machine.of_cards(1, 24 * GIB)
 _TILES = (1024, 768, 512, 384, 256)
 
@@ -85,9 +88,9 @@ class Resources:
         steps = self._params.train.steps
         saves = math.ceil(steps / min(runtime.checkpoint_every, runtime.evaluate_every or steps))
         lora_snapshots = steps // runtime.export_every if runtime.export_every else 0
-        snapshot_bytes: float = 2 * 4 * self.plan.footprint.trainable * lora_snapshots
+        snapshot_bytes: float = 2 * 4 * self._trainable * lora_snapshots
         if generates_in_training(self._params, spec):
-            snapshot_bytes += sampled_weights_bytes(self._params, self.plan.footprint.trainable)
+            snapshot_bytes += sampled_weights_bytes(self._params, self._trainable)
         return {
             "latents": latents,
             "text": (workload.captions.distinct + spec.text_is_padded) * (text_values * text_size + _ITEM_BYTES),
@@ -158,6 +161,18 @@ class Resources:
             "export": process + export + lora_bytes,
         }
 
+    @cached_property
+    def switching_s(self) -> float:
+        """The time that a run of two experts spends on their changing places."""
+        footprint = self.plan.footprint
+        if footprint.experts == 1 or not self.machine.gpus:
+            return 0.0
+        steps = self._params.train.steps
+        runtime = self._params.runtime
+        periods = runtime.checkpoint_every, runtime.evaluate_every, runtime.sample_every, runtime.export_every
+        switches = turns_in(steps) + _SWITCHES_AT_A_PAUSE * sum(steps // every for every in periods if every)
+        return switches * footprint.switch_bytes(self.swapped) / _PCIE_BYTES_PER_S
+
     def _bucket_memory(self, shape: BatchShape) -> dict[str, Any]:
         checkpointing = self.plan.checkpointing(shape, self.swapped)
         footprint = self.plan.footprint
@@ -174,8 +189,12 @@ class Resources:
         }
 
     @property
+    def _trainable(self) -> int:
+        return self.plan.footprint.trainable * self.plan.footprint.experts
+
+    @property
     def _checkpoint_bytes(self) -> float:
-        return self.plan.footprint.trainable * self.plan.footprint.state_bytes
+        return self._trainable * self.plan.footprint.state_bytes
 
     @property
     def _text_encoder_bytes(self) -> float:

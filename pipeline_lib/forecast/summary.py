@@ -34,9 +34,14 @@ def announce_forecast(project: Project, samples: pd.DataFrame) -> None:
     encoders = resources.machine.processes(project.params, workload.windows.total())[0]
     found["hours"] = {
         "extract": pixels * project.model.spec.vae_flops / encoders / rate / 3600,
-        "train": run_flops(workload.stream, project.params) / resources.processes / rate / 3600,
+        "train": _rough_training_s(resources) / 3600,
     }
     say(f"Forecast: {summary(found)}, at {rate / 1e12:g} TFLOP/s. `reelmill forecast` times this machine.")
+
+
+def _rough_training_s(resources: Resources) -> float:
+    flops = run_flops(resources.workload.stream, resources.workload.params)
+    return flops / resources.processes / _ROUGH_FLOPS[resources.machine.device_type] + resources.switching_s
 
 
 def figures(resources: Resources) -> dict[str, Any]:
@@ -57,6 +62,8 @@ def figures(resources: Resources) -> dict[str, Any]:
         "processes": resources.processes,
         "buckets": resources.buckets,
         "swapped_blocks": resources.swapped,
+        "switching_s": resources.switching_s,
+        "rough_training_s": _rough_training_s(resources),
         "store_bytes": {name: round(each) for name, each in resources.store.items()},
         "extract_peak_bytes": round(resources.extraction_bytes),
         "extract_fits": fits,
@@ -99,6 +106,10 @@ def summary(found: dict[str, Any]) -> str:
         lines.append(
             f"{pluralize(found['swapped_blocks'], 'block')} will be offloaded to the CPU (runtime.swap_blocks)"
         )
+    if switching_s := found["switching_s"]:
+        training_s = 3600 * found["hours"]["train"] if "hours" in found else found["rough_training_s"]
+        share = f"about {switching_s / training_s:.1%} of training"
+        lines.append(f"Switching between the two experts: {_duration(switching_s / 3600)}, {share}")
     for each in found["buckets"]:
         if not each["fits"]:
             remedies = ", ".join([*each["remedies"], "a smaller row in buckets.table"])

@@ -123,8 +123,8 @@ class TimingRun:
         total_flops = sum(flops[each] * passes[each] for each in passes)
         validation = total_s / total_flops * self._validation_flops() / resources.processes
         training = params.train.steps * (step_s / params.runtime.sp_size + update_s)
-        loading = resources.plan.footprint.weights() / _READ_BYTES_PER_S
-        return self._start_s + self._warming_s + loading + training + validation
+        loading = resources.plan.footprint.experts * resources.plan.footprint.weights() / _READ_BYTES_PER_S
+        return self._start_s + self._warming_s + loading + training + validation + resources.switching_s
 
     def _train(
         self, layers: int, dtype: torch.dtype, passes: Mapping[BatchShape, int], flops: Mapping[BatchShape, float]
@@ -177,7 +177,8 @@ class TimingRun:
         if self._spec.cfg_scale(params.evaluate.guidance) > 1:
             passes *= 2  # CFG also runs the negative prompt.
         generation = passes * sum(self._spec.flops(*each.shape) for each in videos)
-        return (times * params.evaluate.loss_timesteps * once + generation) / 3
+        levels = params.evaluate.loss_timesteps * len(self._spec.trained_experts)
+        return (times * levels * once + generation) / 3
 
     def _text_s(self, dtype: torch.dtype) -> float:
         captions = self._workload.captions

@@ -93,21 +93,25 @@ class Denoising:
         self.latents = visual.apply(self.latents)
 
 
-def run_experts(spec: ModelSpec, run_own: Callable[[float], Result], run_other: Callable[[float], None]) -> Result:
+def run_experts(
+    spec: ModelSpec, run_own: Callable[[str, float], Result], run_other: Callable[[float], None]
+) -> list[Result]:
     """Call each with the noise level to denoise down to, the high-noise expert first. Returns what `run_own` does.
 
-    `run_own` is for the transformer that is trained, and `run_other` for the second expert, if there is one.
+    `run_own` is for each transformer that is trained, by its name, and `run_other` for an expert that is not.
     """
     lowest, highest = spec.sigmas
     if highest < 1:
         run_other(highest)
         free_gpu_memory()
-    result = run_own(lowest)
-    free_gpu_memory()
+    results = []
+    for expert, (down_to, _) in spec.trained_experts.items():
+        results.append(run_own(expert, down_to))
+        free_gpu_memory()
     if lowest > 0:
         run_other(0)
         free_gpu_memory()
-    return result
+    return results
 
 
 def decode_video(latents: Tensor, frames: int, image_frames: Sequence[int], vae: VAE, spec: ModelSpec) -> np.ndarray:

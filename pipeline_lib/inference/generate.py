@@ -41,7 +41,8 @@ def generate(folder: Path, request: GenerationRequest, base: str | None = None) 
     footage = read_footage(request, manifest, spec)
     for each in advice(request, manifest, spec):
         say(each)
-    model.download(leave_out=() if manifest.is_lora else ("transformer",))
+    trained_components = ("transformer",) if spec.boundary is None else ("transformer", "other_expert")
+    model.download(leave_out=() if manifest.is_lora else trained_components)
     if manifest.is_lora and not is_its_base(folder, manifest, model):
         weights = model.components["transformer"].file or model.settings.name
         warn(f"this LoRA was trained on other weights than {weights}. --base names a model or its file.")
@@ -65,8 +66,9 @@ def generate(folder: Path, request: GenerationRequest, base: str | None = None) 
         placement = _placement(spec, BatchShape(1, *footage.shape), visual.frame_mask is not None, device, dtype)
         with progress("generate", request.steps) as bar:
 
-            def run_own(down_to: float) -> None:
-                trained = family.load_export(folder, manifest.is_lora, device, dtype, placement)
+            def run_own(expert: str, down_to: float) -> None:
+                own_family = open_family(model.experts[expert])
+                trained = own_family.load_export(folder / expert, manifest.is_lora, device, dtype, placement)
                 denoising.run(trained, conditions, down_to, bar.update)
 
             def run_other(down_to: float) -> None:

@@ -54,7 +54,7 @@ class ExportManifest(BaseModel):
         cls, params: Params, located: LocatedModel, identity: ModelIdentity, data: dict[str, Any] | None
     ) -> "ExportManifest":
         spec = located.spec
-        model = params.model.model_copy(update={"revision": located.commit})
+        model = params.model.model_copy(update={"revision": located.commit, "expert": located.settings.expert})
         if not located.is_pretrained:
             included: dict[str, str] = {
                 role: _INCLUDED for role in ("vae", "text_encoder") if role in located.components

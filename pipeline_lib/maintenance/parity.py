@@ -98,8 +98,9 @@ def own_results(model: LocatedModel, case: ParityCase) -> tuple[dict[str, Tensor
     scheduler = family.scheduler(case.steps, tuple(case.noise.shape[1:]), device)
     denoising = Denoising(scheduler, case.noise.to(device), [torch.Generator().manual_seed(0)])
 
-    def run_own(down_to: float) -> tuple[Tensor, Tensor]:
-        denoiser = family.denoiser(device, dtype, Lora(), 0, placement)  # A new LoRA adds nothing.
+    def run_own(expert: str, down_to: float) -> tuple[Tensor, Tensor]:
+        own_family = open_family(model.experts[expert])
+        denoiser = own_family.denoiser(device, dtype, Lora(), 0, placement)  # A new LoRA adds nothing.
         denoising.run(denoiser, conditions, down_to)
         optimized = _gradients(denoiser, family, case, conditions, compiled=True)
         plain = _gradients(denoiser, family, case, conditions, compiled=False)
@@ -108,7 +109,8 @@ def own_results(model: LocatedModel, case: ParityCase) -> tuple[dict[str, Tensor
     def run_other(down_to: float) -> None:
         denoising.run(family.other_expert(device, dtype, placement), conditions, down_to)
 
-    gradients = run_experts(spec, run_own, run_other)
+    optimized, plain = zip(*run_experts(spec, run_own, run_other), strict=True)
+    gradients = torch.cat(optimized), torch.cat(plain)
     embedding = text[PROMPT_EMBEDS].values.cpu()
     return {"text embedding": embedding, "VAE latent": latent, "video": denoising.latents.cpu()}, gradients
 

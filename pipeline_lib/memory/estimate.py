@@ -80,14 +80,9 @@ class Footprint:
         runtime = self.params.runtime
         plugin = self.plugin
         shards = self.processes if plugin.shards_optimizer else 1
-        state = self.state_bytes
-        if not plugin.is_zero:  # The masters are the weights themselves.
-            state -= 4
-        if train.optimizer.name.endswith("8bit"):
-            state -= 6
-        held = self.weights(swapped) + self._cast_copies(policy) + self.trainable * state / shards
-        if plugin.name == "ddp":  # its buckets
-            held += 4 * self.trainable
+        held = self.weights(swapped) + self._cast_copies(policy) + self._optimizer_bytes
+        if plugin.name == "ddp":  # its buckets, which stay while their expert is offloaded
+            held += 4 * self.trainable * self.experts
         gradients = 4 * self.trainable / shards
         if plugin.shards_optimizer and not plugin.shards_gradients:  # whole ones, beside the shards
             gradients += 4 * self.trainable
@@ -104,7 +99,34 @@ class Footprint:
 
     def on_host(self, shape: BatchShape, policy: CheckpointPolicy, swapped: int) -> float:
         """The RAM that offloading takes."""
-        return swapped * self.block_bytes + policy.offloaded * self.activations.block(shape).input
+        offloaded = swapped * self.block_bytes + policy.offloaded * self.activations.block(shape).input
+        if self.experts == 1:
+            return offloaded
+        # Frozen weights keep their copies. On a CPU nothing is copied, and the other expert just stays.
+        return offloaded + swapped * self.block_bytes + self.expert_bytes(swapped) * (2 if self.on_gpu else 1)
+
+    def expert_bytes(self, swapped: int) -> float:
+        """What is brought to the device when an expert's turn begins."""
+        return self.weights(swapped) + self._optimizer_bytes
+
+    def switch_bytes(self, swapped: int) -> float:
+        """What is copied, in both directions, when two experts change places. Frozen weights are not copied back."""
+        trained = 4 * self.trainable if self.frozen else self.weights()
+        return self.expert_bytes(swapped) + trained + self._optimizer_bytes
+
+    @property
+    def experts(self) -> int:
+        return len(self.spec.trained_experts)
+
+    @cached_property
+    def _optimizer_bytes(self) -> float:
+        """With the EMA, and the masters where they are copies."""
+        state = self.state_bytes
+        if not self.plugin.is_zero:  # The masters are the weights themselves.
+            state -= 4
+        if self.params.train.optimizer.name.endswith("8bit"):
+            state -= 6
+        return self.trainable * state / (self.processes if self.plugin.shards_optimizer else 1)
 
     @cached_property
     def _update_bytes(self) -> float:

@@ -22,7 +22,7 @@ def model_problems(spec: ModelSpec, params: Params) -> Iterator[Problem]:
     evaluate = params.evaluate
     if evaluate.shift != "auto":
         yield from shift_problems(spec, ("evaluate", "shift"))
-    if evaluate.guidance_2 and spec.sigmas == ALL_SIGMAS:
+    if evaluate.guidance_2 and not spec.has_two_experts:
         yield Problem(
             ("evaluate", "guidance_2"), "it is for a second expert, and this model has none. Nearest valid: null"
         )
@@ -42,9 +42,8 @@ def model_problems(spec: ModelSpec, params: Params) -> Iterator[Problem]:
 def model_warnings(spec: ModelSpec, params: Params) -> Iterator[str]:
     if spec.sigmas != ALL_SIGMAS and params.model.expert == "auto":
         yield (
-            "this model has two experts, and a run trains one: the high-noise one, which lays out the scene and its "
-            "motion. A subject or a style needs both. For the low-noise one, which adds the detail, export this run "
-            "and then set model.expert: low_noise."
+            "this model has two experts, and this run trains one: the high-noise one, which lays out the scene and its "
+            "motion. A subject or a style also needs the low-noise one, which adds the detail: set model.expert: both."
         )
     timesteps = params.train.timesteps
     if timesteps.shift_tokens:

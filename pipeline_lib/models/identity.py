@@ -8,6 +8,7 @@ from pipeline_lib.errors import ReelmillError
 from pipeline_lib.fileio import check_format, read_json, write_json
 from pipeline_lib.models.loading.components import Component
 from pipeline_lib.models.locate import LocatedModel
+from pipeline_lib.models.spec import LOW_NOISE
 from pipeline_lib.store import Store
 from pipeline_lib.utils.hashing import digest
 
@@ -27,6 +28,13 @@ class ModelIdentity:
 
     def of(self, components: Sequence[str]) -> list[str]:
         return [self[name] for name in components]
+
+    def of_expert(self, name: str) -> "ModelIdentity":
+        """That of the model which `LocatedModel.experts` has under this name."""
+        if name != LOW_NOISE:
+            return self
+        swapped = {"transformer": self["other_expert"], "other_expert": self["transformer"]}
+        return ModelIdentity(self.family, self.digests | swapped)
 
     def as_dict(self) -> dict[str, str]:
         return {"family": self.family} | self.digests

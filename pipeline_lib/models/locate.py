@@ -12,7 +12,7 @@ from pipeline_lib.models.cogvideox.spec import CogVideoXSpec
 from pipeline_lib.models.loading.components import Components, ModelSource
 from pipeline_lib.models.loading.hub import INDEX, Repository, bytes_to_download
 from pipeline_lib.models.scratch.spec import WanScratchSpec
-from pipeline_lib.models.spec import ALL_SIGMAS, ModelSpec
+from pipeline_lib.models.spec import LOW_NOISE, ModelSpec
 from pipeline_lib.models.wan.spec import WanSpec
 from pipeline_lib.utils.hashing import digest
 from pipeline_lib.utils.user_code import UserCode
@@ -34,6 +34,21 @@ class LocatedModel:
     @property
     def is_pretrained(self) -> bool:
         return "transformer" in self.components
+
+    @property
+    def experts(self) -> dict[str, "LocatedModel"]:
+        """Each transformer that is trained, as the model that `model.expert` would name for it alone."""
+        if self.spec.boundary is None:
+            return {"": self}
+        experts = {}
+        for name, sigmas in self.spec.trained_experts.items():
+            components = dict(self.components)
+            if name == LOW_NOISE:
+                components |= {"transformer": components["other_expert"], "other_expert": components["transformer"]}
+            settings = self.settings.model_copy(update={"expert": name})
+            spec = replace(self.spec, sigmas=sigmas, boundary=None)
+            experts[name] = replace(self, settings=settings, spec=spec, components=components)
+        return experts
 
     @property
     def commit(self) -> str | None:
@@ -128,7 +143,7 @@ def _find_family(settings: Model, root: Path) -> tuple[type[ModelSpec], ModelSou
 def _check_settings(settings: Model, spec: ModelSpec, components: Components) -> None:
     if settings.revision and not ("transformer" in components and components["transformer"].repository.hub_id):
         raise KeyProblem("model.revision", f"model.name, {settings.name}, is no hub id. Nearest valid: null")
-    if settings.expert != "auto" and spec.sigmas == ALL_SIGMAS:
+    if settings.expert != "auto" and not spec.has_two_experts:
         raise KeyProblem("model.expert", f"{settings.name} has one transformer, not two. Nearest valid: auto")
     taken = {component.role for component in components.values() if component.file}
     for role in sorted(settings.files.model_dump(exclude_none=True).keys() - taken):

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from pipeline_lib.models.loading.components import Components, ModelSource
 
 ALL_SIGMAS = (0.0, 1.0)
+HIGH_NOISE = "high_noise"
+LOW_NOISE = "low_noise"
 PROMPT_EMBEDS = "prompt_embeds"
 """The name of a text encoder's main output."""
 _PLAIN_BLOCK = HiddenStates(12, 12, 2), HiddenStates(18, 16, 2), HiddenStates(5, 3, 2)
@@ -112,6 +114,7 @@ class ModelSpec(LatentSpace):
     knows_first_frame: bool = False  # whether it continues a first frame without being trained on masks
 
     sigmas: tuple[float, float] = ALL_SIGMAS  # the noise levels that it serves; another expert has the rest
+    boundary: float | None = None  # the noise level between two experts, if both are trained
     noise_schedule_digest: str = ""  # if the schedule is the checkpoint's own
     shift: float  # what `auto` means for train.timesteps.shift
     guidance: float  # what `auto` means for evaluate.guidance, the CFG scale
@@ -145,6 +148,17 @@ class ModelSpec(LatentSpace):
     def cfg_scale(self, setting: float | Literal["auto"]) -> float:
         """What evaluate.guidance means for this model."""
         return self.guidance if setting == "auto" else setting
+
+    @property
+    def trained_experts(self) -> dict[str, tuple[float, float]]:
+        """The noise levels of each transformer that is trained, the noisiest first. A lone one has no name."""
+        if self.boundary is None:
+            return {"": self.sigmas}
+        return {HIGH_NOISE: (self.boundary, 1.0), LOW_NOISE: (0.0, self.boundary)}
+
+    @property
+    def has_two_experts(self) -> bool:
+        return self.boundary is not None or self.sigmas != ALL_SIGMAS
 
     @property
     def size_multiple(self) -> int:

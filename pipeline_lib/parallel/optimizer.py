@@ -52,6 +52,10 @@ class ShardedOptimizer(ABC):
     def state(self) -> Iterator[tuple[str, FlatShard]]:
         """The tensors to save. It is called only after an update."""
 
+    def held_state(self) -> list[Tensor]:
+        """The state as it lies on the device, which may be another form than that which is saved."""
+        return [shard.values for _, shard in self.state()]
+
     @abstractmethod
     def restore(self, saved: SavedTensors, scalars: dict[str, Any]) -> None:
         """Take what `state` and `scalars` gave, in any layout. `updates` is already set."""

@@ -200,11 +200,11 @@ class ParallelModel:
 
     # What follows is for the trainer, which saves in the background, and may start from another run.
 
-    def own_checkpoint_shards(self) -> Iterator[tuple[str, FlatShard]]:
+    def own_checkpoint_shards(self, prefix: str = "") -> Iterator[tuple[str, FlatShard]]:
         """The live tensors that this rank is to write. Where all ranks hold all of them, they take turns."""
         state = self.optimizer.state() if self.optimizer and self.optimizer.updates else ()
         kinds = {"raw": self.masters.items(), "ema": self.ema.shards.items(), "optimizer": state}
-        named = ((f"{kind}/{name}", shard) for kind, shards in kinds.items() for name, shard in shards)
+        named = ((f"{kind}/{prefix}{name}", shard) for kind, shards in kinds.items() for name, shard in shards)
         for number, (key, shard) in enumerate(named):
             is_own = self.traits.shards_optimizer or number % self.dims.world_size == self.dims.rank
             if is_own and len(shard.values):
@@ -219,16 +219,19 @@ class ParallelModel:
             "ema_age": self.ema.age,
         }
 
-    def restore(self, folder: Path, checkpoint: Checkpoint | None, fix: str, *, ema: bool, optimizer: bool) -> None:
+    def restore(
+        self, folder: Path, checkpoint: Checkpoint | None, fix: str, *, ema: bool, optimizer: bool, expert: str = ""
+    ) -> None:
         """Take the weights of a checkpoint or a folder of weights. Without `ema`, the EMA starts from those."""
-        saved = SavedState.open(folder, checkpoint, fix)
+        saved = SavedState.open(folder, checkpoint, fix).of_expert(expert)
         sources = [(self.masters, saved.raw)]
         if self.ema.shards:
             sources.append((self.ema.shards, saved.ema if ema else saved.raw))
         for shards, tensors in sources:
             check_fit(tensors.shapes, shards, folder, fix)
+        meta = checkpoint.meta["optimizer"] if checkpoint else {}
+        meta = meta.get(expert, meta)
         if checkpoint and optimizer and self.optimizer:
-            meta = checkpoint.meta["optimizer"]
             self.optimizer.updates = meta["updates"]
             if self.optimizer.updates:
                 self.optimizer.restore(saved.optimizer, meta["scalars"])
@@ -238,7 +241,7 @@ class ParallelModel:
             tensors.fill(shards)
         self.plugin.sync_params()
         if checkpoint and ema:  # Weights alone do not tell their age, so their EMA warms up again.
-            self.ema.age = checkpoint.meta["optimizer"]["ema_age"]
+            self.ema.age = meta["ema_age"]
 
     @property
     def _group(self) -> Any:

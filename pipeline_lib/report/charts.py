@@ -30,6 +30,13 @@ def loss_charts(results: Results) -> Iterator[Axes]:
         if results.losses_are_comparable and base < 2 * max(by_step.values()):
             axes.axhline(base, color=GREY, linestyle="--", label="base")
         yield _with_legend(axes)
+    if results.validation_parts.size:
+        axes = new_chart(f"Validation loss of {' and '.join(results.validation_parts)}", "step")
+        for name, losses in results.validation_parts.items():
+            axes.plot(losses.index, losses, "o-", label=name)
+        _mark_continuations(axes, results)
+        axes.locator_params(axis="x", integer=True)
+        yield _with_legend(axes)
     if scored := results.scores_by_step:
         axes = new_chart("Likeness to the validation clips", "step")
         axes.plot([each["step"] for each in scored], [each["likeness"] for each in scored], "o-", color=BLUE)

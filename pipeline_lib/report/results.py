@@ -39,8 +39,9 @@ class Results:
     export: dict[str, Any]
     samples: int  # of both splits
     loss_by_bucket: pd.DataFrame
-    # These three are empty in a project whose stages are from before there was outputs/progress.
+    # These four are empty in a project whose stages are from before there was outputs/progress.
     validation_losses: dict[int, float]  # by step
+    validation_parts: pd.DataFrame  # by step, a column for each loss that is measured beside those
     training_losses: pd.DataFrame
     progress: dict[str, Any]
     source_folder: Callable[[str], Path] | None  # where a source's files are, for thumbnails
@@ -76,6 +77,7 @@ class Results:
             samples=latents["sample_id"][encoded].nunique(),
             loss_by_bucket=_optional_csv(outputs / "eval/loss_by_bucket.csv"),
             validation_losses={row.step: row.loss for row in validation.itertuples()},
+            validation_parts=validation.set_index("step").drop(columns="loss") if len(validation) else validation,
             training_losses=_optional_csv(outputs / "progress/losses.csv"),
             progress=_optional_json(outputs / "progress/progress.json"),
             source_folder=project.source_folder if project else None,
@@ -102,6 +104,7 @@ class Results:
             "train_loss": training_loss(self.log),
             "psnr": self.preview["psnr"],
         }
+        values |= {f"val_{name}": loss for name, loss in self.evaluation.get("val_parts", {}).items()}
         if quality := self.evaluation.get("quality"):
             values["likeness"] = quality["trained"]["likeness"]
         return {name: rounded(value) for name, value in values.items()}

@@ -1,5 +1,6 @@
 """Save a run's checkpoints in the background while training goes on, and restore the state that it starts from."""
 
+import functools
 import threading
 from pathlib import Path
 from types import TracebackType
@@ -18,15 +19,16 @@ from pipeline_lib.checkpoint.folders import (
     sampled_weights_bytes,
 )
 from pipeline_lib.checkpoint.shard import FlatShard, FlatShards, Shapes
-from pipeline_lib.checkpoint.weights import write_weights
+from pipeline_lib.checkpoint.weights import OfExpert, write_weights
 from pipeline_lib.console import say
 from pipeline_lib.fileio import remove, write_text
+from pipeline_lib.inference.manifest import ExportManifest
 from pipeline_lib.models.lora.load import fill_from_lora_file
 from pipeline_lib.models.lora.save import write_lora
-from pipeline_lib.parallel.parallel_model import ParallelModel
 from pipeline_lib.parallel.readback import HostCopies
 from pipeline_lib.parallel.worker import COLLECTIVE_TIMEOUT
 from pipeline_lib.sampling.steps import Position
+from pipeline_lib.training.experts import Expert, Experts
 from pipeline_lib.training.job import TrainingJob
 from pipeline_lib.utils.hashing import file_sha256
 
@@ -34,19 +36,21 @@ _SECONDS_AFTER_AN_ERROR = 10
 _INIT_FROM_FIX = "Give train.init_from a run of the same model, train.method and train.lora."
 
 
-def restore(job: TrainingJob, parallel: ParallelModel) -> Position:
+def restore(job: TrainingJob, expert: Expert) -> Position:
     """Resume from the run's last checkpoint, or else take what `train.init_from` names. Returns where the data is."""
     train = job.params.train
     source = job.init_from
+    parallel = expert.parallel
+    restore_from = functools.partial(parallel.restore, expert=expert.name)
     if job.resume:
-        parallel.restore(job.resume.folder, job.resume, "Change train.run_tag.", ema=True, optimizer=True)
+        restore_from(job.resume.folder, job.resume, "Change train.run_tag.", ema=True, optimizer=True)
         return Position(**job.resume.meta["position"])
     if source and source.lora_file:
         for shards in filter(None, (parallel.masters, parallel.ema.shards)):
             fill_from_lora_file(shards, source.lora_file, train.lora, job.model.spec)
         parallel.plugin.sync_params()
     elif source:
-        parallel.restore(
+        restore_from(
             source.folder, source.checkpoint, _INIT_FROM_FIX, ema=train.init_ema, optimizer=train.init_optimizer
         )
     if job.continues:  # Its samples may be others, so a new epoch begins.
@@ -58,17 +62,18 @@ def restore(job: TrainingJob, parallel: ParallelModel) -> Position:
 class Checkpointer:
     """Every rank has one, and calls `save` at the same steps. At most one checkpoint is on its way at a time."""
 
-    def __init__(self, job: TrainingJob, parallel: ParallelModel) -> None:
+    def __init__(self, job: TrainingJob, experts: Experts) -> None:
+        parallel = experts.current.parallel
         self._job = job
-        self._parallel = parallel
+        self._experts = experts
+        self._is_first = parallel.dims.rank == 0
         self._checkpoints = Checkpoints(job.run_folder)
-        weights = sum(each.whole_size for each in parallel.masters.values())
-        self._keeps_sampled_weights = sampled_weights_bytes(job.params, weights) > 0
+        self._keeps_sampled_weights = sampled_weights_bytes(job.params, experts.weights) > 0
         if (
             job.videos
             and job.params.runtime.keep_sampled_weights == "auto"
             and not self._keeps_sampled_weights
-            and parallel.dims.rank == 0
+            and self._is_first
         ):
             say("The weights of the steps with videos are too large to keep unasked (runtime.keep_sampled_weights).")
         self._group: Any = None
@@ -85,11 +90,12 @@ class Checkpointer:
             "step": step,
             "final": step == self._job.params.train.steps,
             "position": position._asdict(),
-            "optimizer": self._parallel.optimizer_meta(),
+            "optimizer": self._experts.optimizer_meta(),
         }
         copies = {
             key: shard.with_values(self._copies.start(shard.values))
-            for key, shard in self._parallel.own_checkpoint_shards()
+            for expert in self._experts.each()
+            for key, shard in expert.parallel.own_checkpoint_shards(expert.prefix)
         }
         arguments = copies, meta | self._job.labels, log
         self._thread = threading.Thread(target=self._try_to_write, args=arguments, daemon=True)
@@ -128,7 +134,7 @@ class Checkpointer:
             self._error = error
 
     def _write(self, shards: FlatShards, meta: dict[str, Any], log: str) -> None:
-        is_first = self._parallel.dims.rank == 0
+        is_first = self._is_first
         step = meta["step"]
         partial = broadcast_from_first(self._checkpoints.begin(step) if is_first else None, self._group)
         try:
@@ -167,11 +173,13 @@ class Checkpointer:
     def _export_lora_snapshot(self, step: int, checkpoint: Path, shapes: Shapes) -> None:
         """LoRA files that are ready to use and never deleted, of the weights that `export` would take."""
         job = self._job
-        folder = job.run_folder / LORA_FOLDER
-        saved = ShardReader(checkpoint).part("ema/" if job.params.exports_ema else "raw/", shapes)
-        weights = {name: torch.empty(shape) for name, shape in sorted(saved.shapes.items())}
-        saved.fill({name: FlatShard.whole(each) for name, each in weights.items()})
-        job.manifest.write(folder)
-        for_diffusers = folder / f"step-{step:09}.safetensors"
-        for_comfy = folder / f"step-{step:09}-comfyui.safetensors"
-        write_lora(weights, job.params.train.lora, job.model.spec, for_diffusers, for_comfy)
+        of_all = ShardReader(checkpoint).part("ema/" if job.params.exports_ema else "raw/", shapes)
+        for expert, model in job.model.experts.items():
+            folder = job.run_folder / LORA_FOLDER / expert
+            saved = OfExpert(of_all, expert)
+            weights = {name: torch.empty(shape) for name, shape in sorted(saved.shapes.items())}
+            saved.fill({name: FlatShard.whole(each) for name, each in weights.items()})
+            ExportManifest.of(job.params, model, job.identity.of_expert(expert), job.labels["data"]).write(folder)
+            for_diffusers = folder / f"step-{step:09}.safetensors"
+            for_comfy = folder / f"step-{step:09}-comfyui.safetensors"
+            write_lora(weights, job.params.train.lora, model.spec, for_diffusers, for_comfy)

@@ -24,6 +24,7 @@ from pipeline_lib.models.spec import ModelSpec, shift_for_tokens
 from pipeline_lib.parallel.worker import ParallelDims
 from pipeline_lib.randomness import Draws, Purpose
 from pipeline_lib.sampling.steps import MicroBatch, Position, Step, StepStream
+from pipeline_lib.sampling.turns import expert_at
 from pipeline_lib.store.pack_store import CacheMiss
 from pipeline_lib.training.loss import sample_sigma
 from pipeline_lib.utils.prefetch import prefetch
@@ -126,6 +127,7 @@ class StepData:
     samples: int  # over all ranks
     after: Position
     shapes: list[BatchShape]  # of the micro-batches, over all ranks
+    expert: str = ""  # that it trains, where there are two
     load_error: CacheMiss | None = None  # of the next step, known in time to save this one
 
 
@@ -143,9 +145,9 @@ class StepLoader:
         self._dims = dims
         self._device = device
 
-    def steps(self, start: Position, number: int) -> Generator[StepData, None, None]:
+    def steps(self, start: Position, number: int, steps_done: int = 0) -> Generator[StepData, None, None]:
         steps = islice(self.stream.steps(self._params.train.batches_per_step, start), number)
-        with closing(prefetch(self._load, steps, threads=1)) as loaded:
+        with closing(prefetch(self._load, enumerate(steps, steps_done + 1), threads=1)) as loaded:
             current = next(loaded, None)
             while current:
                 try:
@@ -156,16 +158,19 @@ class StepLoader:
                 yield current
                 current = following
 
-    def _load(self, step: Step) -> StepData:
+    def _load(self, numbered: tuple[int, Step]) -> StepData:
+        number, step = numbered
+        experts = list(self._spec.trained_experts)
+        expert = experts[expert_at(number) % len(experts)]
         if torch.get_num_threads() > 1:  # For this thread. A second pool of them slowed a CPU's steps by a quarter.
             torch.set_num_threads(1)
         shares = [list(self._passes(share)) for share in step.shares(self._dims.dp_size)]
         batches = [
-            self._reader.read([self._sample(row, epoch) for row in rows]).pinned(self._device)
+            self._reader.read([self._sample(row, epoch, expert) for row in rows]).pinned(self._device)
             for epoch, rows in shares[self._dims.dp_rank]
         ]
         shapes = [self._reader.shape(micro.rows) for micro in step.batches]
-        return StepData(batches, max(map(len, shares)), step.samples, step.after, shapes)
+        return StepData(batches, max(map(len, shares)), step.samples, step.after, shapes, expert)
 
     def _passes(self, share: list[MicroBatch]) -> Iterator[tuple[int, np.ndarray]]:
         """The epoch and the rows of each."""
@@ -173,7 +178,7 @@ class StepLoader:
             for rows in self._params.runtime.split_into_passes(micro.rows, len(micro.rows)):
                 yield micro.epoch, rows
 
-    def _sample(self, row: int, epoch: int) -> SampleRef:
+    def _sample(self, row: int, epoch: int, expert: str) -> SampleRef:
         train = self._params.train
         draws = Draws(self._params.seed, epoch, self._reader.sample_id(row))
         caption = draw_caption(draws, self._reader.captions(row), train.caption_dropout)
@@ -182,7 +187,7 @@ class StepLoader:
         if train.timesteps.shift_tokens:
             tokens = self._spec.tokens(*self._reader.shape([row])[1:])
             shift = shift_for_tokens(shift, tokens, train.timesteps.shift_tokens)
-        sigma = sample_sigma(draws, train.timesteps.distribution, shift, self._spec.sigmas)
+        sigma = sample_sigma(draws, train.timesteps.distribution, shift, self._spec.trained_experts[expert])
         return SampleRef(row, draws, sigma, text_key)
 
 

@@ -11,7 +11,6 @@ from pipeline_lib.checkpoint.folders import Checkpoint, ValidationHistory
 from pipeline_lib.checkpoint.init_from import InitSource
 from pipeline_lib.config.schema import Params
 from pipeline_lib.extraction.reader import CacheReader
-from pipeline_lib.inference.manifest import ExportManifest
 from pipeline_lib.inference.videos import VideoGenerator
 from pipeline_lib.models.identity import ModelIdentity
 from pipeline_lib.models.locate import LocatedModel
@@ -55,10 +54,6 @@ class TrainingJob:
     @cached_property
     def history(self) -> ValidationHistory:
         return ValidationHistory(self.run_folder, self.validation.key)
-
-    @property
-    def manifest(self) -> ExportManifest:
-        return ExportManifest.of(self.params, self.model, self.identity, self.labels["data"])
 
     @property
     def workers_lock(self) -> Path:

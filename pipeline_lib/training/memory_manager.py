@@ -42,6 +42,8 @@ class MemoryManager:
         self._latest_shape = self._shapes[0]
         self._policies: dict[BatchShape, CheckpointPolicy] = {}
         self.placement = self.plan.placement(self._shapes)
+        self._first_swapped = self.placement.swapped
+        self._swapped: dict[Denoiser, int] = {}  # A model follows a tighter plan from its next pass on.
         if worker.rank == 0:
             self._warn_of_ram(worker.local_world_size)
 
@@ -60,11 +62,14 @@ class MemoryManager:
         if self.compiled and not denoiser.is_compiled and not denoiser.ulysses:
             self.plan = self.plan.uncompiled()
             self._policies.clear()
+        if self._swapped.setdefault(denoiser, self._first_swapped) < self.placement.swapped:
+            swap_blocks(denoiser.transformer, self.placement.swapped)
+            self._swapped[denoiser] = self.placement.swapped
         self._latest_shape = shape
         denoiser.checkpointing = self.checkpointing(shape)
         return explaining_memory(lambda: f"in the bucket {shape}. {self.plan.advice(shape, self.placement.swapped)}")
 
-    def make_room(self, denoiser: Denoiser) -> str | None:
+    def make_room(self) -> str | None:
         """After the latest pass ran out of memory, plan with less. Says what changed, or None if nothing can.
 
         Plugins other than `single` are left in the middle of a pass, from which they cannot go on.
@@ -80,9 +85,7 @@ class MemoryManager:
             return None
         self.plan = plan
         self._policies.clear()
-        if to_swap > swapped:
-            swap_blocks(denoiser.transformer, to_swap)
-            self.placement = replace(self.placement, swapped=to_swap)
+        self.placement = replace(self.placement, swapped=to_swap)
         return f"in the bucket {shape}. It now plans for {format_bytes(plan.room)} of tensors ({self})"
 
     def _warn_of_ram(self, local_world_size: int) -> None:

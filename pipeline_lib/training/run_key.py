@@ -44,6 +44,10 @@ _CAUSES = {
     ),
     "transformer": ("the transformer's files (model.name)", ("model.",)),
     "noise": ("the checkpoint's noise levels (model.name)", ("model.name", "model.expert")),
+    "experts": (
+        "the low-noise expert's files (model.name)",
+        ("model.name", "model.expert", "model.files.transformer_2"),
+    ),
     "image_encoder": ("the image encoder's files (model.name)", ("model.name", "model.files.image_encoder")),
     "family_code": ("the code of the model's family (model.name)", ("model.name",)),
     "components": ("the model's other files (model.name)", ("model.name",)),
@@ -102,6 +106,8 @@ class RunKey:
         parts = {"recipe": TRAINING_VERSION, "samples": samples.hexdigest(), "transformer": identity["transformer"]}
         if spec.noise_schedule_digest or spec.sigmas != ALL_SIGMAS:
             parts["noise"] = digest(spec.noise_schedule_digest, spec.sigmas)
+        if spec.boundary is not None:
+            parts["experts"] = digest(spec.boundary, identity["other_expert"])
         if any(image_encoder := identity.of(spec.image_components)):
             parts["image_encoder"] = digest(*image_encoder)
         if identity[FAMILY_CODE]:

@@ -32,7 +32,12 @@ _REAL = rb"-?(?:\d+(?:\.\d+)?(?:e[+-]\d+)?|nan|inf)"
 def write_progress(job: TrainingJob, folder: Path) -> None:
     steps = job.params.train.steps
     logs = job.run_folder / "logs"
-    scores = sorted((step, loss) for step, loss in job.history.losses.items() if step <= steps)
+    parts = job.history.parts
+    scores = [
+        {"step": step, "loss": loss} | parts.get(step, {})
+        for step, loss in sorted(job.history.losses.items())
+        if step <= steps
+    ]
     seen = _last_rows(logs.glob("losses-*.csv"), ["step", "sample_id", *_SHAPE, "sigma", "loss"], steps)
     # Steps that a kill lost are there twice. Early losses tell more of the model than of the clip.
     seen = seen.drop_duplicates(["step", "sample_id", "sigma"], keep="last")
@@ -43,7 +48,7 @@ def write_progress(job: TrainingJob, folder: Path) -> None:
     lineage = Lineage.of(job.run_folder)
     with atomic(folder) as partial:
         write_csv(partial / "loss_by_clip.csv", by_clip.reset_index())
-        write_csv(partial / "held_out.csv", pd.DataFrame(scores, columns=["step", "loss"]))
+        write_csv(partial / "held_out.csv", pd.DataFrame(scores or {"step": [], "loss": []}))
         write_csv(
             partial / "losses.csv",
             by_shape.assign(bucket=bucket_names(by_shape))[["bucket", "level", "loss", "samples"]],

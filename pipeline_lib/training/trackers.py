@@ -178,7 +178,8 @@ class _RunFollower:
         for step, loss in self._job.history.losses.items():
             if step not in self._told:
                 self._told.add(step)
-                yield methodcaller("numbers", step, {"held_out/loss": loss})
+                losses = {"loss": loss} | self._job.history.parts.get(step, {})
+                yield methodcaller("numbers", step, {f"held_out/{name}": each for name, each in losses.items()})
         for each in self.videos.decoded():
             if (path := each["mp4"]) not in self._told:
                 self._told.add(path)

@@ -1,9 +1,10 @@
 """The training loop, as each process runs it. With `loss.py`, this is a whole step, from batch to update."""
 
 import math
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, closing, nullcontext
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,15 +13,17 @@ from pipeline_lib.console import printable
 from pipeline_lib.errors import ReelmillError, naming
 from pipeline_lib.fileio import locked
 from pipeline_lib.lifetime import Stop, deferred_stop
+from pipeline_lib.models.denoiser import Denoiser
 from pipeline_lib.models.identity import check_identity
 from pipeline_lib.models.precision import dtype_name
 from pipeline_lib.models.registry import open_family
 from pipeline_lib.parallel.devices import OutOfGpuMemory, free_gpu_memory
-from pipeline_lib.parallel.parallel_model import StepResult
+from pipeline_lib.parallel.parallel_model import ParallelModel, StepResult
 from pipeline_lib.parallel.ulysses import Ulysses
 from pipeline_lib.parallel.worker import ParallelDims, Worker
 from pipeline_lib.training.checkpointer import Checkpointer, restore
 from pipeline_lib.training.data import StepData, StepLoader, padding_batch
+from pipeline_lib.training.experts import Expert, Experts
 from pipeline_lib.training.job import DIVERGENCE_FIX, TrainingJob
 from pipeline_lib.training.loss import CustomLoss, LossFunction, add_noise, mse_loss
 from pipeline_lib.training.memory_manager import MemoryManager
@@ -50,7 +53,7 @@ def run_steps(worker: Worker, job: TrainingJob) -> BaseException | None:
             naming(f"{job.run_folder} or {job.log_file.parent}"),
             deferred_stop(announced=worker.rendezvous is None) as stop,
             trainer.metrics,
-            Checkpointer(job, trainer.parallel) as checkpointer,
+            Checkpointer(job, trainer.experts) as checkpointer,
         ):
             return trainer.train(checkpointer, stop)
 
@@ -70,21 +73,35 @@ class Trainer:
 
         plugin, why = choose_plugin(params, worker.world_size)
         self.memory = MemoryManager(params, job.model.spec, worker, self.loader.stream)
-        self.model = load_denoiser(self.family, params, worker, plugin, self.memory.placement)
+        self.experts = Experts(worker.device)
+        for name, located in job.model.experts.items():
+            self.experts.clear_device()
+            model = load_denoiser(open_family(located), params, worker, plugin, self.memory.placement)
+            parallel = parallelize_for_training(model, params, plugin, worker.device, ulysses)
+            model.optimize(compiled=self.memory.compiled, checkpointed=True)
+            self.experts.add(Expert(name, model, parallel))
+            self.position = restore(job, self.experts.current)
         if worker.rank == 0:  # There may have been a long wait since the run's key was made.
             check_identity(job.model, job.cache.store, job.identity)
-        self.parallel = parallelize_for_training(self.model, params, plugin, worker.device, ulysses)
-        self.model.optimize(compiled=self.memory.compiled, checkpointed=True)
-        self.position = restore(job, self.parallel)
         self.metrics = MetricsLogger(job, self.dims, worker.device, self._describe(plugin, why))
         self._skips = 0  # in a row
+
+    @property
+    def model(self) -> Denoiser:
+        return self.experts.current.model
+
+    @property
+    def parallel(self) -> ParallelModel:
+        return self.experts.current.parallel
 
     def train(self, checkpointer: Checkpointer, stop: Stop) -> BaseException | None:
         job = self.job
         if job.resumes_unvalidated and not self.validate(job.steps_done, checkpointer, stop):
             return KeyboardInterrupt()
-        with closing(self.loader.steps(self.position, job.params.train.steps - job.steps_done)) as steps:
+        left = job.params.train.steps - job.steps_done
+        with closing(self.loader.steps(self.position, left, job.steps_done)) as steps:
             for step, data in enumerate(self.metrics.throughput.timed(steps), job.steps_done + 1):
+                self.experts.use(data.expert)
                 is_new_code = step == job.steps_done + 1 and job.model.code_digest
                 with constant_buffers(self.model) if is_new_code else nullcontext():
                     losses = self.accumulate_with_retries(step, data)
@@ -143,7 +160,7 @@ class Trainer:
                 return self.accumulate_gradients(data)
             except OutOfGpuMemory:
                 torch.cuda.synchronize(self.worker.device)  # Copies may be under way into tensors that are to go.
-                if not (change := self.memory.make_room(self.model)):
+                if not (change := self.memory.make_room()):
                     raise
             self.parallel.zero_grad()
             free_gpu_memory()
@@ -165,37 +182,42 @@ class Trainer:
             checkpointer.before_weights_change()  # Both put the EMA in their place.
         try:
             if job.validates_at(step):
-                with self._as_exported():
-                    losses = job.validation.losses(
-                        self.model, self.family.noise_schedule, device, self.dims, pad=True, after_pass=check_stop
-                    )
-                loss = self.worker.all_reduce_sum(torch.tensor(losses.mean(), device=device)).item() / self.dims.sp_size
-                checkpointer.wait()
-                self.metrics.note(f"Step {step:,}: validation loss {loss:.4f}", aloud=self.worker.rank == 0)
-                if self.worker.rank == 0:
-                    job.history.add(step, loss)
+                self._measure_validation_loss(step, checkpointer, check_stop)
             if job.videos and job.generates_at(step):
-                with self._as_exported():
-                    videos = ValidationVideos(job.params, job.model, job.run_folder)
-                    videos.generate(step, job.videos, self.model, device, self.dims, check_stop)
+                videos = ValidationVideos(job.params, job.model, job.run_folder)
+                videos.generate(step, job.videos, self._as_exported, device, self.dims, check_stop)
         except KeyboardInterrupt:
             return False
         return True
 
-    @contextmanager
-    def _as_exported(self) -> Iterator[None]:
-        """The model has the weights that `export` would take, and no dropout."""
-        was_training = {module: module.training for module in self.model.modules()}
-        self.model.eval()
-        with self.parallel.ema_weights() if self.job.params.exports_ema else nullcontext():
-            yield
-        for module, mode in was_training.items():
-            module.training = mode
+    def _measure_validation_loss(self, step: int, checkpointer: Checkpointer, after_pass: Callable[[], None]) -> None:
+        validation = self.job.validation
+        device = self.worker.device
+        shares = []
+        for expert in self.experts.each():
+            with self._as_exported(expert.name) as model:
+                schedule = self.family.noise_schedule
+                shares.append(validation.losses(model, schedule, device, self.dims, True, after_pass, expert.name))
+        own = torch.tensor(np.sum(shares, axis=0), device=device)
+        losses = self.worker.all_reduce_sum(own).cpu().numpy() / self.dims.sp_size
+        loss = float(losses.mean())
+        parts = validation.parts(losses)
+        checkpointer.wait()
+        message = f"Step {step:,}: validation loss {loss:.4f}"
+        message += "".join(f", {name} {value:.4f}" for name, value in parts.items())
+        self.metrics.note(message, aloud=self.worker.rank == 0)
+        if self.worker.rank == 0:
+            self.job.history.add(step, loss, parts)
+
+    def _as_exported(self, expert: str) -> AbstractContextManager[Denoiser]:
+        return self.experts.use(expert).as_exported(self.job.params.exports_ema)
 
     def _describe(self, plugin: str, why: str) -> str:
-        weights = sum(each.whole_size for each in self.parallel.masters.values())
         train = self.job.params.train
-        text = f"Training {weights:,} weights ({train.method}) in {dtype_name(self.model.dtype)}, {self.memory}"
+        text = f"Training {self.experts.weights:,} weights ({train.method}) in {dtype_name(self.model.dtype)}"
+        text += f", {self.memory}"
+        if self.experts.current.name:
+            text += ", both experts in turn"
         if train.loss:
             text += f", loss {train.loss}"
         if plugin == "single":

@@ -26,7 +26,7 @@ _SEED = 0x5EED_0000_0000  # Beyond the range of `seed`, so that no run has train
 
 
 class ValidationSet:
-    """The held-out samples, each at every noise level."""
+    """The held-out samples, each at every noise level of each expert that is trained."""
 
     def __init__(self, latents: pd.DataFrame, cache: CacheReader, params: Params) -> None:
         settings = params.evaluate
@@ -37,19 +37,28 @@ class ValidationSet:
         self.mask = IDENTITY if IDENTITY in masks else max(masks, key=masks.__getitem__)
         # Ids are hashes, so the first few are a fair choice.
         self.rows = largest_buckets(latents, "holdout")[: settings.loss_samples]
-        lowest, highest = cache.spec.sigmas
-        self.sigmas = lowest + (highest - lowest) * (np.arange(settings.loss_timesteps) + 0.5) / settings.loss_timesteps
-        self.passes = [
-            (row, levels)
-            for row, batch_size in enumerate(self.rows["batch_size"])
-            for levels in params.runtime.split_into_passes(range(len(self.sigmas)), batch_size)
-        ]
-        """Each one's row, and the numbers of its noise levels."""
+
+        steps = self._levels_each = settings.loss_timesteps
+        sigmas: list[float] = []
+        self._levels: dict[str, range] = {}
+        for expert, (lowest, highest) in reversed(cache.spec.trained_experts.items()):
+            self._levels[expert] = range(len(sigmas), len(sigmas) + steps)
+            sigmas.extend(lowest + (highest - lowest) * (np.arange(steps) + 0.5) / steps)
+        self.sigmas = np.array(sigmas)
+        self.passes = {
+            expert: [
+                (row, some)
+                for row, batch_size in enumerate(self.rows["batch_size"])
+                for some in params.runtime.split_into_passes(levels, batch_size)
+            ]
+            for expert, levels in self._levels.items()
+        }
+        """For each expert: each pass's row, and the numbers of its noise levels."""
 
     @property
     def shapes(self) -> set[BatchShape]:
         sizes = self.rows[["frames", "height", "width"]].to_numpy().tolist()
-        return {BatchShape(len(levels), *sizes[row]) for row, levels in self.passes}
+        return {BatchShape(len(levels), *sizes[row]) for passes in self.passes.values() for row, levels in passes}
 
     @property
     def key(self) -> str:
@@ -79,16 +88,19 @@ class ValidationSet:
         dims: ParallelDims,
         pad: bool,
         after_pass: Callable[[], object],
+        expert: str = "",
     ) -> np.ndarray:
-        """[rows, noise levels], with zeros for other ranks' passes. With `pad`, all ranks run equally many."""
+        """[rows, noise levels], with zeros for other ranks' passes and another expert's levels.
+
+        With `pad`, all ranks run equally many passes.
+        """
         reader = BatchReader(self.rows, self._cache, MaskGenerator({self.mask: 1}))
         losses = np.zeros((len(self.rows), len(self.sigmas)))
-        for (row, levels), counts in dims.share_of(self.passes, pad):
-            sample_id = reader.sample_id(row)
-            samples = [
-                SampleRef(row, Draws(_SEED, level, sample_id), float(self.sigmas[level]), reader.text_key(row))
-                for level in levels
-            ]
+        for (row, levels), counts in dims.share_of(self.passes[expert], pad):
+            samples = []
+            for level in levels:
+                draws = Draws(_SEED, level % self._levels_each, reader.sample_id(row))
+                samples.append(SampleRef(row, draws, float(self.sigmas[level]), reader.text_key(row)))
             batch = reader.read(samples)
             with explaining_memory(partial(inference_advice, "the validation loss", batch.shape)):
                 found = mse_loss(model, add_noise(batch, schedule, device))
@@ -96,6 +108,10 @@ class ValidationSet:
                 losses[row, levels] = found.cpu().numpy()
             after_pass()
         return losses
+
+    def parts(self, losses: np.ndarray) -> dict[str, float]:
+        """The losses that are reported beside the mean of all, by name: each expert's own."""
+        return {expert: float(losses[:, levels].mean()) for expert, levels in reversed(self._levels.items()) if expert}
 
     def _item_keys(self) -> tuple[list[str], list[list[str]]]:
         return self.rows["latent_key"].tolist(), self.rows["text_keys"].map(list).tolist()

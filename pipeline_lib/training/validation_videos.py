@@ -8,7 +8,7 @@ import json
 import multiprocessing
 import os
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -59,17 +59,20 @@ class ValidationVideos:
         self,
         step: int,
         videos: VideoGenerator,
-        predict: Predict,
+        expert_named: Callable[[str], AbstractContextManager[Predict]],
         device: torch.device,
         dims: ParallelDims,
         after_step: Callable[[], object],
     ) -> None:
         """Denoise this rank's share, and leave the latents to be decoded. Every rank must call it."""
         family = open_family(self._model)
-        for request, counts in dims.share_of(videos.requests, pad=True):
-            denoising = videos.start([request], family, device)
-            with explaining_memory(partial(_advice, request)):
-                denoising.run(predict, videos.conditions([request]), 0, after_step)
+        share = [(*each, videos.start([each[0]], family, device)) for each in dims.share_of(videos.requests, pad=True)]
+        for name, (down_to, _) in self._model.spec.trained_experts.items():
+            with expert_named(name) as predict:
+                for request, _, denoising in share:
+                    with explaining_memory(partial(_advice, request)):
+                        denoising.run(predict, videos.conditions([request]), down_to, after_step)
+        for request, counts, denoising in share:
             if counts and dims.leads_sp_group:
                 entry = {"step": step, "prompt": request.prompt, "frames": request.shape[0]}
                 entry |= {"settings": videos.settings_of(request), "stills": videos.image_frames(request)}

@@ -38,9 +38,9 @@ CASES = {name: (name, 80 if name == "multi-node" else 24, {}) for name in PRESET
     "wan-14b on 80 GB": ("wan-14b", 80, {}),
 }
 # Those with the same blocks share a test, and so their compiled graphs, which take most of the time.
-SHARING = [("wan-14b", "wan-2.2-a14b", "wan-14b on 80 GB"), ("cogvideox-5b", "cogvideox-i2v")]
+SHARING = [("wan-14b", "wan-14b on 80 GB"), ("cogvideox-5b", "cogvideox-i2v"), ("wan-2.2-a14b", "wan-14b in fp8")]
 GROUPS = SHARING + [(name,) for name in CASES if not any(name in group for group in SHARING)]
-COMPILED_IN_CI = [*SHARING, ("wan-1.3b",)]  # Each takes a minute or two.
+COMPILED_IN_CI = [*SHARING[:2], ("wan-1.3b",)]  # Each takes a minute or two.
 
 
 def run_case(name, folder, compiled):

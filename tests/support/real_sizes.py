@@ -75,11 +75,13 @@ def dry_training(project, gib, processes=1):
 
         with process_groups(worker, plugin, project.params.runtime.sp_size) as ulysses:
             trainer = Trainer(job, worker, ulysses)
-            one_step(trainer, shapes[0])
+            for _ in trainer.experts.each():
+                one_step(trainer, shapes[0])
             start, buckets, plan = taken(), [], trainer.memory.plan
             for shape, foretold in zip(shapes, forecast, strict=True):
                 torch.cuda.reset_peak_memory_stats()
-                one_step(trainer, shape)
+                for _ in trainer.experts.each():
+                    one_step(trainer, shape)
                 checkpointing = trainer.memory.checkpointing(shape)
                 planned = plan.footprint.in_training(shape, checkpointing, trainer.memory.placement.swapped)
                 peak = torch.cuda.max_memory_allocated()

@@ -116,6 +116,12 @@ class BlockSwapper:
         away.release()
         self._offloaded.setdefault(number, []).append(away)
 
+    def release_all(self) -> None:
+        """Free the blocks that the last pass left on the device."""
+        while self._present:
+            for weight in self._offloaded[self._present.pop()]:
+                weight.release()
+
     def _before_forward(self, number: int, block: nn.Module, inputs: object) -> None:
         self._approach(number, 1)
 
@@ -136,6 +142,39 @@ class BlockSwapper:
                 weight.fetch()
         for weight in self._offloaded.get(number, ()):
             weight.wait()
+
+
+class ModelOffloader:
+    """Offloads a whole model between its passes, so that another can have the device."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._frozen: dict[int, OffloadedTensor] = {}  # by storage. They never change, so they are copied once.
+        self._away: list[OffloadedTensor] = []
+
+    def offload(self, trained: Sequence[Tensor]) -> None:
+        """`trained` are all tensors that change in training, with those of the optimizer."""
+        if swapper := vars(self._model).get("block_swapper"):
+            swapper.release_all()
+        frozen = _by_storage([each for each in self._model.parameters() if not each.requires_grad])
+        for key, tensor in frozen.items():
+            if key not in self._frozen:
+                self._frozen[key] = OffloadedTensor(tensor)
+        self._away = [*(self._frozen[key] for key in frozen), *map(OffloadedTensor, _by_storage(trained).values())]
+        for each in self._away:
+            each.release()
+
+    def fetch(self) -> None:
+        for each in self._away:
+            each.fetch()
+            each.wait()
+        self._away = []
+
+
+def _by_storage(tensors: Sequence[Tensor]) -> dict[int, Tensor]:
+    """One tensor for each storage that holds anything: a swapped block's is empty. Of a sharded one, the own shard."""
+    local = [each.detach().to_local() if hasattr(each, "to_local") else each for each in tensors]  # type: ignore[attr-defined]
+    return {each.untyped_storage()._cdata: each for each in local if each.untyped_storage().nbytes()}
 
 
 def swap_blocks(model: Any, number: int) -> None:

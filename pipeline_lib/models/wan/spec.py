@@ -117,7 +117,9 @@ class WanSpec(WanArchitecture):
             raise source.unsupported(f"has a patch_size of {patch}, not [1, n, n]")
         spec = cls.of_configs(transformer, vae, components["scheduler"].config)
         spec = replace(spec, knows_first_frame=bool(index.get("expand_timesteps")))
-        if boundary is not None:
+        if boundary is not None and source.settings.expert == "both":
+            spec = replace(spec, boundary=boundary)
+        elif boundary is not None:
             spec = replace(spec, sigmas=(0.0, boundary) if is_low_noise else (boundary, 1.0))
 
         channels = len(spec.latents_mean)

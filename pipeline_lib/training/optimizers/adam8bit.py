@@ -73,6 +73,9 @@ class EightBitAdam(TrainerOptimizer):
                 values = state[f"qmap{number}"][values.int()] * _spread(scales, len(values))
             yield key, shard.with_values(values)
 
+    def held_state(self) -> list[Tensor]:
+        return [state[key] for state in self.optimizer.state.values() for key in _WRITTEN if key in state]
+
     def restore(self, saved: SavedTensors, scalars: dict[str, Any]) -> None:
         for number, group in enumerate(self.optimizer.param_groups):
             self.optimizer.init_state(group, group["params"][0], number, 0)
