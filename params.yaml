@@ -10,6 +10,15 @@ data:
     caption: null         # the column with its caption, or a list of captions
     start: null           # the column with the clip's start in the file: seconds, or h:mm:ss.s
     end: null             # the column with its end
+    control: null         # the column with its control video; see docs/control.md for these four
+    mask: null            # the column with its mask, which is white where the model is to generate
+    reference: null       # the column with its reference image, or a list of them
+    loss_mask: null       # the column with its loss mask
+  folders:                # folders of files that are named like their clips, such as ../depth; null tries the usual names
+    control: null         # the folder of control videos, within or beside a clip's own
+    mask: null            # the folder of masks
+    reference: null       # the folder of reference images
+    loss_mask: null       # the folder of loss masks
   encoding: null          # of captions and manifests that are not Unicode, such as cp932; null assumes cp1252
   default_caption: null   # caption for files that have none; null leaves them to caption.model, or else skips them
   require_captions: false # true makes a file without a caption an error
@@ -19,7 +28,7 @@ data:
   seed: 0                 # seeds the validation split and the cached degradations
 
 model:
-  name: scratch           # scratch, a Wan or CogVideoX diffusers folder or hub id, or a family from another package
+  name: scratch           # scratch, a Wan, LTX-2 or CogVideoX diffusers folder or hub id, or another package's family
   revision: null          # a hub model's commit, branch or tag; null takes main. models.lock then holds the commit
   expert: auto            # which transformer of Wan 2.2 A14B to train: both, high_noise or low_noise; auto is high_noise
   text_length: auto       # caption length in tokens (max_sequence_length); auto is the model's own
@@ -63,7 +72,7 @@ train:
   lora:
     rank: 32              # LoRA rank (network_dim)
     alpha: 32             # LoRA alpha (network_alpha); the adapter is scaled by alpha / rank
-    targets: [to_q, to_k, to_v, to_out.0]  # target modules, by suffix; feed-forward is net.0.proj, net.2
+    targets: [to_q, to_k, to_v, to_out.0]  # target modules, by suffix, with * for any text; feed-forward is net.0.proj, net.2
   schedule:
     name: constant        # learning rate schedule: constant, or linear or cosine decay towards 0 at train.steps
     warmup_steps: 15      # steps over which the learning rate rises from 0 (50 by default)
@@ -78,6 +87,7 @@ train:
     shift: 3.5            # flow shift; above 1 favours noisier timesteps; auto (the default) is the model's own
     shift_tokens: 48      # the tokens of a sample at which shift holds; it then follows their square root in each bucket.
                           # With null (the default), all buckets have the same shift
+    uniform_share: 0.0    # the share of samples whose noise level is uniform instead, with no shift
   loss: null              # a custom loss function, as module:function; null is the built-in one; see docs/extending.md
   ema:
     enabled: true         # keep an exponential moving average (EMA) of the trained weights
@@ -119,6 +129,17 @@ train:
     gaussian_feature:
       probability: 0.5    # chance of the same on the latents, with new noise each time in training
       strength: [0.02, 0.2]  # the lowest and highest s
+  control:                # for Wan VACE and LTX-2: the probability of each kind of control video; see docs/control.md
+    file: 0.0             # the clip's own control video or mask; a clip that has neither is left out
+    edges: 0.0            # its Canny edges
+    grey: 0.0             # the clip without colour
+    blur: 0.0             # the clip, blurred
+    holes: 0.0            # the clip with random boxes cut out, for inpainting
+    variants: 2           # draws that extract caches per window, of the holes and of VACE's random frame masks
+    references: 0         # the most reference images that a clip is given; for Wan VACE
+  loss_mask:
+    enabled: false        # weight each clip's loss by its mask: white counts, black does not; for any model
+    floor: 0.0            # the weight of black
   run_tag: ""             # change it to retrain with the same settings
   init_from: null         # start from an earlier run (its key, or a run, checkpoint or weights folder), or a LoRA file
   init_optimizer: false   # also load that run's optimizer state
@@ -127,7 +148,7 @@ train:
 
 buckets:
   table:                  # a clip takes the largest row that it fills; rows with 1 frame hold images
-    # resolution: side of a square of the same area. frames: 4k+1, or 8k+1 for CogVideoX.
+    # resolution: side of a square of the same area. frames: 4k+1, or 8k+1 for CogVideoX and LTX-2.
     # batch_size: samples (training examples) in a micro-batch.
     # keep_prob: chance, each epoch, that a clip stays in this row instead of moving down to the next that it fits.
     - {resolution: 64, frames: 9, batch_size: 8, keep_prob: 1.0}
@@ -175,10 +196,10 @@ caption:                  # automatic captions; see docs/captions.md
 evaluate:
   prompts: auto           # validation prompts, as a list; auto takes the demo's own, or four of your captions
   samples_per_prompt: 2   # videos to generate for each prompt; 0 generates none
-  clips_per_mask: 2       # validation clips to generate a video from, for each trained mask
+  clips_per_mask: 2       # validation clips to generate a video from, for each trained mask and control
   base_samples: 4         # how many of the videos the base model also generates, from the same noise
   steps: 20               # inference (denoising) steps per video
-  guidance: auto          # the CFG scale; 1 turns CFG off; auto is 5 for Wan, 6 for CogVideoX and 2 for scratch
+  guidance: auto          # the CFG scale; 1 turns CFG off; auto is 5 for Wan, 6 for CogVideoX, 3 for LTX-2, 2 for scratch
   guidance_2: null        # the CFG scale of Wan 2.2 A14B's low-noise expert; null is evaluate.guidance
   shift: auto             # the sampler's flow shift; auto is that of the model's own scheduler
   negative_prompt: ""     # the negative prompt for CFG

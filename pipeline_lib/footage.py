@@ -7,6 +7,7 @@ from pipeline_lib.config.schema import DEMO
 from pipeline_lib.dataset.curate import curate_files
 from pipeline_lib.dataset.demo import ensure_demo
 from pipeline_lib.dataset.edits_file import EditsFile
+from pipeline_lib.dataset.extra_inputs import WantedInputs
 from pipeline_lib.dataset.measurer import Measurer
 from pipeline_lib.dataset.scan import Scan, scan_sources
 from pipeline_lib.project import Project
@@ -34,9 +35,9 @@ def scan_project(project: Project, needs_captions: bool = True) -> Scan:
         ensure_demo(sources[DEMO], store.lock_file(DEMO))
     own_folders = [store.folder, project.root / "outputs", project.source_folder(DEMO)]
     captioned_later = bool(params.caption.model) or not needs_captions or edits_of(project)
-    return scan_sources(
-        sources, store, params.data, project.workers, own_folders, params.runtime.retry_failed, captioned_later
-    )
+    retry = params.runtime.retry_failed
+    wanted = WantedInputs.of(params)
+    return scan_sources(sources, store, params.data, project.workers, own_folders, retry, captioned_later, wanted)
 
 
 def edits_of(project: Project) -> EditsFile:

@@ -59,7 +59,7 @@ class Project:
         model = None
         if not faulty & {("model",), ("model", "name")}:
             try:
-                model = locate(params.model, root)
+                model = locate(params.model, root).for_params(params)
                 problems += model_problems(model.spec, params)
             except KeyProblem as error:
                 problems.append(error.problem)

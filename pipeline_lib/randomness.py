@@ -28,6 +28,13 @@ class Purpose(IntEnum):
     SAMPLING = 16
     LOSS = 17
     DROPOUT = 18
+    CONTROL = 19
+    CONTROL_VARIANT = 20
+    HOLES = 21
+    AUDIO_POSTERIOR = 22
+    AUDIO_NOISE = 23
+    AUDIO_GENERATION = 24
+    UNIFORM_TIMESTEP = 25
 
 
 @dataclass(frozen=True)

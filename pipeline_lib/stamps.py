@@ -26,7 +26,7 @@ from pipeline_lib.utils.hashing import digest, file_sha256
 
 _LIBRARY = Path(pipeline_lib.__file__).parent
 _IMPORT = re.compile(r"\b(?:from\s+([\w.]+)\s+)?import\s+(\([^)]*\)|(?:\\\r?\n|.)+)")
-_CONDITIONING = ("train.masks", "train.degradations", "data.seed")
+_CONDITIONING = ("train.masks", "train.degradations", "train.control", "train.loss_mask", "data.seed")
 _INFERENCE = ("evaluate.guidance", "evaluate.guidance_2", "evaluate.shift", "evaluate.negative_prompt")
 DERIVED_KEYS = {
     "origin": "what train.init_from names",
@@ -57,6 +57,10 @@ STAGE_KEYS = {
         "data.source",
         "data.repeats",
         "data.columns",
+        "data.folders",
+        "train.control.file",
+        "train.control.references",
+        "train.loss_mask.enabled",
         "data.encoding",
         "data.default_caption",
         "data.require_captions",
@@ -75,7 +79,7 @@ STAGE_KEYS = {
         "spec",
         *_CONDITIONING,
     ),
-    "preview": ("preview", "extract", "buckets.fps"),
+    "preview": ("preview", "extract", "buckets.fps", "train.control", "data.seed"),
     "buckets": ("seed", "train.batches_per_step", "spec"),
     "train": ("seed", "train", "origin", "custom", "loss_code", "data.seed", "spec"),
     "evaluate": (

@@ -27,6 +27,7 @@ _STATUS = {"status": _TEXT, "reason": _TEXT}
 _CAPTIONS = {"captions": pa.list_(_TEXT)}
 _PICTURE = {"is_image": pa.bool_(), "width": _INT, "height": _INT, "frames": _INT}
 _READING = {"period": _FLOAT, "corrections": _TEXT}  # see `MediaInfo`
+_EXTRA_INPUTS = {"extra_inputs": _TEXT}  # JSON; see `ExtraInputs`
 _CROP = dict.fromkeys(CROP_COLUMNS, pa.int32())  # black bars, in displayed pixels
 SCORES = ("motion", "sharpness", "highlights", "shadows")
 _SAMPLE = {
@@ -50,6 +51,7 @@ _SAMPLE = {
     **_CROP,
     "until": _FLOAT,  # see `Window`
     "corrections": _TEXT,
+    **_EXTRA_INPUTS,
 }
 
 # A file has one row, or one for each part of it that a manifest names.
@@ -64,6 +66,7 @@ FILES = pa.schema(
         "end": _FLOAT,
         "repeats": _INT,
         **_READING,
+        **_EXTRA_INPUTS,
     }
 )
 CLIPS = pa.schema(
@@ -83,10 +86,13 @@ CLIPS = pa.schema(
         "duplicate_of": _TEXT,
         "caption_from": _TEXT,  # a `CaptionFrom`
         **_READING,
+        **_EXTRA_INPUTS,
     }
 )
 SAMPLES = pa.schema(_SAMPLE)
-LATENTS = pa.schema({**_SAMPLE, "latent_key": _TEXT, "text_keys": pa.list_(_TEXT), **_STATUS})
+# `audio` is HAS_AUDIO, or why a window has no sound. It is empty for an image, and for a model without sound.
+LATENTS = pa.schema({**_SAMPLE, "latent_key": _TEXT, "text_keys": pa.list_(_TEXT), **_STATUS, "audio": _TEXT})
+HAS_AUDIO = "ok"
 
 
 STAND_IN_CAPTION = "(caption to be written)"
@@ -112,6 +118,8 @@ _DEFAULTS: dict[str, Any] = {
     "period": 0.0,
     "corrections": "",
     "until": ON_SHOW,
+    "extra_inputs": "",
+    "audio": "",
 }
 
 
@@ -202,6 +210,14 @@ def data_summary(latents: pd.DataFrame) -> dict[str, Any]:
             [*map(int, shape), round(size, 1)]
             for shape, size in shapes.sort_values(ascending=False, kind="stable").items()
         ],
+    }
+
+
+def audio_counts(latents: pd.DataFrame) -> dict[str, int]:
+    """How many windows have sound, under HAS_AUDIO, and how many lack it for each reason."""
+    windows = latents[["sample_id", "audio"]][(latents["audio"] != "") & (latents["status"] == "ok")]
+    return {
+        cause: int(number) for cause, number in windows.drop_duplicates("sample_id")["audio"].value_counts().items()
     }
 
 

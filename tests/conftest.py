@@ -31,6 +31,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Whole files, by what follows `test_`. docs/testing.md describes the tiers.
 _QUICK = {
+    "audio",
     "bounds",
     "cadence",
     "config",
@@ -50,11 +51,14 @@ _QUICK = {
 _SLOW = (
     "dvc_experiments",
     "dvc_wan",
+    "dvc_tasks",
     "demo",
     "plugins",
     "checkpoints",
     "tuned",
     "families",
+    "ltx",
+    "vace",
     "stopping",
     "cluster",
     "examples",

@@ -62,7 +62,7 @@ def test_only_clips_without_a_persons_caption_are_asked_for_and_none_twice(serve
     add_scenes(raw, "shared.mp4", 1, (12, 12), caption="two scenes")
     add_scenes(raw, "single.mp4", 2, (12,), caption="one scene")
     (tmp_path / "edits.csv").write_text("path,start,caption\nbare.mp4,0,mine\nshared.mp4,1,mine too\n")
-    settings = served_by(server, concurrency=1)
+    settings = served_by(server, concurrency=1) | {"runtime.workers": 1}  # so that clips are asked for in order
     first = texts(captioned(tmp_path, settings))
     assert first == ["mine", *(each.caption for each in server.asked), "two scenes", "mine too", "one scene"]
     middle = server.asked[0]

@@ -103,7 +103,7 @@ def test_the_stock_pipeline_with_both_exports_gives_the_trainers_sample(bench, m
     folder, project = bench.export(settings, trained), bench.project(settings)
 
     def stock_sample(export):
-        snippet = re.search(r"```python\n(.*?)\nframes = ", (export / "README.md").read_text(), re.DOTALL)[1]
+        snippet = re.search(r"```python\n(.*?)\noutput = ", (export / "README.md").read_text(), re.DOTALL)[1]
         exec(snippet.replace("THIS_FOLDER", str(export)), names := {})
         return Stock(project, False, names["pipeline"]).sample(request, None)
 

@@ -1,11 +1,8 @@
 """Each kind of checkpoint, through extraction, training and export, against its stock pipeline."""
 
-import re
-
 import diffusers
 import pytest
 import torch
-from PIL import Image
 from torch.testing import assert_close
 
 from pipeline_lib.conditioning import MaskGenerator
@@ -19,7 +16,7 @@ from pipeline_lib.models.registry import open_family
 from pipeline_lib.randomness import Draws, Purpose
 from pipeline_lib.training.data import BatchReader, SampleRef
 from pipeline_lib.training.loss import add_noise, mse_loss
-from tests.support.stock import Stock, fed_to
+from tests.support.stock import Stock, fed_to, run_card
 from tests.support.training import LORA, text_of
 from tests.support.variants import PRETRAINED
 
@@ -77,12 +74,8 @@ def test_the_stock_pipeline_with_our_export_gives_the_trainers_sample(benches, n
     samples, folder = bench.samples(method, trained), bench.export(method, trained)
     project = bench.project(method)
 
-    # Loaded by the model card's own snippet.
-    snippet = re.search(r"```python\n(.*?)\n```", (folder / "README.md").read_text(), re.DOTALL)[1]
     monkeypatch.chdir(tmp_path)
-    Image.new("RGB", (48, 32)).save("first.png")
-    names = {}
-    exec(snippet.replace("THIS_FOLDER", str(folder)).replace("max_seq", "num_inference_steps=1, max_seq"), names)
+    names = run_card(folder)
     assert len(names["frames"]) in (9, 17)
 
     assert len(samples) == (2 if name == "wan2.2-5b" else 1)

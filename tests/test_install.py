@@ -36,7 +36,7 @@ def test_a_preset_is_right_for_its_model_keeps_the_comments_and_fits_its_card(na
     for hub_id in {each for key, each in values.items() if key.startswith("model.") and "/" in str(each)}:
         save_configs(hub_id, tmp_path)
     project = Project.load(path, tmp_path)
-    assert ["needs both" in each for each in project.warnings()] == [True] * (name == "wan-2.2-a14b")
+    assert ["Community License" in each for each in project.warnings()] == [True] * name.startswith("ltx")
     comments = [re.findall(r"\S +(# .*)", each.read_text()) for each in (whole, REPOSITORY / "params.yaml")]
     assert comments[0] == comments[1]
 

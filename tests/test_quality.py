@@ -205,8 +205,8 @@ def test_a_copy_is_shown_beside_its_training_clip_and_warned_of(scored, tmp_path
     copied = workspace.table("latents").query("split == 'train'")["path"].iloc[-1]
     write = VideoGenerator.write
 
-    def with_a_copy(self, generated, vae, folder):
-        write(self, generated, vae, folder)
+    def with_a_copy(self, generated, vae, folder, sounds):
+        write(self, generated, vae, folder, sounds)
         shutil.copyfile(workspace.raw / copied, folder / "samples/01-b-0.mp4")
 
     monkeypatch.setattr(VideoGenerator, "write", with_a_copy)

@@ -252,3 +252,17 @@ def test_it_answers_only_with_the_token_and_serves_only_clips(workspace):
         for wrong in (b"{", b'{"id": "0_0.0_1.0", "crop": [0, 0, 500, 0]}', b'{"id": "0_0.0_1.0", "times": [9, 10]}'):
             assert status(f"/change?{parts.query}", wrong) in (400, 409)
         assert len(rows(workspace)) == 1
+
+
+def test_a_clips_extra_inputs_play_beside_it(tmp_path, zoo):
+    settings = zoo.settings("vace") | {"train.control.file": 1, "train.control.references": 1}
+    workspace = Workspace(tmp_path / "project", SMALL | SETTINGS | settings)
+    add_scenes(workspace.raw, "film.mp4", 0, (12,), caption="a cat walks")
+    add_scenes(workspace.raw, "control/film.mp4", 1, (12,))
+    Image.new("RGB", (30, 60), "red").save(workspace.raw / "film_ref.png")
+    with page_of(workspace) as (page, surprises):
+        expect(page.locator("article")).to_have_count(1)
+        expect(page.locator(".inputs figcaption")).to_have_text(["control video", "reference image"])
+        expect(page.locator(".inputs video")).to_have_js_property("paused", False)
+        expect(page.locator(".inputs img")).to_have_js_property("naturalWidth", 256)
+    assert surprises == []

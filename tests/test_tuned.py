@@ -167,7 +167,7 @@ def test_compiling_switches_on_for_a_real_job_and_not_for_a_small_one():
     assert not should_compile("auto", 20 * step, "cuda")
 
 
-@pytest.mark.parametrize("part", ["step", "step-cogvideox"])
+@pytest.mark.parametrize("part", ["step", "step-cogvideox", "step-ltx"])
 def test_in_bf16_gradients_are_as_close_to_fp32_as_those_of_stock(part):
     stock, *ours = bench_step(narrow_case(part), Setting(CPU, torch.bfloat16, 1), compiled=False)
     assert all(0 < each.error_fp32 <= 1.02 * stock.error_fp32 for each in ours)
@@ -203,7 +203,7 @@ class Waits(TorchDispatchMode):
         return function(*arguments, **(options or {}))
 
 
-@pytest.mark.parametrize("name", ["wan2.1-i2v", "cog-1.5-i2v"])
+@pytest.mark.parametrize("name", ["wan2.1-i2v", "cog-1.5-i2v", "ltx-2.3"])
 def test_no_pass_and_no_update_reads_a_value_back(benches, name, monkeypatch):
     def watched(function):
         def run(*arguments, **options):

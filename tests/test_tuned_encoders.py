@@ -46,7 +46,16 @@ def test_it_gives_what_stock_diffusers_does(part, setting, path):
         assert_close(codec.encode(pixels_of(*shape)), stock_moments(part, pixels_of(*shape)), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("part", PARTS)
+@pytest.mark.parametrize("shape", [(1, 1, 32, 32), (2, 9, 64, 32), (1, 33, 32, 96), (1, 73, 32, 64)], ids=str)
+def test_ltx_2s_gives_in_chunks_what_stock_diffusers_does_at_once(shape):
+    codec, name = codec_of("vae-ltx", "auto")
+    assert name == "tuned"
+    assert_close(
+        codec.encode(pixels_of(*shape)), codec_of("vae-ltx", False)[0].encode(pixels_of(*shape)), atol=1e-4, rtol=0
+    )
+
+
+@pytest.mark.parametrize("part", [*PARTS, "vae-ltx"])
 def test_in_bf16_it_is_no_further_from_fp32_than_stock(part):
     pixels = pixels_of(1, 9, 64, 64)
     exact = codec_of(part, False)[0].encode(pixels)

@@ -183,7 +183,7 @@ def test_a_pushed_store_is_pulled_whole_and_nothing_is_copied_twice(own, url, tm
     capsys.readouterr()
     for action in ("push", "pull"):
         main(["store", action, url, "--runs"])
-    assert capsys.readouterr().out.count(": 0 ") == 10
+    assert capsys.readouterr().out.count(": 0 ") == 12
     assert_same_run(unbroken, own.train({}, fresh=False))
     assert "Resuming from step 3" in capsys.readouterr().out
 

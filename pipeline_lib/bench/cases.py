@@ -8,8 +8,11 @@ import torch
 from diffusers import (
     AutoencoderKL,
     AutoencoderKLCogVideoX,
+    AutoencoderKLLTX2Audio,
+    AutoencoderKLLTX2Video,
     AutoencoderKLWan,
     CogVideoXTransformer3DModel,
+    LTX2VideoTransformer3DModel,
     WanTransformer3DModel,
 )
 
@@ -18,6 +21,9 @@ from pipeline_lib.models.cogvideox.spec import CogVideoXSpec
 from pipeline_lib.models.cogvideox.vae import CogVideoXVAE
 from pipeline_lib.models.denoiser import Denoiser
 from pipeline_lib.models.loading.weights import assemble, random_source
+from pipeline_lib.models.ltx2.denoiser import LTX2Denoiser
+from pipeline_lib.models.ltx2.spec import LTX2Spec
+from pipeline_lib.models.ltx2.vae import LTX2VAE
 from pipeline_lib.models.optimizations.policy import ON_DEVICE, WeightPlacement
 from pipeline_lib.models.scratch.vae import ImageVAE
 from pipeline_lib.models.spec import ModelSpec
@@ -93,6 +99,16 @@ class StepCase(Case):
         )
 
 
+@dataclass(frozen=True)
+class LTX2StepCase(StepCase):
+    @property
+    def spec(self) -> ModelSpec:
+        with torch.device("meta"):
+            models = self.kind(**self.config), AutoencoderKLLTX2Video(), AutoencoderKLLTX2Audio()
+        transformer, vae, audio_vae = (dict(each.config) for each in models)
+        return LTX2Spec.of_configs(transformer, vae, audio_vae, scheduler={})
+
+
 def _sizes(layers: int, heads: int, head_dim: int, **others: int) -> dict[str, int]:
     return {"num_layers": layers, "num_attention_heads": heads, "attention_head_dim": head_dim, **others}
 
@@ -107,15 +123,36 @@ _IMAGE = {
 _WAN_1_3B = _sizes(30, 12, 128, ffn_dim=8960, text_dim=4096)
 _WAN_14B = _sizes(40, 40, 128, ffn_dim=13824, text_dim=4096)
 _COGVIDEOX_2B = _sizes(30, 30, 64, text_embed_dim=4096)
+_LTX_2_3 = _sizes(48, 32, 128) | {
+    "rope_type": "split",
+    "use_prompt_embeddings": False,
+    **dict.fromkeys(
+        ("gated_attn", "audio_gated_attn", "cross_attn_mod", "audio_cross_attn_mod", "perturbed_attn"), True
+    ),
+}
+_LTX_TINY = _sizes(4, 2, 16, cross_attention_dim=32, audio_num_attention_heads=2, audio_attention_head_dim=8) | {
+    "audio_cross_attention_dim": 16
+}
+_LTX_VAE_TINY = {
+    "latent_channels": 8,
+    "block_out_channels": [16, 32, 64, 64],
+    "decoder_block_out_channels": [8, 16, 32],
+    "layers_per_block": [1] * 5,
+}
 
 PUBLISHED: dict[str, Any] = {
     "vae": VaeCase("Wan 2.1", AutoencoderKLWan, {}, ((81, 480, 832),), WanVAE),
     "vae-wan22": VaeCase("Wan 2.2", AutoencoderKLWan, _WAN_22, ((49, 704, 1280),), WanVAE),
     "vae-cogvideox": VaeCase("CogVideoX", AutoencoderKLCogVideoX, {}, ((49, 480, 720),), CogVideoXVAE),
+    "vae-ltx": VaeCase("LTX-2", AutoencoderKLLTX2Video, {}, ((73, 480, 832),), LTX2VAE),
     "vae-image": VaeCase("SD", AutoencoderKL, _IMAGE, ((32, 512, 512),), ImageVAE),
     "step": StepCase("Wan", WanTransformer3DModel, _WAN_1_3B, ((17, 480, 832), (81, 480, 832)), WanDenoiser),
     "step-cogvideox": StepCase(
         "CogVideoX", CogVideoXTransformer3DModel, _COGVIDEOX_2B, ((49, 480, 720),), CogVideoXDenoiser
+    ),
+    # A quarter of its blocks, since the baseline's model is on the card too.
+    "step-ltx": LTX2StepCase(
+        "LTX-2.3", LTX2VideoTransformer3DModel, _LTX_2_3 | {"num_layers": 12}, ((73, 480, 832),), LTX2Denoiser
     ),
     "memory": StepCase("Wan", WanTransformer3DModel, _WAN_14B, ((33, 480, 832),), WanDenoiser),
 }
@@ -124,18 +161,22 @@ _CHANGES: dict[Size, dict[str, tuple[dict[str, Any], tuple[Shape, ...]]]] = {
         "vae": ({}, ((9, 64, 64),)),
         "vae-wan22": ({}, ((9, 64, 64),)),
         "vae-cogvideox": ({}, ((9, 48, 48),)),
+        "vae-ltx": ({}, ((17, 128, 128),)),
         "vae-image": ({}, ((2, 128, 128),)),
         "step": ({"num_layers": 2}, ((9, 128, 256),)),
         "step-cogvideox": ({"num_layers": 2}, ((9, 128, 192),)),
+        "step-ltx": ({"num_layers": 1}, ((25, 320, 448),)),
         "memory": (_WAN_1_3B | {"num_layers": 6}, ((5, 128, 128),)),
     },
     Size.TINY: {
         "vae": ({"base_dim": 8}, ((5, 32, 32),)),
         "vae-wan22": ({"base_dim": 8, "decoder_base_dim": 8}, ((5, 32, 32),)),
         "vae-cogvideox": ({"block_out_channels": [8, 16, 16, 16], "norm_num_groups": 4}, ((5, 32, 32),)),
+        "vae-ltx": (_LTX_VAE_TINY, ((9, 64, 64),)),
         "vae-image": ({"block_out_channels": [8, 16, 16, 16], "norm_num_groups": 4}, ((2, 32, 32),)),
         "step": (_sizes(4, 2, 16, ffn_dim=64, text_dim=32), ((5, 32, 32), (9, 32, 64))),
         "step-cogvideox": (_sizes(4, 2, 16, text_embed_dim=32, time_embed_dim=32), ((5, 32, 32),)),
+        "step-ltx": (_LTX_TINY, ((9, 64, 64),)),
         "memory": (_sizes(6, 2, 16, ffn_dim=64, text_dim=32), ((5, 32, 32),)),
     },
 }

@@ -1,10 +1,11 @@
 """One LoRA training step: forward, backward and AdamW."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
-from diffusers import CogVideoXTransformer3DModel
+from diffusers import CogVideoXTransformer3DModel, LTX2VideoTransformer3DModel
 from peft import LoraConfig
 from torch import Tensor, nn
 
@@ -73,11 +74,34 @@ def stock_step(case: StepCase, device: torch.device, dtype: torch.dtype) -> tupl
         noisy = inputs.latents.to(dtype)
         text = inputs.text[PROMPT_EMBEDS].values.to(dtype)
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+            if case.kind is LTX2VideoTransformer3DModel:
+                return _stock_ltx(model, inputs, dtype)
             if case.kind is CogVideoXTransformer3DModel:
                 return {"video": model(noisy.transpose(1, 2), text, inputs.timestep).sample.transpose(1, 2).float()}
             return {"video": model(noisy, inputs.timestep, text).sample.float()}
 
     return stepper(predict, adapters), _training_bytes(model)
+
+
+def _stock_ltx(model: nn.Module, inputs: ModelInputs, dtype: torch.dtype) -> Prediction:
+    """Called as its pipeline calls it."""
+    assert inputs.audio is not None
+    frames, height, width = inputs.latents.shape[2:]
+    video, audio = model(
+        inputs.latents.flatten(2).mT.to(dtype),
+        inputs.audio.mT.to(dtype),
+        *(each.values.to(dtype) for each in inputs.text.values()),
+        timestep=inputs.timestep,
+        sigma=inputs.timestep,
+        num_frames=frames,
+        height=height,
+        width=width,
+        fps=inputs.fps,
+        audio_num_frames=inputs.audio.shape[2],
+        use_cross_timestep=True,
+        return_dict=False,
+    )
+    return {"video": video.mT.reshape(inputs.latents.shape).float(), "audio": audio.mT.float()}
 
 
 def optimized_denoiser(
@@ -104,10 +128,15 @@ def dummy_inputs(spec: ModelSpec, shape: Shape, device: torch.device) -> tuple[M
     """Random inputs for a step, and a target."""
     generator = torch.Generator().manual_seed(0)
     noisy, target = torch.randn(2, 1, *spec.latent_shape(*shape), generator=generator).to(device)
-    text = torch.randn(1, spec.text_length, spec.text_dim, generator=generator).to(device)
-    embedding = TextEmbedding(text, torch.tensor([spec.text_length], device=device))
-    timestep = torch.tensor([500.0], device=device)
-    return ModelInputs(latents=noisy, timestep=timestep, text={PROMPT_EMBEDS: embedding}), target
+    text = {
+        name: TextEmbedding(torch.randn(1, *size, generator=generator), torch.tensor(size[:1])).to(device)
+        for name, size in spec.text_shapes().items()
+    }
+    inputs = ModelInputs(latents=noisy, timestep=torch.tensor([500.0], device=device), text=text)
+    if spec.audio:
+        audio = torch.randn(1, *spec.audio_shape(shape[0]), generator=generator).to(device)
+        inputs = replace(inputs, audio=audio, has_audio=torch.tensor([True], device=device), fps=spec.fps)
+    return inputs, target
 
 
 def stepper(predict: Predict, parameters: list[nn.Parameter]) -> Step:
@@ -115,7 +144,11 @@ def stepper(predict: Predict, parameters: list[nn.Parameter]) -> Step:
     optimizer = torch.optim.AdamW(parameters, lr=0.0, fused=True)
 
     def step(inputs: ModelInputs, target: Tensor) -> Tensor:
-        (predict(inputs)["video"] - target).square().mean().backward()
+        prediction = predict(inputs)
+        loss = (prediction["video"] - target).square().mean()
+        if "audio" in prediction:
+            loss = loss + prediction["audio"].square().mean()
+        loss.backward()
         optimizer.step()
         gradients = torch.cat([each.grad.flatten() for each in parameters if each.grad is not None])
         optimizer.zero_grad()

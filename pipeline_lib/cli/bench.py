@@ -10,7 +10,18 @@ from pipeline_lib.cli.values import whole
 from pipeline_lib.errors import ReelmillError
 
 _DEFAULT_PARTS = ("vae", "vae-wan22", "vae-cogvideox", "vae-image", "step", "loop")
-_OTHER_PARTS = ("step-cogvideox", "memory", "extract", "scan", "decode", "repro", "schedule", "loader")
+_OTHER_PARTS = (
+    "vae-ltx",
+    "step-cogvideox",
+    "step-ltx",
+    "memory",
+    "extract",
+    "scan",
+    "decode",
+    "repro",
+    "schedule",
+    "loader",
+)
 _LARGE_PARTS = ("scale", "review", "learn")
 # The most important first.
 PROOF_PARTS = (
@@ -23,6 +34,8 @@ PROOF_PARTS = (
     "vae-cogvideox",
     "vae-wan22",
     "extract",
+    "step-ltx",
+    "vae-ltx",
     "step-cogvideox",
     "vae-image",
 )

@@ -26,6 +26,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--extend", type=Path, metavar="VIDEO", help="continue this video, which the output begins with")
     add("--context", type=whole(1), metavar="N", help="how many of its last frames the model sees (as trained)")
 
+    add = parser.add_argument_group("control, for Wan VACE and LTX-2").add_argument
+    add("--control", type=Path, metavar="VIDEO", help="follow this control video, such as one of depth or pose")
+    add("--derive", choices=("edges", "grey", "blur"), help="derive the control from that video, as in training")
+    add("--mask", type=Path, metavar="FILE", help="inpaint that video where this video or image is white")
+    add("--reference", type=Path, action="append", default=[], metavar="IMAGE", help="for VACE; may be repeated")
+
     add = parser.add_argument_group("inference").add_argument
     add("--frames", type=whole(1), metavar="N", help="frames, conditioning frames included (as trained)")
     add("--height", type=whole(1), metavar="N", help="in pixels (as trained)")
@@ -35,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--guidance",
         type=number(1, 100),
         metavar="X",
-        help="the CFG scale; 1 turns it off (the export's, or 5 for Wan, 6 for CogVideoX, 2 for scratch)",
+        help="the CFG scale; 1 turns it off (the export's, or else the model's)",
     )
     add("--shift", type=number(0.01, 1000), metavar="X", help="the flow shift (the export's, or else the model's)")
     add("--negative-prompt", type=text, metavar="TEXT", help="what CFG steers away from (the export's, or none)")

@@ -55,6 +55,24 @@ _COGVIDEOX = _LORA | {
     "buckets.table": _rows((588, 49, 1), (588, 17, 1), (320, 17, 2), (588, 1, 4)),
     "evaluate.steps": 50,
 }
+_VACE = {
+    "train.control.file": 1.0,
+    "train.control.edges": 0.0,
+    "train.control.references": 0,
+    "train.lora.targets": [f"vace_blocks.*.{each}" for each in _WAN_TARGETS],
+}
+# 640 is 480×832 at 16:9. A bucket has under 4,096 tokens, beyond which the model's shift grows steeply.
+_LTX_VIDEOS = (640, 73, 1, 0.5), (640, 49, 1), (480, 49, 1), (640, 25, 1), (480, 25, 1), (320, 25, 2)
+_LTX = _LORA | {
+    "model.name": "diffusers/LTX-2.3-Diffusers",
+    "train.fp8": True,
+    "train.masks.image_head": 0.3,
+    "train.caption_dropout": 0.05,
+    "train.timesteps.distribution": "logit_normal",
+    "train.timesteps.uniform_share": 0.1,
+    "buckets.fps": 24,
+    "buckets.table": _rows(*_LTX_VIDEOS, (640, 1, 4), (480, 1, 4), (320, 1, 4)),
+}
 _SCRATCH = _SIDE_MODELS | {
     "model.scratch.init": "local",
     "train.optimizer.name": "muon",
@@ -117,6 +135,22 @@ PRESETS: dict[str, dict[str, Any]] = {
         "evaluate.guidance": 4,
         "evaluate.guidance_2": 3,
         "evaluate.shift": 12,
+    },
+    "wan-vace-1.3b": _WAN | _VACE | {"model.name": "Wan-AI/Wan2.1-VACE-1.3B-diffusers"},
+    "wan-vace-14b": _WAN_14B | _VACE | {"model.name": "Wan-AI/Wan2.1-VACE-14B-diffusers", "train.fp8": True},
+    "ltx-2": _LTX,
+    "ltx-2-control": _LTX
+    | {
+        "train.control.file": 1.0,
+        "train.control.edges": 0.0,
+        "train.masks.image_head": 0.2,
+        "train.optimizer.lr": 2e-4,
+        "train.lora.targets": [
+            *(f"attn{n}.{each}" for n in (1, 2) for each in _WAN_TARGETS[:4]),
+            "ff.net.0.proj",
+            "ff.net.2",
+        ],
+        "buckets.table": _rows(*_LTX_VIDEOS[1:], (640, 1, 4), (480, 1, 4), (320, 1, 4)),
     },
     "cogvideox-2b": _COGVIDEOX | {"model.name": "zai-org/CogVideoX-2b"},
     "cogvideox-5b": _COGVIDEOX | {"model.name": "zai-org/CogVideoX-5b"},

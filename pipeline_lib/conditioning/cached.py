@@ -6,6 +6,7 @@ from enum import StrEnum
 
 import numpy as np
 
+from pipeline_lib.conditioning.control import Control
 from pipeline_lib.conditioning.degradations import Degradation
 from pipeline_lib.conditioning.masks import (
     IDENTITY,
@@ -16,7 +17,8 @@ from pipeline_lib.conditioning.masks import (
     may_end_alone,
 )
 from pipeline_lib.config.schema import Params
-from pipeline_lib.models.spec import ImageInput, ModelSpec
+from pipeline_lib.dataset.extra_inputs import ExtraInput
+from pipeline_lib.models.spec import ControlInput, ImageInput, ModelSpec
 from pipeline_lib.randomness import Draws, Purpose, ids_of
 from pipeline_lib.utils.hashing import digest
 
@@ -32,11 +34,23 @@ class ConditionKind(StrEnum):
     PADDED = "padded"  # the first frame, followed by frames of zeros
     FEATURES = "features"  # of the first frame, from the image encoder
     DEGRADED = "degraded"  # a degraded copy and then, unless the VAE is causal, its first frame as an image
+    # Those of `cached_inputs.py`:
+    CONTROL = "control"  # a control video
+    INACTIVE = "inactive"  # the part of one that is kept, with grey elsewhere
+    REACTIVE = "reactive"  # the part that is to be generated, with grey elsewhere
+    CONTROL_MASK = "control mask"  # which part that is
+    REFERENCE = "reference"  # a reference image
+    LOSS_MASK = "loss mask"
+    AUDIO = "audio"
+
+    @property
+    def is_control_video(self) -> bool:
+        return self in (ConditionKind.CONTROL, ConditionKind.INACTIVE, ConditionKind.REACTIVE)
 
     @property
     def is_video(self) -> bool:
         """Whether as many frames go through the VAE for it as for the window itself."""
-        return self in (ConditionKind.PADDED, ConditionKind.DEGRADED)
+        return self.is_control_video or self in (ConditionKind.PADDED, ConditionKind.DEGRADED)
 
     def images(self, spec: ModelSpec, frames: int) -> int:
         """How many single frames go through the VAE for it."""
@@ -44,7 +58,7 @@ class ConditionKind(StrEnum):
             return spec.latent_frames(frames)
         if self is ConditionKind.DEGRADED:
             return 0 if spec.causal else 1
-        return 1 if self in (ConditionKind.FIRST, ConditionKind.LAST) else 0
+        return 1 if self in (ConditionKind.FIRST, ConditionKind.LAST, ConditionKind.REFERENCE) else 0
 
 
 def start_kind(image: ImageInput) -> ConditionKind:
@@ -56,11 +70,24 @@ def trained_masks(params: Params) -> MaskGenerator:
     return MaskGenerator(params.train.masks.model_dump())
 
 
+def usual_mask(params: Params) -> str:
+    """That of validation. Without conditioning frames, experiments compare whatever their masks; if that is trained."""
+    masks = trained_masks(params).probabilities
+    return IDENTITY if IDENTITY in masks else max(masks, key=masks.__getitem__)
+
+
+def has_frame_masks(params: Params, spec: ModelSpec) -> bool:
+    """Whether some samples have clean frames among their latents. VACE takes such frames in its control instead."""
+    return trained_masks(params).gives_frames and spec.control is not ControlInput.CHANNELS
+
+
 @dataclass(frozen=True)
 class CachedCondition:
     kind: ConditionKind
     key: str
     degradation: Degradation | None = None
+    control: Control | None = None
+    extra: ExtraInput | None = None  # a reference image's or a loss mask's file
 
 
 class CachedConditions:
@@ -72,7 +99,7 @@ class CachedConditions:
         self._image_encoder = image_encoder
         self._seed = params.data.seed
         self.degradations = params.train.degradations
-        masks = trained_masks(params).probabilities
+        masks = trained_masks(params).probabilities if has_frame_masks(params, spec) else {}
         self._variants = self.degradations.variants if any(map(is_degraded, masks)) else 0
         kinds = {kind for mask in masks for kind in self._image_kinds_of(mask)}
         if spec.image:

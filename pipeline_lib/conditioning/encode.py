@@ -9,13 +9,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from pipeline_lib.conditioning.cached import ConditionKind
+from pipeline_lib.conditioning.control import GREY
 from pipeline_lib.conditioning.degradations import Degradation, draw_strength
 from pipeline_lib.conditioning.masks import AnyGenerator, numpy_generator
 from pipeline_lib.config.schema import Degradations, Noising
 from pipeline_lib.models.spec import ModelSpec
 from pipeline_lib.models.vae import VAE
-
-_GREY = 127.5  # what a VAE sees as zero
 
 
 def encode_condition(
@@ -35,7 +34,7 @@ def videos_of(
             return [video]
         return [video, video[:1].clone()]
     if kind is ConditionKind.PADDED:
-        video = torch.full(frames_thwc.shape, _GREY, dtype=torch.float16)
+        video = torch.full(frames_thwc.shape, GREY, dtype=torch.float16)
         video[0] = frames_thwc[0]
         return [video]
     images = {
@@ -90,7 +89,7 @@ def degrade(frames_thwc: Tensor, degradation: Degradation) -> Tensor:
             frame = functional.interpolate(small, size, mode="bilinear")
         if degradation.noise:
             noise = torch.from_numpy(rng.standard_normal(frame.shape, np.float32)).to(frame.device)
-            frame = frame.lerp(_GREY + _GREY * noise, degradation.noise)
+            frame = frame.lerp(GREY + GREY * noise, degradation.noise)
         degraded[number] = frame[0].permute(1, 2, 0).round().clamp(0, 255)
     return degraded
 

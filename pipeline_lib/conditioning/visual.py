@@ -11,7 +11,7 @@ from torch.nn import functional
 from pipeline_lib.conditioning.masking import mask_latents
 from pipeline_lib.models.inputs import ModelInputs, Text
 from pipeline_lib.models.latents import normalise, sample_posterior
-from pipeline_lib.models.spec import ModelSpec
+from pipeline_lib.models.spec import ControlInput, ModelSpec
 from pipeline_lib.randomness import Draws, Purpose
 
 
@@ -23,9 +23,19 @@ class VisualConditioning:
     latents: Tensor | None = None  # [B, C, T, H, W], normalised; read at those frames alone
     image_latents: Tensor | None = None  # [B, C', T, H, W], for an image-to-video model
     image_features: Tensor | None = None  # [B, tokens, dim], for one that has an image encoder
+    control: Tensor | None = None  # [B, C', T, H, W], as `ModelSpec.control` says
+    references: Tensor | None = None  # [B, C, R, H, W]: images that are denoised too, as frames before the video's
+
+    @property
+    def reference_frames(self) -> int:
+        return 0 if self.references is None else self.references.shape[2]
 
     def inputs(self, noisy: Tensor, timestep: Tensor, text: Text) -> ModelInputs:
-        conditions = {"image_latents": self.image_latents, "image_features": self.image_features}
+        conditions = {
+            "image_latents": self.image_latents,
+            "image_features": self.image_features,
+            "control": self.control,
+        }
         return ModelInputs(
             latents=self.apply(noisy),
             timestep=timestep,
@@ -33,6 +43,9 @@ class VisualConditioning:
             frame_mask=self.frame_mask,
             conditions={name: each for name, each in conditions.items() if each is not None},
         )
+
+    def with_control(self, other: "VisualConditioning") -> "VisualConditioning":
+        return replace(self, control=other.control, references=other.references)
 
     def apply(self, latents: Tensor) -> Tensor:
         """Those latents, with the conditioning frames in their places."""
@@ -48,7 +61,10 @@ class VisualConditioning:
 
     @staticmethod
     def join(samples: Sequence["VisualConditioning"]) -> "VisualConditioning":
-        """As one batch. A sample without conditioning frames gets an empty mask, if any other has some."""
+        """As one batch. A sample without conditioning frames gets an empty mask, if any other has some.
+
+        Either all have a control or none has, and all have equally many reference images.
+        """
         fullest = next((each for each in samples if each.frame_mask is not None), samples[0])
         joined = {}
         for name, like in fullest._tensors().items():
@@ -107,13 +123,21 @@ def with_padding_frames(latents: Tensor, spec: ModelSpec) -> Tensor:
 
 
 def dummy_conditioning(spec: ModelSpec, shape: tuple[int, ...], draws: Draws) -> VisualConditioning:
-    """Noise in the place of whatever this model cannot run without, for one sample's latents of this shape."""
-    if spec.image is None:
-        return VisualConditioning()
+    """Noise in the place of the most that this model is given beside its text, for latents of this shape."""
 
     def noise(*size: int) -> Tensor:
         return torch.from_numpy(draws.normal(Purpose.IMAGE_POSTERIOR, (1, *size)))
 
+    channels, frames, *size = shape
+    if spec.control is ControlInput.CHANNELS:
+        control = noise(2 * channels + spec.spatial_compression**2, spec.references + frames, *size)
+        references = noise(channels, spec.references, *size) if spec.references else None
+        return VisualConditioning(control=control, references=references)
+    if spec.has_control_tokens:
+        return VisualConditioning(control=noise(*shape))
+    if spec.image is None:
+        return VisualConditioning()
     features = noise(*spec.image.features) if spec.image.features else None
-    image_latents = noise(spec.image.flag_channels + shape[0], *shape[1:])
-    return VisualConditioning(image_latents=image_latents, image_features=features)
+    return VisualConditioning(
+        image_latents=noise(spec.image.flag_channels + channels, frames, *size), image_features=features
+    )

@@ -86,6 +86,9 @@ def _in_masks(params: Params) -> Iterator[Conflict]:
     if total > 1 + 1e-6:
         message = f"the masks other than identity add up to {total:.6g}. Lower them to a sum of 1 at most"
         yield (Problem(("train", "masks"), message),)
+    if (total := math.fsum(params.train.control.probabilities.values())) > 1 + 1e-6:
+        message = f"the probabilities add up to {total:.6g}. Lower them to a sum of 1 at most"
+        yield (Problem(("train", "control"), message),)
     chances = [each["probability"] for each in degradations.model_dump(exclude={"variants"}).values()]
     if (masks.v2v_head_noisy or masks.other_noisy) and not any(chances):
         message = "every probability is 0, so the _noisy masks would degrade nothing. Raise one, or use v2v_head"

@@ -154,6 +154,17 @@ class Columns(Section):
     caption: Name | None = None
     start: Name | None = None
     end: Name | None = None
+    control: Name | None = None
+    mask: Name | None = None
+    reference: Name | None = None
+    loss_mask: Name | None = None
+
+
+class Folders(Section):
+    control: Name | None = None
+    mask: Name | None = None
+    reference: Name | None = None
+    loss_mask: Name | None = None
 
 
 class Data(Section):
@@ -162,6 +173,7 @@ class Data(Section):
         list[Annotated[int, Field(ge=1, le=10_000), _NUMBER]], Field(min_length=1), BeforeValidator(_as_numbers)
     ] = [1]
     columns: Columns = Columns()
+    folders: Folders = Folders()
     encoding: Annotated[str, AfterValidator(_encoding)] | None = None
     default_caption: str | None = None
     require_captions: bool = False
@@ -237,6 +249,7 @@ class Timesteps(Section):
     distribution: Literal["uniform", "logit_normal"] = "uniform"
     shift: Auto | Rate = "auto"
     shift_tokens: Limit | None = None
+    uniform_share: Probability = 0.0
 
 
 class EmaConfig(Section):
@@ -287,6 +300,25 @@ class Degradations(Section):
     gaussian_feature: Noising = Noising()
 
 
+class Controls(Section):
+    file: Probability = 0.0
+    edges: Probability = 0.0
+    grey: Probability = 0.0
+    blur: Probability = 0.0
+    holes: Probability = 0.0
+    variants: Annotated[int, Field(ge=1, le=64), _NUMBER] = 2
+    references: Annotated[int, Field(ge=0, le=16), _NUMBER] = 0
+
+    @property
+    def probabilities(self) -> dict[str, float]:
+        return self.model_dump(exclude={"variants", "references"})
+
+
+class LossMask(Section):
+    enabled: bool = False
+    floor: Probability = 0.0
+
+
 class Train(Section):
     method: Literal["lora", "full"] = "full"
     steps: Limit = 1500
@@ -305,6 +337,8 @@ class Train(Section):
     ema: EmaConfig = EmaConfig()
     masks: Masks = Masks()
     degradations: Degradations = Degradations()
+    control: Controls = Controls()
+    loss_mask: LossMask = LossMask()
     run_tag: str = ""
     init_from: Name | None = None
     init_optimizer: bool = False

@@ -11,9 +11,11 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline_lib.config.schema import Columns
+from pipeline_lib.config.schema import Columns, Data
 from pipeline_lib.console import pluralize
 from pipeline_lib.dataset.discover import Found, discover
+from pipeline_lib.dataset.extra_files import ExtraFinder
+from pipeline_lib.dataset.extra_inputs import ExtraInput, Role, WantedInputs
 from pipeline_lib.dataset.manifests.columns import NotAManifest, Row, caption_of
 from pipeline_lib.dataset.manifests.formats import parse_json, read_manifest
 from pipeline_lib.dataset.manifests.paths import Resolver
@@ -59,6 +61,18 @@ def list_entries(
     source: Path, columns: Columns, skip: Collection[Path], encoding: str | None = None
 ) -> tuple[pa.Table, Notes]:
     """A row for each file or part of one, sorted: `path`, `start`, `end`, `in_frames`, `captions` and `problem`."""
+    return list_with_inputs(source, Data(columns=columns, encoding=encoding), skip, WantedInputs())[:2]
+
+
+def list_with_inputs(
+    source: Path, data: Data, skip: Collection[Path], wanted: WantedInputs
+) -> tuple[pa.Table, Notes, dict[str, list[ExtraInput]]]:
+    """As `list_entries`, and each file's extra inputs. Those have no rows themselves, unless a manifest lists them."""
+    columns = data.columns.model_copy(
+        update={
+            role.value: (getattr(data.columns, role) or role.value) if role in wanted.most else None for role in Role
+        }
+    )
     folder = folder_of(source)
     found = Found()
     is_manifest = source.is_file() and source.suffix.lower() != ".tar"
@@ -67,7 +81,8 @@ def list_entries(
     elif not is_manifest:
         found.add_archive(folder, source.name)
     resolver = Resolver(folder, lambda: (discover(folder, skip) if is_manifest else found).media)
-    lister = _EntryLister(folder, columns, found, resolver, Decoder(encoding))
+    finder = ExtraFinder(wanted, data.folders, resolver.listing) if wanted else None
+    lister = _EntryLister(folder, columns, found, resolver, Decoder(data.encoding), finder)
     for name in [source.name] if is_manifest else found.manifests:
         try:
             lister.add_manifest(name, named=is_manifest)
@@ -80,11 +95,22 @@ def list_entries(
                 raise
             raise ReelmillError(f"{error} If it is no manifest, start its name with a dot, which hides it.") from error
     lister.notes.not_manifests += [(name, "it is within a tar; put it beside it") for name in found.packed_manifests]
-    return lister.finish(), lister.notes
+    return lister.finish(), lister.notes, lister.inputs
 
 
 class _EntryLister:
-    def __init__(self, folder: Path, columns: Columns, found: Found, resolver: Resolver, decoder: Decoder) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        columns: Columns,
+        found: Found,
+        resolver: Resolver,
+        decoder: Decoder,
+        finder: ExtraFinder | None,
+    ) -> None:
+        self._finder = finder
+        self._input_problems: dict[str, str] = {}
+        self.inputs: dict[str, list[ExtraInput]] = {}  # by the name of their clip
         self._decoder = decoder
         self._folder = folder
         self._columns = columns
@@ -120,6 +146,8 @@ class _EntryLister:
                     self._add(file, row, "")
                 else:
                     file = self._add_row(row, base, named)
+                if self._finder and not self._add_inputs(self._finder, file, row, base):
+                    doubts[f"some rows give a file other extra inputs than its first row, such as {file}"] = None
                 several = row.captions and len(self._found.manifests) > 1
                 if several and (other := self._captioned_by.setdefault(file, name)) != name:
                     doubts[f"it captions files that {other} does too, and they are trained with both"] = None
@@ -141,6 +169,8 @@ class _EntryLister:
         if self._frame_folders:
             within = (name for name in self._unlisted if name.rpartition("/")[0] in self._frame_folders)
             self._unlisted -= {name for name in within if name.lower().endswith(PICTURE_SUFFIXES)}
+        if self._finder:
+            self._find_inputs(self._finder)
         masks = _masks(self._unlisted - self._found.sidecars.keys(), self._found.media)
         for name in masks:
             self._add(name, Row(name, []), MASK_FILE)
@@ -159,6 +189,19 @@ class _EntryLister:
         table = pa.Table.from_batches(self._batches, _SCHEMA)
         del self._batches, self._unlisted, self._resolver, self._captioned_by
         return self._merged(table)
+
+    def _add_inputs(self, finder: ExtraFinder, file: str, row: Row, base: str) -> bool:
+        resolved = [(each, *self._resolver.resolve(each.path, base)) for each in row.inputs]
+        return finder.add_named(file, [(each._replace(path=as_text(name)), why) for each, name, why in resolved])
+
+    def _find_inputs(self, finder: ExtraFinder) -> None:
+        self._flush()
+        listed = {name for batch in self._batches for name in batch["path"].to_pylist()}
+        self.inputs = {name: found for name in sorted(listed | self._unlisted) if (found := finder.of(name))}
+        used = {each.path for found in self.inputs.values() for each in found}
+        # An input may be a folder of frames.
+        self._unlisted = {name for name in self._unlisted if used.isdisjoint((name, posixpath.dirname(name)))}
+        self._input_problems = finder.problems
 
     def _add_captioned_folders(self) -> None:
         used = set()
@@ -251,6 +294,9 @@ class _EntryLister:
         merged = table.select(_KEY).filter(opens).append_column("captions", captions)
         # A problem is the whole file's.
         with_problem = table.select(["path", "problem"]).filter(pc.not_equal(table["problem"], ""))
+        if self._input_problems:
+            named = {"path": list(self._input_problems), "problem": list(map(as_text, self._input_problems.values()))}
+            with_problem = pa.concat_tables([with_problem, pa.table(named, with_problem.schema)])
         problems = with_problem["problem"].take(pc.index_in(merged["path"], with_problem["path"].combine_chunks()))
         return merged.append_column("problem", problems.fill_null(""))
 

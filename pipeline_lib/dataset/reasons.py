@@ -12,6 +12,8 @@ class ReasonCode(Enum):
     NO_CAPTION = "it has no caption"
     BAD_CAPTION = "its caption"
     MASK_FILE = "it is named as the mask"
+    NO_CONTROL = "it has no control video or mask (train.control.file)"
+    BAD_INPUT = "an extra input does not fit"
     NOT_CAPTIONED = "not captioned (caption.model)"
     UNDECODABLE = "undecodable (runtime.retry_failed)"
     TRANSITION = "transition (curate.drop_transitions)"
@@ -25,6 +27,9 @@ class ReasonCode(Enum):
 NO_CAPTION = ReasonCode.NO_CAPTION.reason(
     "; write one in a .txt file of its name or a manifest, or set caption.model or data.default_caption"
 )
+NO_CONTROL = ReasonCode.NO_CONTROL.reason(
+    "; put one of its name in a folder `control` beside it, name one in a manifest, or use train.control.edges"
+)
 MASK_FILE = ReasonCode.MASK_FILE.reason(" of a file beside it; a caption makes it an image")
 
 
@@ -33,9 +38,10 @@ def has_code(reasons: pd.Series, *codes: ReasonCode) -> pd.Series:
     return reasons.str.startswith(tuple(code.value for code in codes))
 
 
-def is_about_caption(reasons: pd.Series) -> pd.Series:
-    """Whether each file was rejected for its caption or the lack of one, so that it may well decode."""
-    return has_code(reasons, ReasonCode.NO_CAPTION, ReasonCode.BAD_CAPTION, ReasonCode.MASK_FILE)
+def may_decode(reasons: pd.Series) -> pd.Series:
+    """Whether each file was rejected only for what goes with it, such as its caption or the lack of one."""
+    captions = ReasonCode.NO_CAPTION, ReasonCode.BAD_CAPTION, ReasonCode.MASK_FILE
+    return has_code(reasons, *captions, ReasonCode.NO_CONTROL, ReasonCode.BAD_INPUT)
 
 
 def causes_of(reasons: pd.Series) -> pd.Series:

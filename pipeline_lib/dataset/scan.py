@@ -12,9 +12,11 @@ import pyarrow.compute as pc
 
 from pipeline_lib.config.schema import Data
 from pipeline_lib.console import listing, pluralize, say
-from pipeline_lib.dataset.captions import Notes, as_text, list_entries
+from pipeline_lib.dataset.captions import Notes, as_text, list_with_inputs
 from pipeline_lib.dataset.edits import captioned_paths
 from pipeline_lib.dataset.edits_file import EditsFile
+from pipeline_lib.dataset.extra_files import with_extra_inputs
+from pipeline_lib.dataset.extra_inputs import WantedInputs, counted
 from pipeline_lib.dataset.probe_cache import UNKNOWN, Probes
 from pipeline_lib.dataset.reasons import NO_CAPTION, ReasonCode, has_code
 from pipeline_lib.dataset.spans import FrameClock, spans_of, uncovered
@@ -70,6 +72,7 @@ def scan_sources(
     skip: Collection[Path],
     retry: bool = False,
     captioned_later: bool | EditsFile = False,
+    wanted: WantedInputs | None = None,
 ) -> Scan:
     """List and probe every file. `sources` maps each source, as the user wrote it, to its path on this machine.
 
@@ -80,15 +83,20 @@ def scan_sources(
     read = 0
     notes: dict[str, list[dict[str, str]]] = {name: [] for name in asdict(Notes())}
     for (source, place), repeats in zip(sources.items(), data.repeats * len(sources), strict=False):
-        entries, noted = list_entries(place, data.columns, skip, data.encoding)
+        entries, noted, inputs = list_with_inputs(place, data, skip, wanted or WantedInputs())
         is_listed_ok = pc.equal(entries["problem"], "")
+        names = entries["path"].filter(is_listed_ok).combine_chunks()
+        input_names = list(dict.fromkeys(each.path for found in inputs.values() for each in found))
         facts, newly_read = Probes(store, place).learn(
-            entries["path"].filter(is_listed_ok).combine_chunks(), workers, retry
+            pa.concat_arrays([names, pa.array(input_names, pa.string())]), workers, retry
         )
         clock = FrameClock(folder_of(place), store, workers)
         rows, precut = _rows(entries, is_listed_ok.to_numpy(), facts, clock, source, repeats, data.default_caption)
         if captioned_later and not data.require_captions:
             rows = _accept_uncaptioned(rows, source, captioned_later)
+        if wanted:
+            input_facts = dict(zip(input_names, facts.slice(len(names)).to_pylist(), strict=True))
+            rows = with_extra_inputs(rows, inputs, input_facts, wanted)
         noted.already_cut = [(name, "its row's span is in the original") for name in precut]
         noted.uncovered_times = uncovered(rows)
         for name, found in vars(noted).items():
@@ -139,6 +147,7 @@ def _rows(
         "start": start,
         "end": np.where(np.isnan(start), np.nan, np.fmin(end, duration)),
         "repeats": np.full(len(entries), repeats),
+        "extra_inputs": pa.repeat("", len(entries)),
     }
     return pa.table(columns, FILES), entries["path"].filter(is_precut).to_pylist()
 
@@ -190,6 +199,11 @@ def _announce(result: Scan, read: int, sources: Mapping[str, Path], data: Data) 
     if summary["without_a_caption"]:
         line += f", {summary['without_a_caption']:,} without a caption"
     say(f"{line} ({read:,} read, the rest unchanged){_listed(rejected, 'data/files.parquet')}{hints}")
+    with_inputs = files["extra_inputs"][(files["status"] == "ok") & (files["extra_inputs"] != "")]
+    if counts := counted(with_inputs):
+        say(
+            f"Files with extra inputs: {', '.join(f'{number:,} with a {role.noun}' for role, number in counts.items())}"
+        )
     for name, title in _NOTE_TITLES.items():
         if notes[name]:
             say(f"{title}: {len(notes[name]):,}{_listed(pd.DataFrame(notes[name]), 'outputs/scan.json')}")

@@ -14,6 +14,7 @@ from pipeline_lib.conditioning.masks import IDENTITY
 from pipeline_lib.config.plugins import asks_for_fsdp2, inference_plugin, most_processes
 from pipeline_lib.config.schema import DEMO
 from pipeline_lib.console import pluralize, say
+from pipeline_lib.evaluation.controls import write_controls
 from pipeline_lib.evaluation.demo_scores import continues_image, follows_caption
 from pipeline_lib.evaluation.quality import Generated, score_samples
 from pipeline_lib.evaluation.worker import EvaluationJob, evaluate_share
@@ -59,15 +60,19 @@ def evaluate(
         folder=folder.absolute(),
         plugin="single",
     )
-    base, trained = with_repairs(project, latents, identity, partial(_launch, project, job))
+    base, trained, *with_other_controls = with_repairs(project, latents, identity, partial(_launch, project, job))
 
-    summary = {"weights": job.weights.name} | _write_losses(job.validation, base, trained, folder)
+    summary: dict[str, Any] = {"weights": job.weights.name, "has_sound": project.model.spec.audio is not None}
+    summary |= _write_losses(job.validation, base, trained, folder)
+    summary["control"] = _control_summary(job.validation, trained, *with_other_controls)
     is_demo = (latents["source"] == DEMO).all()
     summary["follows_caption"] = follows_caption(requests, folder) if is_demo else None
     summary["continues_image"] = continues_image(requests, folder, project.source_folder(DEMO)) if is_demo else None
     entries = {each: each.entry for each in requests}
     for request, of_base in base_requests.items():
         entries[request]["base"] = of_base.files["mp4"]
+    for request, name in write_controls(project, job.trained_videos, folder).items():
+        entries[request]["given"] = name
     _announce(summary)
     summary["quality"] = score_samples(project, latents, Generated(folder, job.trained_videos, base_videos, progress))
     write_json(folder / "summary.json", summary | {"samples": list(entries.values())})
@@ -75,7 +80,7 @@ def evaluate(
 
 
 def _launch(project: Project, job: EvaluationJob) -> np.ndarray:
-    """Writes the videos, and returns the losses [base or trained, rows, levels]."""
+    """Writes the videos, and returns the losses as `evaluate_share` does."""
     params = job.params
     cache_prompts(project, job.identity, job.trained_videos.prompts)
     (job.folder / "samples").mkdir(parents=True, exist_ok=True)
@@ -92,6 +97,11 @@ def _launch(project: Project, job: EvaluationJob) -> np.ndarray:
 def _write_losses(validation: ValidationSet, base: np.ndarray, trained: np.ndarray, folder: Path) -> dict[str, Any]:
     """By bucket and by noise level. Returns their summary."""
     rows = validation.rows
+    parts = {
+        "base_parts": validation.parts(base) if len(rows) else {},
+        "val_parts": validation.parts(trained) if len(rows) else {},
+    }
+    base, trained = base[0], trained[0]  # the video's
     by_sample = pd.DataFrame({"bucket": bucket_names(rows), "base": base.mean(1), "trained": trained.mean(1)})
     write_csv(folder / "loss_by_bucket.csv", by_sample.groupby("bucket", as_index=False).mean())
     by_clip = by_sample.assign(clip_id=rows["clip_id"].array).groupby("clip_id", as_index=False)
@@ -108,9 +118,20 @@ def _write_losses(validation: ValidationSet, base: np.ndarray, trained: np.ndarr
         "val_set": int(validation.set_key[:_SET_DIGITS], 16) if len(rows) else None,
         "base_loss": float(by_noise["base"].mean()) if len(rows) else None,
         "val_loss": float(by_noise["trained"].mean()) if len(rows) else None,
-        "base_parts": validation.parts(base) if len(rows) else {},
-        "val_parts": validation.parts(trained) if len(rows) else {},
+        **parts,
     }
+
+
+def _control_summary(
+    validation: ValidationSet, own: np.ndarray, other: np.ndarray | None = None
+) -> dict[str, Any] | None:
+    """A model that follows its control has a lower loss with each clip's own than with another clip's."""
+    if other is None:
+        return None
+    rows = list(validation.partners)
+    losses = {"own_loss": float(own[0, rows].mean()), "other_loss": float(other[0, rows].mean())}
+    own_is_lower = int((own[0, rows].mean(1) < other[0, rows].mean(1)).sum())
+    return {"kind": validation.control, "samples": len(rows), "own_is_lower": own_is_lower} | losses
 
 
 def _announce(summary: dict[str, Any]) -> None:
@@ -121,6 +142,11 @@ def _announce(summary: dict[str, Any]) -> None:
         say(f"{subject}: {summary['base_loss']:.4f} before, {summary['val_loss']:.4f} after training")
         for name, loss in summary["val_parts"].items():
             say(f"  {name}: {summary['base_parts'][name]:.4f} before, {loss:.4f} after")
+        if control := summary["control"]:
+            say(
+                f"With each clip's own control ({control['kind']}) it is {control['own_loss']:.4f}, and with another "
+                f"clip's {control['other_loss']:.4f}. It is lower for {control['own_is_lower']} of {control['samples']}"
+            )
         say(describe_validation_files(summary["held_out_files"]))
     else:
         say("No validation sample, so no validation loss. It needs two usable videos and a higher curate.holdout.")

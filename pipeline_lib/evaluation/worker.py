@@ -49,7 +49,10 @@ class EvaluationJob:
 
 
 def evaluate_share(worker: Worker, job: EvaluationJob) -> np.ndarray:
-    """Writes its videos, and returns the losses [base or trained, rows, levels], with zeros for those of others."""
+    """Writes its videos, and returns the losses as `ValidationSet.losses` does, with zeros for those of others.
+
+    They are stacked: the base model's, the trained model's and, under a control, its loss with other clips' controls.
+    """
     evaluator = _Evaluator(worker, job)
     with process_groups(worker, job.plugin):
         losses = run_experts(job.model.spec, evaluator.run_own_expert, evaluator.run_other_expert)
@@ -77,6 +80,7 @@ class _Evaluator:
         self._base = self._share_of("base videos", job.base_videos)
         self._trained = self._share_of("videos", job.trained_videos)
         self._generated: dict[VideoRequest, Tensor] = {}  # normalised latents, on the CPU
+        self._audio: dict[VideoRequest, Tensor] = {}
 
     def run_own_expert(self, expert: str, down_to: float) -> np.ndarray:
         """A transformer that was trained: first with the base model's weights, and then with the trained ones."""
@@ -95,7 +99,10 @@ class _Evaluator:
         self._denoise(self._base, model, down_to)
         load_into(parallel.masters, job.weights, expert)
         parallel.plugin.sync_params()
-        losses = np.stack([base_losses, self._losses("trained loss", model, expert)])
+        measured = [base_losses, self._losses("trained loss", model, expert)]
+        if job.validation.partners:
+            measured.append(self._losses("loss with other controls", model, expert, with_other_controls=True))
+        losses = np.stack(measured)
         if not np.isfinite(losses).all():
             fix = "Lower train.optimizer.lr, or raise train.precision."
             raise ReelmillError(f"the validation loss is not finite. {fix}")
@@ -114,18 +121,24 @@ class _Evaluator:
         if self._generated:
             device = self._worker.device
             vae = self._family.vae(device, encoding_dtype(self._job.params.extract.precision, device))
-            self._job.trained_videos.write(self._generated, vae, self._job.folder)
+            sounds = {}
+            if self._audio:
+                audio_vae = self._family.audio_vae(device)
+                sounds = {request: audio_vae.decode(latents) for request, latents in self._audio.items()}
+            self._job.trained_videos.write(self._generated, vae, self._job.folder, sounds)
 
     def _share_of(self, label: str, videos: VideoGenerator) -> _Progress:
         return _Progress(label, videos, dict(enumerate(self._dims.share_of(videos.batches, self._is_sharded))), {})
 
-    def _losses(self, label: str, model: Predict, expert: str) -> np.ndarray:
+    def _losses(self, label: str, model: Predict, expert: str, with_other_controls: bool = False) -> np.ndarray:
         validation = self._job.validation
         device = self._worker.device
         passes = len(list(self._dims.share_of(validation.passes[expert], self._is_sharded)))
         with progress(label, passes, counted=False, shown=self._worker.rank == 0) as bar:
             schedule = self._family.noise_schedule
-            return validation.losses(model, schedule, device, self._dims, self._is_sharded, bar.update, expert)
+            return validation.losses(
+                model, schedule, device, self._dims, self._is_sharded, bar.update, expert, with_other_controls
+            )
 
     def _denoise(self, state: _Progress, model: Predict, down_to: float) -> None:
         steps = self._job.params.evaluate.steps
@@ -143,7 +156,9 @@ class _Evaluator:
                     continue
                 del state.batches[number]
                 if counts:
-                    self._generated.update(zip(batch, denoising.latents.cpu().split(1), strict=True))
+                    self._generated.update(zip(batch, denoising.video.cpu().split(1), strict=True))
+                    if denoising.audio is not None:
+                        self._audio.update(zip(batch, denoising.audio.cpu(), strict=True))
 
     def _frozen_placement(self) -> WeightPlacement:
         """Of a frozen model that is whole on this device, as the other expert is under every plugin and method."""

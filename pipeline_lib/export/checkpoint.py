@@ -78,7 +78,9 @@ def _read_verified(folder: Path) -> Checkpoint:
 def _project(root: Path, current: Params, checkpoint: Checkpoint, settings: Export) -> tuple[Project, ModelIdentity]:
     if "base" not in checkpoint.meta:
         say("That checkpoint does not record its params, so those in params.yaml are taken for its own.")
-        project = Project(current.model_copy(update={"export": settings}), root, locate(current.model, root))
+        project = Project(
+            current.model_copy(update={"export": settings}), root, locate(current.model, root).for_params(current)
+        )
         return project, identify(project.model, project.store)
     tree: dict[str, Any] = {}
     for key, value in checkpoint.meta["settings"].items():
@@ -97,7 +99,7 @@ def _project(root: Path, current: Params, checkpoint: Checkpoint, settings: Expo
     pinned = params.model.model_copy(update={"revision": checkpoint.meta.get("commit")})
     for model in (pinned, moved):
         with suppress(KeyProblem):
-            project = Project(params.model_copy(update={"model": model}), root, locate(model, root))
+            project = Project(params.model_copy(update={"model": model}), root, locate(model, root).for_params(params))
             project.model.download()
             identity = identify(project.model, project.store)
             if expected.items() <= identity.as_dict().items():

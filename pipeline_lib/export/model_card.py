@@ -11,11 +11,13 @@ from ruamel.yaml import YAML
 
 from pipeline_lib import __version__
 from pipeline_lib.conditioning.cached import trained_masks
+from pipeline_lib.conditioning.control import NONE
 from pipeline_lib.config.schema import CARD_SECTIONS, Params
+from pipeline_lib.fileio import safe_name
 from pipeline_lib.inference.manifest import ExportManifest
 from pipeline_lib.models.locate import LocatedModel
 from pipeline_lib.models.lora.save import COMFY_FILE, LORA_FILE
-from pipeline_lib.models.spec import ALL_SIGMAS
+from pipeline_lib.models.spec import ALL_SIGMAS, ControlInput
 
 _MOST_SHAPES = 12
 
@@ -47,10 +49,16 @@ def model_card(
         facts.append(f"Its trigger is {_inline(manifest.trigger)}.")
     if trained_masks(params).gives_frames:
         facts.append(f"It was trained with these frame masks: {', '.join(manifest.masks)}.")
+    if controls := [kind for kind in manifest.controls if kind != NONE]:
+        facts.append(f"It was trained with these controls: {', '.join(controls)}.")
+    if licence := model.spec.licence:
+        facts.append(f"Like its base model, it is under the [{licence.name}]({licence.url}). {licence.terms}")
 
     command = ["reelmill", "generate", _prompt(manifest), "--model", "THIS_FOLDER"]
     if model.spec.image:
         command += ["--first-image", "first.png"]
+    if controls:
+        command += ["--control", "control.mp4"]
     use = []
     if classes:
         use.append(_fenced(_snippet(params, model, manifest, *classes), "python"))
@@ -81,7 +89,11 @@ def _front_matter(model: LocatedModel, manifest: ExportManifest, loads_in_diffus
     base_model = None
     if model.is_pretrained and not _base_file(model):
         base_model = model.components["transformer"].repository.hub_id
+    licence = model.spec.licence
     fields = {
+        "license": licence and "other",
+        "license_name": licence and safe_name(licence.name),
+        "license_link": licence and licence.url,
         "base_model": base_model,
         "library_name": "diffusers" if loads_in_diffusers else None,
         "pipeline_tag": "image-to-video" if model.spec.image else "text-to-video",
@@ -118,6 +130,21 @@ def _snippet(params: Params, model: LocatedModel, manifest: ExportManifest, pipe
     if spec.image:
         imports.append("from diffusers.utils import load_image")
         call.insert(0, "image=load_image('first.png')")
+    if manifest.controls != [NONE]:
+        imports.append("import imageio.v3 as iio\nfrom PIL import Image")
+        load.append(
+            f"control = [Image.fromarray(each) for each in iio.imread('control.mp4', plugin='pyav')[:{frames}]]"
+        )
+        if spec.control is ControlInput.TOKENS:
+            imports.append("from diffusers.pipelines.ltx2 import LTX2ReferenceCondition")
+        call.insert(
+            0,
+            "video=control"
+            if spec.control is ControlInput.CHANNELS
+            else "reference_conditions=[LTX2ReferenceCondition(control)]",
+        )
+    if spec.audio:
+        call.append(f"frame_rate={manifest.fps:g}")
     defaults = manifest.inference
     chosen = {
         "negative_prompt": defaults.negative_prompt,
@@ -125,7 +152,7 @@ def _snippet(params: Params, model: LocatedModel, manifest: ExportManifest, pipe
         "guidance_scale_2": defaults.guidance_2,
     }
     call += [f"{name}={value!r}" for name, value in chosen.items() if value]
-    if defaults.shift and "scheduler" in model.components:
+    if defaults.shift and "scheduler" in model.components and not spec.audio:  # LTX-2's pipeline sets its own.
         name = "flow_shift" if "flow_shift" in model.components["scheduler"].config else "shift"
         load.append("scheduler = pipeline.scheduler")
         load.append(f"pipeline.scheduler = type(scheduler).from_config(scheduler.config, {name}={defaults.shift})")
@@ -135,7 +162,8 @@ def _snippet(params: Params, model: LocatedModel, manifest: ExportManifest, pipe
             *("import torch", *imports, "", "folder = 'THIS_FOLDER'"),
             "device, dtype = ('cuda', torch.bfloat16) if torch.cuda.is_available() else ('cpu', torch.float32)",
             *load,
-            f"frames = pipeline.to(device)({', '.join(call)}).frames[0]",
+            f"output = pipeline.to(device)({', '.join(call)})",
+            "frames, audio = output.frames[0], output.audio[0]" if spec.audio else "frames = output.frames[0]",
         ]
     )
 

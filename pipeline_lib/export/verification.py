@@ -1,5 +1,6 @@
 """Compare an export, loaded by upstream diffusers, with the trainer's own model."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from pipeline_lib.conditioning.visual import VisualConditioning, dummy_conditioning
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.models.family import Family
-from pipeline_lib.models.inputs import ModelInputs, pad_text
+from pipeline_lib.models.inputs import ModelInputs, Prediction, pad_text
 from pipeline_lib.models.optimizations.policy import WeightPlacement
 from pipeline_lib.models.spec import ModelSpec
 from pipeline_lib.randomness import Draws
@@ -36,7 +37,17 @@ def probe_inputs(spec: ModelSpec, family: Family) -> ModelInputs:
         [dummy_conditioning(spec, shape, Draws(0, 0, number)) for number in range(2)]
     )
     timestep = family.noise_schedule.timestep(torch.tensor([0.3, 0.9]))
-    return conditioning.inputs(torch.randn(2, *shape, generator=generator), timestep, text)
+    latents = torch.randn(2, shape[0], conditioning.reference_frames + shape[1], *shape[2:], generator=generator)
+    inputs = conditioning.inputs(latents, timestep, text)
+    if spec.audio:
+        audio = torch.randn(2, *spec.audio_shape(spec.frame_multiple + 1), generator=generator)
+        inputs = replace(inputs, audio=audio, fps=spec.fps)
+    return inputs
+
+
+def joined(prediction: Prediction) -> Tensor:
+    """All that is predicted for each sample, [B, values]."""
+    return torch.cat([prediction[name].flatten(1) for name in ("video", "audio") if name in prediction], dim=1)
 
 
 def relative_error(found: Tensor, expected: Tensor) -> float:
@@ -46,7 +57,8 @@ def relative_error(found: Tensor, expected: Tensor) -> float:
 @torch.no_grad()
 def verify(family: Family, folder: Path, is_lora: bool, inputs: ModelInputs, expected: Tensor) -> float:
     """The largest difference from the trainer's prediction, relative to its largest value."""
-    error = relative_error(family.load_export(folder, is_lora, placement=FROM_DISK)(inputs)["video"], expected)
+    found = joined(family.load_export(folder, is_lora, placement=FROM_DISK)(inputs))
+    error = relative_error(found, expected.flatten(1))
     if not expected.isfinite().all():
         raise ReelmillError("the trained model's predictions are not finite. Lower train.optimizer.lr.")
     if not error <= TOLERANCE:

@@ -13,7 +13,7 @@ from pipeline_lib.checkpoint.shard import FlatShard
 from pipeline_lib.checkpoint.weights import OfExpert, SavedTensors, WeightsFolder, check_fit, chosen_weights
 from pipeline_lib.console import say
 from pipeline_lib.export.model_card import model_card
-from pipeline_lib.export.verification import FROM_DISK, probe_inputs, relative_error, verify
+from pipeline_lib.export.verification import FROM_DISK, joined, probe_inputs, relative_error, verify
 from pipeline_lib.fileio import atomic, write_json, write_text
 from pipeline_lib.inference.manifest import ExportManifest
 from pipeline_lib.models.denoiser import Denoiser
@@ -86,7 +86,7 @@ def _write_transformer(project: Project, identity: ModelIdentity, trained: Train
         error = max(error, verify(family, folder / "merged", False, inputs, expected))
     errors = {"error": error}
     if project.params.train.fp8:
-        rounded = _trained(project, family, trained, replace(FROM_DISK, fp8=True))(inputs)["video"]
+        rounded = joined(_trained(project, family, trained, replace(FROM_DISK, fp8=True))(inputs))
         errors["fp8_error"] = relative_error(rounded, expected)
     _describe(project, identity, trained, errors, folder)
     return errors
@@ -110,7 +110,7 @@ def _write(project: Project, family: Family, trained: Trained, folder: Path, inp
     """Returns the trainer's prediction; in fp32, since bf16's rounding would hide a wrong LoRA."""
     denoiser = _trained(project, family, trained, FROM_DISK)
     family.export(denoiser, project.params.train.adapter, folder)
-    return denoiser(inputs)["video"]
+    return joined(denoiser(inputs))
 
 
 def _trained(project: Project, family: Family, trained: Trained, placement: WeightPlacement) -> Denoiser:

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 
 import pandas as pd
 
-from pipeline_lib.conditioning.cached import CachedConditions
+from pipeline_lib.conditioning.cached import CachedCondition, CachedConditions
+from pipeline_lib.conditioning.cached_inputs import CachedInputs, EncodedWindow
 from pipeline_lib.config.schema import Params
 from pipeline_lib.models.identity import ModelIdentity
 from pipeline_lib.models.spec import ModelSpec
@@ -31,15 +32,23 @@ class CacheKeys:
             *identity.of(text_components(spec, identity)), spec.text_length, precision, *text_recipe
         )
         self._tile = params.extract.tile or math.inf
+        self._tiled_vae = digest(self._vae, "tiles", str(self._tile))
         self.conditions = CachedConditions(params, spec, digest(*identity.of(spec.image_components)))
+        self.inputs = CachedInputs(params, spec, self._vae_at, digest(*identity.of(spec.audio_components)))
+
+    def beside(self, window: EncodedWindow) -> list[CachedCondition]:
+        """All that is cached beside a window's latent."""
+        return [*self.conditions.of(window.latent_key, window.frames), *self.inputs.of(window)]
+
+    def _vae_at(self, height: int, width: int) -> str:
+        return self._tiled_vae if max(height, width) > self._tile else self._vae
 
     def of_latents(self, rows: pd.DataFrame) -> list[str]:
         """For rows of the samples table."""
-        tiled_vae = digest(self._vae, "tiles", str(self._tile))
         columns = rows[list(WINDOW_COLUMNS)].astype({"unit": object, "corrections": object})
         windows = map(Window.of, columns.itertuples())
         return [
-            latent_key(sha256, window, tiled_vae if max(window.height, window.width) > self._tile else self._vae)
+            latent_key(sha256, window, self._vae_at(window.height, window.width))
             for sha256, window in zip(rows["sha256"].tolist(), windows, strict=True)
         ]
 

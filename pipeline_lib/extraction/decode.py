@@ -1,16 +1,22 @@
 """Decode windows in worker processes, which need no torch."""
 
 import tempfile
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Mapping
 from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
+from pipeline_lib.dataset.extra_inputs import ExtraInput, Role
 from pipeline_lib.dataset.probe import Scanned, probing_seconds
 from pipeline_lib.errors import ReelmillError
+from pipeline_lib.fileio import remove
 from pipeline_lib.media import MediaError
-from pipeline_lib.media.read import probe, read_window
+from pipeline_lib.media.audio import read_window_audio
+from pipeline_lib.media.read import probe, read_fitted, read_window
 from pipeline_lib.utils.archives import source_signature
 from pipeline_lib.utils.input_limits import DECODING_FACTOR
 from pipeline_lib.utils.process_pool import Lost, isolated
@@ -18,48 +24,106 @@ from pipeline_lib.window import Window
 
 _PIPED_BYTES = 2**20  # Through a pipe, a long clip would take as long as a GPU does to encode it.
 
-Wanted = tuple[int, Scanned, Window, Path]
+FRAMES = "frames"
+AUDIO = "audio"
+
+Decoded = dict[str | ExtraInput, np.ndarray | str]
+"""Under `FRAMES`, `AUDIO` and each extra input: its array, or the reason why these bytes give none."""
+
+
+class AudioFormat(NamedTuple):
+    fps: float  # at which the window's frames play
+    sample_rate: int
+    length: int
+
+
+@dataclass(frozen=True)
+class ToDecode:
+    file: Scanned
+    window: Window
+    inputs: Mapping[ExtraInput, Scanned] = field(default_factory=dict)
+    audio: AudioFormat | None = None
+
+
+_Wanted = tuple[int, ToDecode, Path]
 
 
 def decode_all(
     windows: list[tuple[Scanned, Window]], workers: int
 ) -> Generator[tuple[int, np.ndarray | str], None, None]:
     """As each finishes: its index, and its frames or the reason why these bytes give none."""
+    with closing(decode_with_inputs([ToDecode(*each) for each in windows], workers)) as results:
+        for number, decoded in results:
+            yield number, decoded[FRAMES]
+
+
+def decode_with_inputs(windows: list[ToDecode], workers: int) -> Generator[tuple[int, Decoded], None, None]:
+    """As each finishes: its index, and all that it asks for. If its own frames fail, it has nothing else."""
     workers = min(workers, len(windows))
     with tempfile.TemporaryDirectory(prefix="reelmill-frames-") as folder:
-        wanted = ((number, *each, Path(folder, f"{number}.npy")) for number, each in enumerate(windows))
+        wanted = ((number, each, Path(folder, str(number))) for number, each in enumerate(windows))
         with closing(isolated(_decode, wanted, _seconds, workers, ahead=workers + 2)) as results:
-            for (number, file, _, handed_over), result in results:
+            for (number, window, handed_over), result in results:
                 if isinstance(result, Lost):
-                    file.confirm(source_signature(file.path), decoded=False)
-                    result = result.reason
-                elif result is None:
-                    result = np.load(handed_over)
-                handed_over.unlink(missing_ok=True)
-                yield number, result
+                    window.file.confirm(source_signature(window.file.path), decoded=False)
+                    result = {FRAMES: result.reason}
+                decoded = {name: np.load(each) if isinstance(each, Path) else each for name, each in result.items()}
+                remove(handed_over)
+                yield number, decoded
 
 
-def _seconds(wanted: Wanted) -> float:
+def read_input(extra: ExtraInput, path: Path, clip: Path, window: Window) -> np.ndarray:
+    """uint8 [T, H, W, 3] of one of a window's extra inputs, which lies at `path`. A reference image has one frame."""
+    if extra.role is Role.REFERENCE:
+        return read_fitted(path, (window.height, window.width))
+    frames = read_window(clip, window, aligned=path)
+    return 255 - frames if extra.is_inverted else frames
+
+
+def _seconds(wanted: _Wanted) -> float:
     """A file without usable timestamps is decoded from its start."""
-    return DECODING_FACTOR * probing_seconds(wanted[1].path)
+    window = wanted[1]
+    return DECODING_FACTOR * sum(probing_seconds(each.path) for each in (window.file, *window.inputs.values()))
 
 
-def _decode(wanted: Wanted) -> np.ndarray | str | None:
-    """A window's frames, or why it has none. None if the frames were written to the temporary file."""
-    _, file, window, handed_over = wanted
+def _decode(wanted: _Wanted) -> dict[str | ExtraInput, np.ndarray | str | Path]:
+    """A large array is written to the temporary folder, and its path stands for it."""
+    _, job, handed_over = wanted
+    path = job.file.path
+    decoded: Decoded = {FRAMES: _confirmed(job.file, partial(read_window, path, job.window))}
+    if not isinstance(decoded[FRAMES], str):
+        if probe(path).corrections != job.window.corrections:  # Its key would stand for other pixels.
+            raise ReelmillError(f"{path} was scanned by a release that read it otherwise. Run `dvc repro`, without -s.")
+        for extra, file in job.inputs.items():
+            decoded[extra] = _confirmed(file, partial(read_input, extra, file.path, path, job.window))
+        if job.audio:
+            decoded[AUDIO] = _confirmed(job.file, partial(_samples, path, job.window, job.audio))
+    return {
+        name: _handed_over(each, handed_over / f"{number}.npy") for number, (name, each) in enumerate(decoded.items())
+    }
+
+
+def _samples(path: Path, window: Window, wanted: AudioFormat) -> np.ndarray | str:
+    audio = read_window_audio(path, window, *wanted)
+    return audio if isinstance(audio, str) else audio.samples
+
+
+def _confirmed(file: Scanned, read: Callable[[], np.ndarray | str]) -> np.ndarray | str:
+    """What `read` gives, or why it fails, once the file is known to be the one that was scanned."""
     before = source_signature(file.path)
     try:
-        frames = read_window(file.path, window)
+        result = read()
     except MediaError as error:
         file.confirm(before, decoded=False)
         return error.reason
     file.confirm(before, decoded=True)
-    if probe(file.path).corrections != window.corrections:  # Its key would stand for other pixels.
-        raise ReelmillError(
-            f"{file.path} was scanned by a release that read it otherwise. Run `dvc repro`, without -s."
-        )
-    if frames.nbytes > _PIPED_BYTES:
+    return result
+
+
+def _handed_over(result: np.ndarray | str, path: Path) -> np.ndarray | str | Path:
+    if not isinstance(result, str) and result.nbytes > _PIPED_BYTES:
         with suppress(OSError):  # If the temporary folder is full, the pipe will do.
-            np.save(handed_over, frames)
-            return None
-    return frames
+            path.parent.mkdir(exist_ok=True)
+            np.save(path, result)
+            return path
+    return result

@@ -4,29 +4,34 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline_lib.conditioning.cached import ConditionKind
+from pipeline_lib.conditioning.cached import CachedCondition, ConditionKind
+from pipeline_lib.conditioning.control import Control
 from pipeline_lib.conditioning.encode import videos_of
+from pipeline_lib.conditioning.extra import control_video, loss_weights, packed_mask
 from pipeline_lib.config.schema import Params
 from pipeline_lib.console import pluralize, progress, say
 from pipeline_lib.errors import ReelmillError
-from pipeline_lib.extraction.decode import decode_all
+from pipeline_lib.extraction.decode import AUDIO, FRAMES, AudioFormat, Decoded, ToDecode, decode_with_inputs
 from pipeline_lib.extraction.jobs import ClipJob, ExtractionWork, divide
 from pipeline_lib.memory.encoding import batch_size
+from pipeline_lib.models.family import ImageEncoder
 from pipeline_lib.models.identity import ModelIdentity, check_identity
 from pipeline_lib.models.locate import LocatedModel
 from pipeline_lib.models.precision import allow_tf32, dtype_name, encoding_dtype
 from pipeline_lib.models.registry import open_family
 from pipeline_lib.models.spec import PROMPT_EMBEDS, ModelSpec
-from pipeline_lib.models.vae import tiled
+from pipeline_lib.models.vae import AudioVAE, tiled
 from pipeline_lib.parallel.devices import explaining_memory, free_gpu_memory
 from pipeline_lib.parallel.launcher import claim_workers
 from pipeline_lib.parallel.worker import Worker
 from pipeline_lib.store import Store
+from pipeline_lib.store.pack import PackWriter
 from pipeline_lib.store.tensors import named_to_bytes, to_bytes
 from pipeline_lib.utils.hardware import decoder_processes
 
@@ -106,39 +111,98 @@ def _encode_clips(worker: Worker, job: _Job) -> None:
     vae = family.vae(worker.device, dtype)
     kinds = {condition.kind for clip in clips for condition in clip.conditions}
     image_encoder = family.image_encoder(worker.device, dtype) if ConditionKind.FEATURES in kinds else None
+    audio_vae = family.audio_vae(worker.device) if ConditionKind.AUDIO in kinds else None
     check_identity(job.model, job.store, job.identity)
     path = vae.optimize(runtime.tuned, pixels * spec.vae_flops)
     batcher = Batcher(tiled(vae.encode, job.params.extract.tile, spec.spatial_compression), worker.device)
     decoders = decoder_processes(runtime.workers, worker.local_world_size)
     with (
         job.store.latents.writer({"dtype": dtype_name(dtype), "path": path}) as writer,
-        closing(decode_all([(clip.file, clip.window) for clip in clips], decoders)) as decoded,
+        closing(decode_with_inputs([_to_decode(clip, spec) for clip in clips], decoders)) as results,
         # Shares cost the same, so the first rank's time left is everyone's.
         progress(f"latents ({path})", pixels, counted=False, shown=worker.rank == 0) as bar,
     ):
-
-        def store(key: str, clip: ClipJob, tensor: Tensor) -> None:
-            _check_finite(tensor, f"the latent of {clip.file.path}", dtype)
-            writer.add(key, to_bytes(tensor))
-
-        for number, decoded_frames in decoded:
-            clip = clips[number]
-            if not isinstance(decoded_frames, str):
-                frames = torch.from_numpy(decoded_frames)
-                if not clip.has_latent:
-                    batcher.add([frames], partial(store, clip.key, clip))
-                for condition in clip.conditions:
-                    if image_encoder and condition.kind is ConditionKind.FEATURES:
-                        store(condition.key, clip, image_encoder.encode(frames[0]))
-                    else:
-                        videos = videos_of(condition.kind, frames, spec, condition.degradation)
-                        batcher.add(videos, partial(store, condition.key, clip))
-            elif clip.has_latent:
-                raise ReelmillError(f"{clip.file.path} was encoded before, but now cannot be decoded: {decoded_frames}")
-            else:
-                writer.add(clip.key, decoded_frames.encode(errors="backslashreplace"), failed=True)
-            bar.update(clip.pixels)
+        encoder = _ClipEncoder(spec, dtype, writer, batcher, image_encoder, audio_vae)
+        for number, decoded in results:
+            encoder.encode(clips[number], decoded)
+            bar.update(clips[number].pixels)
         batcher.finish()
+
+
+def _to_decode(clip: ClipJob, spec: ModelSpec) -> ToDecode:
+    inputs = {extra: clip.input_files[extra.path] for each in clip.conditions for extra in clip.inputs_of(each)}
+    audio = None
+    if spec.audio and any(each.kind is ConditionKind.AUDIO for each in clip.conditions):
+        _, latents = spec.audio_shape(clip.window.frames)
+        audio = AudioFormat(spec.fps, spec.audio.sample_rate, latents * spec.audio.samples_per_latent)
+    return ToDecode(clip.file, clip.window, inputs, audio)
+
+
+@dataclass(frozen=True)
+class _ClipEncoder:
+    """Stores all that each clip lacks, or the reason why it cannot be made."""
+
+    spec: ModelSpec
+    dtype: torch.dtype
+    writer: PackWriter
+    batcher: "Batcher"
+    image_encoder: ImageEncoder | None
+    audio_vae: AudioVAE | None
+
+    def encode(self, clip: ClipJob, decoded: Decoded) -> None:
+        frames = decoded[FRAMES]
+        if isinstance(frames, str):
+            if clip.has_latent:
+                raise ReelmillError(f"{clip.file.path} was encoded before, but now cannot be decoded: {frames}")
+            return self._fail(clip.key, frames)
+        if not clip.has_latent:
+            self.batcher.add([torch.from_numpy(frames)], partial(self._store, clip.key, clip))
+
+        @lru_cache(maxsize=1)  # A control's parts follow each other.
+        def pixels_of(control: Control) -> tuple[np.ndarray, np.ndarray]:
+            files = (decoded.get(each) if each else None for each in (clip.inputs.control, clip.inputs.mask))
+            return control.pixels(frames, *(each if isinstance(each, np.ndarray) else None for each in files))
+
+        for condition in clip.conditions:
+            if failed := [each for each in clip.inputs_of(condition) if isinstance(decoded[each], str)]:
+                self._fail(condition.key, f"its {failed[0].role.noun} cannot be read: {decoded[failed[0]]}")
+            elif condition.control:
+                self._encode_control(clip, condition, *pixels_of(condition.control))
+            else:
+                own = AUDIO if condition.kind is ConditionKind.AUDIO else condition.extra or FRAMES
+                self._encode_condition(clip, condition, decoded[own])
+
+    def _encode_control(
+        self, clip: ClipJob, condition: CachedCondition, video: np.ndarray, generated: np.ndarray
+    ) -> None:
+        store = partial(self._store, condition.key, clip)
+        if condition.kind is ConditionKind.CONTROL_MASK:
+            store(packed_mask(generated, self.spec))
+        else:
+            self.batcher.add([control_video(condition.kind, video, generated)], store)
+
+    def _encode_condition(self, clip: ClipJob, condition: CachedCondition, source: np.ndarray | str) -> None:
+        store = partial(self._store, condition.key, clip)
+        kind = condition.kind
+        if isinstance(source, str):
+            self._fail(condition.key, source)
+        elif self.audio_vae and kind is ConditionKind.AUDIO:
+            store(self.audio_vae.encode(torch.from_numpy(source)))
+        elif self.image_encoder and kind is ConditionKind.FEATURES:
+            store(self.image_encoder.encode(torch.from_numpy(source[0])))
+        elif kind is ConditionKind.LOSS_MASK:
+            store(loss_weights(source, self.spec))
+        elif kind is ConditionKind.REFERENCE:
+            self.batcher.add([torch.from_numpy(source)], store)
+        else:
+            self.batcher.add(videos_of(kind, torch.from_numpy(source), self.spec, condition.degradation), store)
+
+    def _store(self, key: str, clip: ClipJob, tensor: Tensor) -> None:
+        _check_finite(tensor, f"the latent of {clip.file.path}", self.dtype)
+        self.writer.add(key, to_bytes(tensor))
+
+    def _fail(self, key: str, reason: str) -> None:
+        self.writer.add(key, reason.encode(errors="backslashreplace"), failed=True)
 
 
 def _check_shapes(embeddings: dict[str, Tensor], spec: ModelSpec) -> None:

@@ -4,6 +4,8 @@ import heapq
 from dataclasses import dataclass, field
 
 from pipeline_lib.conditioning.cached import CachedCondition
+from pipeline_lib.conditioning.control import FILE
+from pipeline_lib.dataset.extra_inputs import ExtraInput, ExtraInputs
 from pipeline_lib.dataset.probe import Scanned
 from pipeline_lib.store import Store
 from pipeline_lib.window import Window
@@ -16,6 +18,14 @@ class ClipJob:
     window: Window
     conditions: tuple[CachedCondition, ...] = ()
     has_latent: bool = False  # so that only its conditioning latents are to be encoded
+    inputs: ExtraInputs = field(default_factory=ExtraInputs)
+    input_files: dict[str, Scanned] = field(default_factory=dict)  # by their paths
+
+    def inputs_of(self, condition: CachedCondition) -> list[ExtraInput]:
+        """The files that this condition is made from, beside the clip's own."""
+        if condition.control and condition.control.kind == FILE:
+            return list(filter(None, [self.inputs.control, self.inputs.mask]))
+        return [condition.extra] if condition.extra else []
 
     @property
     def pixels(self) -> int:

@@ -1,15 +1,18 @@
-"""Read back what extraction cached: latents, text embeddings, and the visual conditioning that a mask calls for."""
+"""Read back what extraction cached: latents, text embeddings, sound, and the conditioning that a sample calls for."""
 
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from pipeline_lib.conditioning.cached import ConditionKind, start_kind
+from pipeline_lib.conditioning.cached_inputs import EncodedWindow
+from pipeline_lib.conditioning.control import NONE, Control
 from pipeline_lib.conditioning.encode import degrade_latents
+from pipeline_lib.conditioning.extra import control_conditioning
 from pipeline_lib.conditioning.masks import FrameMask, MaskGenerator, is_degraded
 from pipeline_lib.conditioning.visual import FirstImage, VisualConditioning, build_conditioning, conditioning_latents
 from pipeline_lib.extraction.cache_keys import CacheKeys
-from pipeline_lib.models.spec import PROMPT_EMBEDS, ModelSpec
+from pipeline_lib.models.spec import PROMPT_EMBEDS, ControlInput, ModelSpec
 from pipeline_lib.randomness import Draws, Purpose
 from pipeline_lib.store import Store
 from pipeline_lib.store.tensors import read_named, read_tensor
@@ -33,10 +36,50 @@ class CacheReader:
         main = PROMPT_EMBEDS if PROMPT_EMBEDS in self.spec.text_shapes() else None
         return read_named(self.store.text, text_key, main)
 
-    def conditioning(self, latent_key: str, moments: Tensor, masks: MaskGenerator, draws: Draws) -> VisualConditioning:
-        """Sample a mask for one sample, whose own latent is `moments`, and read what that mask calls for."""
+    def conditioning(
+        self,
+        window: EncodedWindow,
+        moments: Tensor,
+        masks: MaskGenerator,
+        draws: Draws,
+        kind: str = NONE,
+        control_of: EncodedWindow | None = None,
+    ) -> VisualConditioning:
+        """Sample a mask for one sample, whose own latent is `moments`, and read that and this `kind` of control.
+
+        `control_of` is another window of the same shape, whose control it is to get in the place of its own.
+        """
+        frames = self._frames(window.latent_key, moments, masks, draws)
+        if self.spec.control is None:
+            return frames
+        inputs = self.keys.inputs
+        source = control_of or window
+        control = self.control(source, kind, masks, draws)
+        parts = {each.kind: self.moments(each.key) for each in inputs.of_control(source, control)}
+        references = [self.moments(each.key) for each in inputs.references(window)]
+        return frames.with_control(control_conditioning(parts, references, self.spec))
+
+    def control(self, window: EncodedWindow, kind: str, masks: MaskGenerator, draws: Draws) -> Control:
+        mask = self.mask(self.spec.latent_frames(window.frames), masks, draws)
+        return self.keys.inputs.control(window, kind, mask.name, draws)
+
+    def loss_weights(self, window: EncodedWindow) -> Tensor | None:
+        """[1, T, H, W], if it has a loss mask."""
+        if not (item := self.keys.inputs.loss_mask(window)):
+            return None
+        floor = self.keys.inputs.loss_floor
+        return floor + (1 - floor) * read_tensor(self.store.latents, item.key)
+
+    def audio_moments(self, window: EncodedWindow) -> Tensor | None:
+        """The mean and log-variance of its sound's latent, [2C, L], if it has sound."""
+        if not (item := self.keys.inputs.audio(window)):
+            return None
+        _, [has_none] = self.store.latents.lookup([item.key])
+        return None if has_none else read_tensor(self.store.latents, item.key)
+
+    def _frames(self, latent_key: str, moments: Tensor, masks: MaskGenerator, draws: Draws) -> VisualConditioning:
         spec = self.spec
-        if not (masks.gives_frames or spec.image):
+        if spec.control is ControlInput.CHANNELS or not (masks.gives_frames or spec.image):
             return VisualConditioning()
         mask = self.mask(moments.shape[1], masks, draws)
         latents = None

@@ -82,6 +82,10 @@ class Resources:
             )
         if spec.image and spec.image.features:
             latents += workload.windows.total() * math.prod(spec.image.features) * latent_size
+        if spec.audio:
+            latents += sum(
+                number * 8 * math.prod(spec.audio_shape(shape[0])) for shape, number in workload.windows.items()
+            )
         tokens = spec.text_length if spec.text_is_padded else workload.captions.tokens.clip(max=spec.text_length).mean()
         text_values = sum(min(tokens, length) * width for length, width in spec.text_shapes().values())
         runtime = self._params.runtime
@@ -106,7 +110,10 @@ class Resources:
             vae_bytes(self._model.spec, shape, itemsize, self.machine.device_type, self._params.extract.tile)
             for shape in self.workload.videos
         ]
-        return max(self._text_encoder_bytes, *vae_peaks)
+        text_encoder = self._text_encoder_bytes
+        if self._model.spec.swaps_text_encoder and self.machine.gpus:
+            text_encoder = min(text_encoder, TENSORS_SHARE * self.machine.gpu_bytes)
+        return max(text_encoder, *vae_peaks)
 
     @cached_property
     def too_large_to_encode(self) -> TooLargeToEncode | None:

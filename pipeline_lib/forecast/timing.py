@@ -109,7 +109,7 @@ class TimingRun:
             and not resources.plan.footprint.plugin.shards_optimizer
             and all(each["fits"] for each in resources.buckets)
         )
-        depths = {spec.layers: 1.0} if is_whole else _depths(spec.layers)
+        depths = {spec.layers: 1.0} if is_whole else _depths(spec.layers, spec.fewest_layers)
         for layers, weight in depths.items():
             each_s, updating = self._train(layers, dtype, passes, flops)
             for shape in passes:
@@ -230,10 +230,10 @@ class TimingRun:
         return usual
 
 
-def _depths(layers: int) -> dict[int, float]:
+def _depths(layers: int, fewest: int = 1) -> dict[int, float]:
     """The depths to time, and the weights of their times in that of the whole model: a line through both."""
-    beyond = (layers - 1) / (_LAYERS - 1)
-    return {layers: 1} if layers <= _LAYERS else {1: 1 - beyond, _LAYERS: beyond}
+    beyond = (layers - fewest) / (_LAYERS - fewest)
+    return {layers: 1} if layers <= _LAYERS else {fewest: 1 - beyond, _LAYERS: beyond}
 
 
 def _for_all(

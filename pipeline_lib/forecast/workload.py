@@ -12,6 +12,7 @@ import pandas as pd
 import pyarrow as pa
 
 from pipeline_lib.conditioning.cached import CachedConditions
+from pipeline_lib.conditioning.cached_inputs import CachedInputs, EncodedWindow
 from pipeline_lib.conditioning.captions import training_captions
 from pipeline_lib.config.schema import Params
 from pipeline_lib.errors import ReelmillError, first_line
@@ -19,6 +20,7 @@ from pipeline_lib.models.cost import BatchShape
 from pipeline_lib.models.locate import LocatedModel
 from pipeline_lib.models.scratch.spec import words_of
 from pipeline_lib.sampling.steps import BUCKET_COLUMNS, Position, StepStream
+from pipeline_lib.tables import SAMPLES, completed
 from pipeline_lib.utils.hashing import digest
 
 Shape = tuple[int, int, int]
@@ -53,12 +55,15 @@ class Workload:
 
     @cached_property
     def windows(self) -> Counter[Shape]:
-        distinct = self.samples[[*_SHAPE, "sha256", "start"]].drop_duplicates()
-        return Counter({(f, h, w): number for (f, h, w), number in distinct.groupby(_SHAPE).size().items()})
+        return Counter({(f, h, w): number for (f, h, w), number in self._distinct.groupby(_SHAPE).size().items()})
+
+    @cached_property
+    def _distinct(self) -> pd.DataFrame:
+        return completed(self.samples, SAMPLES)[[*_SHAPE, "sha256", "start", "extra_inputs"]].drop_duplicates()
 
     @cached_property
     def videos(self) -> dict[Shape, float]:
-        """How many of each go through the VAE: the windows, and what masks and image conditions add."""
+        """How many of each go through the VAE: the windows, and what masks, images and controls add."""
         spec = self.model.spec
         videos = dict[Shape, float](self.windows)
         conditions = CachedConditions(self.params, spec, "")
@@ -67,6 +72,17 @@ class Workload:
                 for length, times in ((frames, condition.kind.is_video), (1, condition.kind.images(spec, frames))):
                     shape = length, height, width
                     videos[shape] = videos.get(shape, 0) + times * number / _WINDOWS_DRAWN
+        inputs = CachedInputs(self.params, spec, lambda height, width: "", "")
+        for (frames, height, width), rows in self._distinct.groupby(_SHAPE) if inputs else ():
+            drawn = rows["extra_inputs"][:_WINDOWS_DRAWN]
+            windows = (EncodedWindow(digest(draw), frames, height, width, text) for draw, text in enumerate(drawn))
+            kinds = {each.key: each.kind for window in windows for each in inputs.of(window)}.values()
+            for length, times in (
+                (frames, sum(kind.is_video for kind in kinds)),
+                (1, sum(kind.images(spec, frames) for kind in kinds)),
+            ):
+                shape = length, height, width
+                videos[shape] = videos.get(shape, 0) + times * len(rows) / len(drawn)
         return {shape: number for shape, number in videos.items() if number}
 
     @cached_property

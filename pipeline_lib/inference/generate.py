@@ -6,8 +6,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from pipeline_lib.audio import Audio
 from pipeline_lib.conditioning.cached import ConditionKind, start_kind
+from pipeline_lib.conditioning.control import Control
 from pipeline_lib.conditioning.encode import encode_condition
+from pipeline_lib.conditioning.extra import control_conditioning, control_video, packed_mask
 from pipeline_lib.conditioning.visual import FirstImage, VisualConditioning, build_conditioning, conditioning_latents
 from pipeline_lib.config.schema import Files, Params, Train
 from pipeline_lib.console import progress, say, warn
@@ -16,6 +19,7 @@ from pipeline_lib.fileio import user_path
 from pipeline_lib.inference.denoise import Conditions, Denoising, decode_video, draws_for, run_experts
 from pipeline_lib.inference.manifest import ExportManifest
 from pipeline_lib.inference.request import Footage, GenerationRequest, advice, read_footage
+from pipeline_lib.media.audio import read_whole_audio
 from pipeline_lib.memory.estimate import Footprint
 from pipeline_lib.memory.plan import MemoryPlan
 from pipeline_lib.models.cost import BatchShape
@@ -26,17 +30,21 @@ from pipeline_lib.models.locate import LocatedModel, is_family_name, locate
 from pipeline_lib.models.optimizations.policy import WeightPlacement
 from pipeline_lib.models.precision import allow_tf32, encoding_dtype, training_dtype
 from pipeline_lib.models.registry import open_family
-from pipeline_lib.models.spec import ModelSpec
+from pipeline_lib.models.spec import ControlInput, ModelSpec
+from pipeline_lib.models.vae import VAE
 from pipeline_lib.parallel.devices import claim_devices, free_gpu_memory, usable_bytes
 from pipeline_lib.randomness import Draws
 from pipeline_lib.store import Store
 from pipeline_lib.utils.environment import user_cache
 
 
-def generate(folder: Path, request: GenerationRequest, base: str | None = None) -> tuple[np.ndarray, float]:
-    """uint8 [T, H, W, 3] from the export in `folder`, and its frame rate. `base` overrides its model.name."""
+def generate(
+    folder: Path, request: GenerationRequest, base: str | None = None
+) -> tuple[np.ndarray, float, Audio | None]:
+    """uint8 [T, H, W, 3] from the export in `folder`, its frame rate and any sound. `base` overrides its model.name."""
     manifest = ExportManifest.read(folder.parent if folder.is_file() else folder)
-    model = locate_base(folder, manifest, base)
+    fps = request.fps or manifest.fps
+    model = locate_base(folder, manifest, base).for_task(fps, bool(request.control), len(request.reference))
     spec = model.spec
     footage = read_footage(request, manifest, spec)
     for each in advice(request, manifest, spec):
@@ -61,7 +69,7 @@ def generate(folder: Path, request: GenerationRequest, base: str | None = None) 
         conditions = Conditions(*texts, visual, guidance, None if request.guidance else defaults.guidance_2)
         dtype = training_dtype("auto", device)
         denoising = Denoising.start(
-            family, footage.shape, request.steps, [draws], device, request.shift or defaults.shift
+            family, footage.shape, request.steps, [draws], device, request.shift or defaults.shift, visual
         )
         placement = _placement(spec, BatchShape(1, *footage.shape), visual.frame_mask is not None, device, dtype)
         with progress("generate", request.steps) as bar:
@@ -78,24 +86,71 @@ def generate(folder: Path, request: GenerationRequest, base: str | None = None) 
         if not denoising.latents.isfinite().all():
             raise ReelmillError("the model's output is not finite. Lower --guidance, or export an earlier checkpoint.")
 
-        image_frames = [spec.latent_frames(footage.shape[0]) - 1] if len(footage.last) else []
+        image_frames = []
+        if len(footage.last) and visual.frame_mask is not None:
+            image_frames = [spec.latent_frames(footage.shape[0]) - 1]
         vae = family.vae(device, encoding_dtype("auto", device))
-        frames = decode_video(denoising.latents, footage.shape[0], image_frames, vae, spec)
-    if len(footage.before):
+        frames = decode_video(denoising.video, footage.shape[0], image_frames, vae, spec)
+        audio = None if denoising.audio is None else family.audio_vae(device).decode(denoising.audio[0])
+    if request.extend:
         frames = np.concatenate([footage.before, frames[len(footage.head) :]])
-    return frames, request.fps or manifest.fps
+        audio = audio and _extended(request.extend, len(footage.before) / fps, audio, len(footage.head) / fps)
+    return frames, fps, audio
+
+
+def _extended(video: Path, seconds: float, generated: Audio, overlap_s: float) -> Audio:
+    """The video's own sound, and then what was generated beyond the frames that the model was given."""
+    own = read_whole_audio(video, generated.rate) or generated.lasting(0)
+    later = generated.samples[:, round(overlap_s * generated.rate) :]
+    return Audio(np.concatenate([own.lasting(seconds).samples, later], axis=1), generated.rate)
 
 
 def condition(
     footage: Footage, family: Family, spec: ModelSpec, device: torch.device, draws: Draws
 ) -> VisualConditioning:
     """Encode the user's pictures as extraction encodes a clip's."""
-    if not (len(footage.head) or len(footage.last)):
+    has_frames = len(footage.head) or len(footage.last)
+    if not (has_frames or footage.control or spec.control is ControlInput.CHANNELS):
         return VisualConditioning()
+    vae = family.vae(device, encoding_dtype("auto", device))
+    controlled = _encode_control(footage, vae, spec)
+    if not has_frames or spec.control is ControlInput.CHANNELS:
+        return controlled
+    return _encode_frames(footage, family, vae, device, draws).with_control(controlled)
+
+
+def _encode_control(footage: Footage, vae: VAE, spec: ModelSpec) -> VisualConditioning:
+    def moments(video: torch.Tensor) -> torch.Tensor:
+        return vae.encode(video[None])[0].cpu()
+
+    if spec.control is not ControlInput.CHANNELS:
+        parts = {ConditionKind.CONTROL: moments(torch.from_numpy(footage.control[0]))} if footage.control else {}
+        return control_conditioning(parts, [], spec)
+    nothing = np.zeros((*footage.shape, 3), np.uint8)
+    video, generated = (each.copy() for each in footage.control or Control().pixels(nothing))
+    for place, frames in (
+        (slice(len(footage.head)), footage.head),
+        (slice(len(video) - len(footage.last), None), footage.last),
+    ):
+        video[place] = frames
+        generated[place] = False
+    parts = {
+        kind: moments(control_video(kind, video, generated))
+        for kind in (ConditionKind.INACTIVE, ConditionKind.REACTIVE)
+    }
+    parts[ConditionKind.CONTROL_MASK] = packed_mask(generated, spec)
+    return control_conditioning(parts, [moments(torch.from_numpy(each)) for each in footage.references], spec)
+
+
+def _encode_frames(
+    footage: Footage, family: Family, vae: VAE, device: torch.device, draws: Draws
+) -> VisualConditioning:
+    spec = family.spec
     dtype = encoding_dtype("auto", device)
-    head = torch.from_numpy(footage.head)
-    last = torch.from_numpy(footage.last)
-    vae = family.vae(device, dtype)
+    head, last = (
+        torch.from_numpy(family.prepare_image(each[0])[None] if len(each) == 1 else each)
+        for each in (footage.head, footage.last)
+    )
     length = spec.latent_frames(footage.shape[0])
     channels, _, height, width = spec.latent_shape(*footage.shape)
     frame_mask = np.zeros(length, bool)
@@ -128,9 +183,9 @@ def _embed(request: GenerationRequest, family: Family, spec: ModelSpec, device: 
     encoder = family.text_encoder(device, encoding_dtype("auto", device))
     if encoder.truncates(request.prompt):
         say(f"The prompt is cut at the model's limit of {spec.text_length} tokens.")
-    return pad_text([encoder.encode(request.prompt)], spec), pad_text(
-        [encoder.encode(request.negative_prompt or "")], spec
-    )
+    text = pad_text([encoder.encode(request.prompt)], spec)
+    negative_text = pad_text([encoder.encode(request.negative_prompt or "")], spec)
+    return text, negative_text
 
 
 _FIX = "Give --base its folder or hub id, or its transformer's .safetensors file"

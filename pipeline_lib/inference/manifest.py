@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field, ValidationError
 
 from pipeline_lib.conditioning.cached import trained_masks
+from pipeline_lib.conditioning.control import NONE, trained_controls
 from pipeline_lib.config.schema import Guidance, Model, Params, Positive, Rate
 from pipeline_lib.errors import ReelmillError, first_line
 from pipeline_lib.fileio import check_format, read_json, write_json
@@ -48,6 +49,7 @@ class ExportManifest(BaseModel):
     masks: list[str]
     trigger: str
     inference: InferenceDefaults = InferenceDefaults()
+    controls: list[str] = [NONE]  # the kinds that were trained
 
     @classmethod
     def of(
@@ -75,6 +77,7 @@ class ExportManifest(BaseModel):
             masks=list(trained_masks(params).probabilities),
             trigger=params.data.trigger.strip(),
             inference=InferenceDefaults.of(params),
+            controls=list(trained_controls(params)),
         )
 
     def write(self, folder: Path) -> None:

@@ -7,12 +7,13 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from pipeline_lib.audio import Audio
+from pipeline_lib.console import say
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.fileio import atomic, partial_path, safe_name
 from pipeline_lib.media.write import write_gif, write_mp4
 
 _FOLDER = Path("outputs/generated")
-_WRITERS = {"mp4": write_mp4, "gif": write_gif}
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Output:
     def choose(cls, path: Path | None, form: str | None, prompt: str, shrink: int, every: int) -> "Output":
         """Choose the path and format, and check them before any work is done. Nothing is ever overwritten."""
         suffix = path.suffix.lower().removeprefix(".") if path and not path.is_dir() else ""
-        if suffix not in ("", "png", *_WRITERS) or (form and suffix not in ("", form)):
+        if suffix not in ("", "png", "mp4", "gif") or (form and suffix not in ("", form)):
             raise ReelmillError(f"--output {path} should end in .{form or 'mp4 or .gif'}, or name a folder for PNGs.")
         form = form or suffix or ("png" if path or shrink > 1 or every > 1 else "mp4")
         if form != "png" and (shrink > 1 or every > 1):
@@ -44,10 +45,14 @@ class Output:
         trial.unlink()
         return cls(path.resolve() if form == "png" else path, form, shrink, every)
 
-    def write(self, frames: np.ndarray, fps: float) -> None:
+    def write(self, frames: np.ndarray, fps: float, audio: Audio | None = None) -> None:
+        if audio and self.form != "mp4":
+            say("The sound is left out: only an .mp4 holds it.")
         with atomic(self.path) as partial:
-            if self.form in _WRITERS:
-                return _WRITERS[self.form](partial, frames, fps)
+            if self.form == "mp4":
+                return write_mp4(partial, frames, fps, audio=audio)
+            if self.form == "gif":
+                return write_gif(partial, frames, fps)
             partial.mkdir()
             for number, frame in enumerate(frames[:: self.every]):
                 Image.fromarray(frame).reduce(self.shrink).save(partial / f"{number:05}.png")

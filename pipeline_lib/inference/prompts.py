@@ -1,16 +1,19 @@
-"""Which validation videos are generated: those of the prompts, and those of each mask that was trained."""
+"""Which validation videos are generated: those of the prompts, and those of each mask and control that was trained."""
 
 from dataclasses import dataclass
 from itertools import cycle
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
-from pipeline_lib.conditioning.cached import trained_masks
+from pipeline_lib.conditioning.cached import trained_masks, usual_mask
+from pipeline_lib.conditioning.cached_inputs import EncodedWindow
+from pipeline_lib.conditioning.control import NONE, trained_controls, usual_control
 from pipeline_lib.conditioning.masks import IDENTITY
 from pipeline_lib.config.schema import DEMO, Evaluate, Params
 from pipeline_lib.dataset import demo
 from pipeline_lib.fileio import safe_name
+from pipeline_lib.models.constraints import needs_a_clip
 from pipeline_lib.models.spec import ModelSpec
 from pipeline_lib.tables import largest_buckets
 from pipeline_lib.window import Window
@@ -20,12 +23,12 @@ _AUTOMATIC_PROMPTS = 4
 
 @dataclass(frozen=True)
 class ConditioningClip:
-    """What a video's conditioning frames come from."""
+    """What a video's conditioning frames and control come from."""
 
     source: str
     path: str
     window: Window
-    latent_key: str
+    encoded: EncodedWindow
     caption: str
     batch_size: int
     held_out: bool
@@ -40,12 +43,19 @@ class VideoRequest:
     batch_size: int
     clip: ConditioningClip | None = None
     mask: str = IDENTITY
+    control: str = NONE  # its kind
     folder: str = "samples"
 
     @classmethod
-    def on(cls, clip: ConditioningClip, prompt: str, take: int, name: str, mask: str) -> "VideoRequest":
+    def on(cls, clip: ConditioningClip, prompt: str, take: int, name: str, mask: str, control: str) -> "VideoRequest":
         shape = clip.window.frames, clip.window.height, clip.window.width
-        return cls(prompt, take, name, shape, clip.batch_size, clip, mask)
+        return cls(prompt, take, name, shape, clip.batch_size, clip, mask, control)
+
+    @property
+    def batch_key(self) -> tuple[object, ...]:
+        """Equal for requests that can go through the model together."""
+        references = len(self.clip.encoded.inputs.references) if self.clip else 0
+        return self.shape, self.batch_size, self.control == NONE, references
 
     @property
     def files(self) -> dict[str, str]:
@@ -57,52 +67,67 @@ class VideoRequest:
         if not self.clip:
             return {"prompt": self.prompt, **self.files}
         conditioning = {"mask": self.mask, "clip": self.clip.path, "held_out": self.clip.held_out}
+        if self.control != NONE:
+            conditioning["control"] = self.control
         return {"prompt": self.prompt, **conditioning, **self.files}
+
+
+class _Candidates(NamedTuple):
+    trained: pd.DataFrame
+    validation: pd.DataFrame
+    clips: pd.DataFrame  # those to take conditioning frames and controls from
 
 
 def automatic_settings(params: Params, spec: ModelSpec, latents: pd.DataFrame) -> dict[str, Any]:
     """The keys of `evaluate` that are left to the footage, with the values that this footage gives them."""
     settings = params.evaluate
+    candidates = _candidates(params, spec, latents)
     found: dict[str, Any] = {}
     if settings.prompts == "auto":
-        found["prompts"] = _prompts(params, spec, latents)
-    if not spec.image:
-        usual = zip(("frames", "height", "width"), _fullest_bucket(_candidates(params, latents)[0]), strict=False)
+        found["prompts"] = _prompts(params, spec, candidates)
+    if not needs_a_clip(params, spec):
+        usual = zip(("frames", "height", "width"), _fullest_bucket(candidates.trained), strict=False)
         found |= {key: value for key, value in usual if getattr(settings, key) is None}
     return found
 
 
-def _prompts(params: Params, spec: ModelSpec, latents: pd.DataFrame) -> list[str]:
+def _prompts(params: Params, spec: ModelSpec, candidates: _Candidates) -> list[str]:
     """What `evaluate.prompts` stands for."""
     if params.evaluate.prompts != "auto":
         return list(dict.fromkeys(params.evaluate.prompts))
-    trained, validation, videos = _candidates(params, latents)
-    if spec.image:
-        return [clip.caption for clip in _clips(videos, _AUTOMATIC_PROMPTS)]
-    return _automatic_prompts(pd.concat([validation, trained]))
+    if needs_a_clip(params, spec):
+        return [clip.caption for clip in _clips(candidates.clips, _AUTOMATIC_PROMPTS)]
+    return _automatic_prompts(pd.concat([candidates.validation, candidates.trained]))
 
 
 def requests_for(params: Params, spec: ModelSpec, latents: pd.DataFrame) -> list[VideoRequest]:
+    """Those of the prompts, and then a few clips with each other mask and each other control that is trained."""
     settings = params.evaluate
     if not settings.samples_per_prompt:
         return []
-    trained, _, videos = _candidates(params, latents)
-    prompts = _prompts(params, spec, latents)
-    if spec.image:
-        starts = zip(prompts, cycle(_clips(videos, len(prompts))))
+    candidates = _candidates(params, spec, latents)
+    prompts = _prompts(params, spec, candidates)
+    plain_mask = usual_mask(params)
+    control = usual_control(params)
+    if needs_a_clip(params, spec):
+        mask = "image_head" if spec.image else plain_mask
+        shown = {(mask, control), (IDENTITY, control)}
         requests = [
-            VideoRequest.on(clip, prompt, take, f"{number:02}-{safe_name(prompt)}-{take}", "image_head")
-            for number, (prompt, clip) in enumerate(starts)
+            VideoRequest.on(clip, prompt, take, f"{number:02}-{safe_name(prompt)}-{take}", mask, control)
+            for number, (prompt, clip) in enumerate(zip(prompts, cycle(_clips(candidates.clips, len(prompts)))))
             for take in range(settings.samples_per_prompt)
         ]
     else:
-        requests = _from_text(settings, prompts, trained)
-    shown = (IDENTITY, "image_head") if spec.image else (IDENTITY,)
+        shown = {(IDENTITY, NONE)}
+        requests = _from_text(settings, prompts, candidates.trained)
+
+    tasks = {(mask, control): mask for mask in trained_masks(params).probabilities}
+    tasks |= {(plain_mask, kind): kind for kind in trained_controls(params) if kind != NONE}
     return requests + [
-        VideoRequest.on(clip, clip.caption, 0, f"{mask}-{number:02}-{safe_name(clip.caption)}", mask)
-        for mask in trained_masks(params).probabilities
-        if mask not in shown
-        for number, clip in enumerate(_clips(videos, settings.clips_per_mask))
+        VideoRequest.on(clip, clip.caption, 0, f"{name}-{number:02}-{safe_name(clip.caption)}", *task)
+        for task, name in tasks.items()
+        if task not in shown
+        for number, clip in enumerate(_clips(candidates.clips, settings.clips_per_mask))
     ]
 
 
@@ -112,17 +137,17 @@ def spread(requests: list[VideoRequest], most: int) -> list[VideoRequest]:
     return [request for request in requests if request in chosen]
 
 
-def _candidates(params: Params, latents: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame]:
-    """The samples that are trained on, those for validation, and the videos to take conditioning frames from."""
+def _candidates(params: Params, spec: ModelSpec, latents: pd.DataFrame) -> _Candidates:
     trained = largest_buckets(latents, "train")
     is_regularization = trained["source"].isin(params.data.regularization)
     if not is_regularization.all():
         trained = trained[~is_regularization]
     validation = largest_buckets(latents, "holdout")
-    videos = validation[validation["frames"] > 1]  # What training never saw shows the most.
-    if not len(videos):
-        videos = trained[trained["frames"] > 1]
-    return trained, validation, videos
+    # What training never saw shows the most. An image can have a control, but no conditioning frame.
+    choices = [validation[validation["frames"] > 1], trained[trained["frames"] > 1]]
+    if spec.control:
+        choices += [validation, trained]
+    return _Candidates(trained, validation, next((each for each in choices if len(each)), choices[0]))
 
 
 def _from_text(settings: Evaluate, prompts: list[str], trained: pd.DataFrame) -> list[VideoRequest]:
@@ -141,7 +166,13 @@ def _clips(rows: pd.DataFrame, most: int) -> list[ConditioningClip]:
     rows = rows.drop_duplicates("sha256")[:most].sort_values(["frames", "height", "width"], kind="stable")
     return [
         ConditioningClip(
-            row.source, row.path, Window.of(row), row.latent_key, row.captions[0], row.batch_size, row.split != "train"
+            row.source,
+            row.path,
+            Window.of(row),
+            EncodedWindow.of(row),
+            row.captions[0],
+            row.batch_size,
+            row.split != "train",
         )
         for row in rows.itertuples()
     ]

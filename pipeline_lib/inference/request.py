@@ -1,19 +1,21 @@
 """What a user asks `reelmill generate` for, checked against the model before any weights load."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from pipeline_lib.conditioning.captions import has_trigger
+from pipeline_lib.conditioning.control import FILE, FILTERS, NONE, Control
+from pipeline_lib.console import pluralize
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.inference.manifest import ExportManifest
 from pipeline_lib.media import probe
-from pipeline_lib.media.read import read_window
+from pipeline_lib.media.read import read_fitted, read_window
 from pipeline_lib.models.constraints import frames_problems, shift_problems, side_problems
-from pipeline_lib.models.spec import ModelSpec
+from pipeline_lib.models.spec import ControlInput, ModelSpec
 from pipeline_lib.window import Window
 
 _MOST_SOURCE_BYTES = 2**31
@@ -37,6 +39,10 @@ class GenerationRequest:
     guidance: float | None = None
     seed: int = 0
     shift: float | None = None
+    control: Path | None = None
+    derive: str | None = None  # the kind of control to derive from that video, which is otherwise the control itself
+    mask: Path | None = None
+    reference: Sequence[Path] = ()
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,8 @@ class Footage:
     before: np.ndarray  # the video to extend; else empty
     head: np.ndarray  # its end, or the first image; else empty
     last: np.ndarray  # the last image; else empty
+    control: tuple[np.ndarray, np.ndarray] | None = None  # as `Control.pixels` gives it
+    references: Sequence[np.ndarray] = ()
 
 
 def read_footage(request: GenerationRequest, manifest: ExportManifest, spec: ModelSpec) -> Footage:
@@ -56,6 +64,7 @@ def read_footage(request: GenerationRequest, manifest: ExportManifest, spec: Mod
         raise ReelmillError("--context counts frames of the video to --extend. Give one, or leave it out.")
     if spec.image and not (request.first_image or request.extend):
         raise ReelmillError("this is an image-to-video model. Give it a --first-image, or a video to --extend.")
+    _check_control(request, spec)
     frames, height, width = shape = _shape(request, manifest, spec)
     before = head = last = np.empty((0, height, width, 3), np.uint8)
     if request.first_image:
@@ -78,7 +87,39 @@ def read_footage(request: GenerationRequest, manifest: ExportManifest, spec: Mod
         raise ReelmillError(
             f"the conditioning frames leave nothing to generate. Raise --frames from {frames} to {least}{lower}."
         )
-    return Footage(shape, before, head, last)
+    control = _read_control(request, request.fps or manifest.fps, shape) if request.control else None
+    return Footage(
+        shape, before, head, last, control, [read_fitted(each, (height, width)) for each in request.reference]
+    )
+
+
+def _check_control(request: GenerationRequest, spec: ModelSpec) -> None:
+    if request.control and spec.control is None:
+        raise ReelmillError("this model takes no control video; Wan VACE and LTX-2 do. Leave out --control.")
+    if request.reference and spec.control is not ControlInput.CHANNELS:
+        raise ReelmillError("only Wan VACE takes reference images. Leave out --reference.")
+    if (request.derive or request.mask) and not request.control:
+        raise ReelmillError("--derive and --mask act on the video of --control. Give one, or leave them out.")
+    if request.derive and request.mask:
+        raise ReelmillError("--derive makes a control of the whole video, and --mask inpaints it. Leave out one.")
+
+
+def _read_control(request: GenerationRequest, fps: float, shape: tuple[int, int, int]) -> tuple[np.ndarray, np.ndarray]:
+    """From its start, at the frame rate that is generated. Under a mask, it is the video to inpaint."""
+    assert request.control
+    info = probe(request.control)
+    frames, height, width = shape
+    if (available := max(1, math.ceil(info.duration * fps - 0.01))) < frames:
+        cause = f"has {pluralize(available, 'frame')} at {fps:g} a second, and {frames} are to be generated"
+        raise ReelmillError(f"{request.control} (--control) {cause}. Lower --frames, or give a longer video.")
+    window = Window("seconds", 0, 1 / fps, frames, height, width)
+    video = read_window(request.control, window)
+    if request.mask is None:
+        return Control(request.derive or FILE).pixels(video, control=video)
+    if (mask := probe(request.mask)).frames not in (1, info.frames):
+        cause = f"has {mask.frames:,} frames, and {request.control} {info.frames:,}"
+        raise ReelmillError(f"{request.mask} (--mask) {cause}. Give it as many, or one image for all.")
+    return Control(FILE).pixels(video, mask=read_window(request.control, window, aligned=request.mask))
 
 
 def advice(request: GenerationRequest, manifest: ExportManifest, spec: ModelSpec) -> Iterator[str]:
@@ -86,6 +127,12 @@ def advice(request: GenerationRequest, manifest: ExportManifest, spec: ModelSpec
         yield f"The prompt lacks this model's trigger, {manifest.trigger}."
     if not (spec.image or request.first_image or request.last_image or request.extend or "identity" in manifest.masks):
         yield f"This model always had conditioning frames in training ({', '.join(manifest.masks)}), and has none now."
+    if not request.control and NONE not in manifest.controls:
+        yield f"This model always had a control in training ({', '.join(manifest.controls)}), and has no --control now."
+    elif request.control and not request.derive and not request.mask and set(manifest.controls) <= {NONE, *FILTERS}:
+        kinds = [each for each in manifest.controls if each != NONE]
+        if kinds:
+            yield f"This model was trained on {', '.join(kinds)}. For an ordinary video, add --derive {kinds[0]}."
     masks_by_flag = {
         "--first-image": ("image_head", "image_head_tail", "image_random", *_TEACH_QUARTER, "other"),
         "--last-image": ("image_tail", "image_head_tail", "image_random", "quarter_tail", "quarter_head_tail", "other"),
@@ -94,14 +141,14 @@ def advice(request: GenerationRequest, manifest: ExportManifest, spec: ModelSpec
     untaught_first = request.first_image and not (spec.image or spec.knows_first_frame)
     in_use = (untaught_first, request.last_image, request.extend)
     for (flag, masks), used in zip(masks_by_flag.items(), in_use, strict=True):
-        if used and not set(masks) & set(manifest.masks):
+        if used and spec.control is not ControlInput.CHANNELS and not set(masks) & set(manifest.masks):
             yield f"This model was not trained for {flag}, and may ignore it. train.masks.{masks[0]} teaches it."
 
 
 def _shape(request: GenerationRequest, manifest: ExportManifest, spec: ModelSpec) -> tuple[int, int, int]:
     """The shape to generate. By default the most trained, of those nearest in aspect ratio to the user's picture."""
     shapes = [shape for shape in manifest.shapes if (shape[0] > 1) == (manifest.shapes[0][0] > 1)]
-    if picture := request.first_image or request.extend or request.last_image:
+    if picture := request.control or request.first_image or request.extend or request.last_image:
         info = probe(picture)
         shapes.sort(key=lambda shape: round(abs(math.log(shape[2] / shape[1] * info.height / info.width)), 1))
     frames = request.frames or shapes[0][0]

@@ -1,11 +1,14 @@
 """Generate the validation videos that are asked for, from what the store holds."""
 
+from collections.abc import Mapping
 from itertools import groupby
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from pipeline_lib.audio import Audio
+from pipeline_lib.conditioning.control import Control
 from pipeline_lib.conditioning.masks import MaskGenerator
 from pipeline_lib.conditioning.visual import VisualConditioning
 from pipeline_lib.config.schema import Params
@@ -15,6 +18,7 @@ from pipeline_lib.inference.prompts import VideoRequest
 from pipeline_lib.media.write import write_gif, write_mp4, write_overview
 from pipeline_lib.models.family import Family
 from pipeline_lib.models.inputs import Text, pad_text
+from pipeline_lib.models.spec import ControlInput
 from pipeline_lib.models.vae import VAE
 from pipeline_lib.utils.hashing import digest
 
@@ -31,8 +35,9 @@ class VideoGenerator:
         self._fps = params.buckets.fps
         self._is_ema = params.exports_ema
         self.batches: list[list[VideoRequest]] = []  # the same on any number of ranks
-        for (_, batch_size), alike in groupby(requests, lambda request: (request.shape, request.batch_size)):
-            self.batches += params.runtime.split_into_passes(list(alike), batch_size)
+        for _, group in groupby(requests, lambda request: request.batch_key):
+            alike = list(group)
+            self.batches += params.runtime.split_into_passes(alike, alike[0].batch_size)
 
     @property
     def prompts(self) -> set[str]:
@@ -42,13 +47,16 @@ class VideoGenerator:
     def settings_of(self, request: VideoRequest) -> str:
         """A digest of what decides a video beside its prompt and the step. Videos compare only if it is the same."""
         keys = {"steps", "guidance", "guidance_2", "shift", "negative_prompt"}
-        given = request.clip and request.clip.latent_key
+        given: object = request.clip and request.clip.encoded.latent_key
+        if request.clip and self._cache.spec.control:
+            given = [given, request.control, [each.content for each in request.clip.encoded.inputs.every]]
         return digest(self._settings.model_dump(include=keys), list(map(int, request.shape)), given, self._is_ema)
 
     def start(self, batch: list[VideoRequest], family: Family, device: torch.device) -> Denoising:
         draws = [draws_for(request.prompt, request.take) for request in batch]
         shift = None if self._settings.shift == "auto" else self._settings.shift
-        return Denoising.start(family, batch[0].shape, self._settings.steps, draws, device, shift)
+        visual = self._conditioning(batch[0]) if family.spec.control else None
+        return Denoising.start(family, batch[0].shape, self._settings.steps, draws, device, shift, visual)
 
     def conditions(self, batch: list[VideoRequest]) -> Conditions:
         return Conditions(
@@ -59,18 +67,28 @@ class VideoGenerator:
             guidance_2=self._settings.guidance_2,
         )
 
-    def write(self, generated: dict[VideoRequest, Tensor], vae: VAE, folder: Path) -> None:
+    def write(
+        self, generated: dict[VideoRequest, Tensor], vae: VAE, folder: Path, sounds: Mapping[VideoRequest, Audio]
+    ) -> None:
         for request, latents in generated.items():
             frames = decode_video(latents, request.shape[0], self.image_frames(request), vae, self._cache.spec)
-            write_mp4(folder / request.files["mp4"], frames, self._fps)
+            write_mp4(folder / request.files["mp4"], frames, self._fps, audio=sounds.get(request))
             write_gif(folder / request.files["gif"], frames, self._fps)
 
     def image_frames(self, request: VideoRequest) -> list[int]:
-        """The latent frames that it is given as images."""
+        """The latent frames that it is given as images. VACE generates those too."""
+        if self._cache.spec.control is ControlInput.CHANNELS:
+            return []
         latent_frames = self._cache.spec.latent_frames(request.shape[0])
         draws = draws_for(request.prompt, request.take)
         mask = self._cache.mask(latent_frames, MaskGenerator({request.mask: 1}), draws)
         return list(self._cache.keys.conditions.image_frames(mask))
+
+    def control_of(self, request: VideoRequest) -> Control:
+        """How the control of a request on a clip is made."""
+        assert request.clip
+        draws = draws_for(request.prompt, request.take)
+        return self._cache.control(request.clip.encoded, request.control, MaskGenerator({request.mask: 1}), draws)
 
     def write_overview(self, folder: Path) -> None:
         """Once all are written: `samples.gif`, of those that have the first one's shape."""
@@ -80,9 +98,10 @@ class VideoGenerator:
     def _conditioning(self, request: VideoRequest) -> VisualConditioning:
         if request.clip is None:
             return VisualConditioning()
-        key = request.clip.latent_key
+        window = request.clip.encoded
+        masks = MaskGenerator({request.mask: 1})
         draws = draws_for(request.prompt, request.take)
-        return self._cache.conditioning(key, self._cache.moments(key), MaskGenerator({request.mask: 1}), draws)
+        return self._cache.conditioning(window, self._cache.moments(window.latent_key), masks, draws, request.control)
 
     def _text(self, prompts: list[str]) -> Text:
         return pad_text([self._cache.text(self._cache.keys.of_caption(each)) for each in prompts], self._cache.spec)

@@ -47,16 +47,13 @@ def shrunk(info: MediaInfo, longest_side: int | None) -> Size:
     return max(1, round(info.height * scale)), max(1, round(info.width * scale))
 
 
-def read_window(path: Path, window: Window) -> np.ndarray:
-    """A window's frames, resized and cropped: uint8 [frames, height, width, 3]."""
+def read_window(path: Path, window: Window, aligned: Path | None = None) -> np.ndarray:
+    """A window's frames, resized and cropped: uint8 [frames, height, width, 3].
+
+    With `aligned`, they are that file's: the frames of the same numbers, and the same part of the picture.
+    """
     with opened(path) as media:
-        places = window.start + window.step * np.arange(window.frames)
-        if window.unit == "frames":
-            indexes = places.astype(np.int64)
-        elif window.until == ON_SHOW:
-            indexes = on_show(media.times, places)
-        else:
-            indexes = frames_taken(media.times, window.start, window.step, window.frames, window.until)
+        indexes = window_indexes(media, window)
         top, bottom, left, right = window.crop
         height = media.info.height
         width = media.info.width
@@ -66,15 +63,49 @@ def read_window(path: Path, window: Window) -> np.ndarray:
             _centred(resized[0], window.height, (top - bottom) * scale),
             _centred(resized[1], window.width, (left - right) * scale),
         )
-        return _read(media, indexes, resized, (window.height, window.width), corner)
+        if aligned is None:
+            return _read(media, indexes, resized, (window.height, window.width), corner)
+    with opened(aligned) as other:
+        return _read(other, _within(indexes, other), resized, (window.height, window.width), corner)
 
 
-def stream_frames(path: Path, times: np.ndarray, size: Size) -> Iterator[np.ndarray]:
-    """The frames on show at rising `times`, resized, one at a time: a long clip may not fit in memory."""
+def window_indexes(media: Media, window: Window) -> np.ndarray:
+    """The numbers of the frames that a window takes."""
+    places = window.start + window.step * np.arange(window.frames)
+    if window.unit == "frames":
+        return places.astype(np.int64)
+    if window.until == ON_SHOW:
+        return on_show(media.times, places)
+    return frames_taken(media.times, window.start, window.step, window.frames, window.until)
+
+
+def read_fitted(path: Path, size: Size) -> np.ndarray:
+    """uint8 [1, H, W, 3]: a file's first frame, whole, in the middle of a white canvas."""
     with opened(path) as media:
-        indexes, repeats = np.unique(on_show(media.times, times), return_counts=True)
-        for picture, number in zip(media.pictures(indexes.tolist(), size), repeats, strict=True):
+        info = media.info
+        scale = min(size[0] / info.height, size[1] / info.width)
+        height, width = (max(1, int(side * scale + 1e-6)) for side in (info.height, info.width))
+        canvas = np.full((1, *size, 3), 255, np.uint8)
+        top = (size[0] - height) // 2
+        left = (size[1] - width) // 2
+        canvas[0, top : top + height, left : left + width] = next(media.pictures([0], (height, width)))
+        return canvas
+
+
+def stream_frames(path: Path, times: np.ndarray, size: Size, aligned: Path | None = None) -> Iterator[np.ndarray]:
+    """The frames on show at rising `times`, resized, one at a time: a long clip may not fit in memory.
+
+    With `aligned`, they are that file's frames of the same numbers.
+    """
+    with opened(path) as media, opened(aligned or path) as shown:
+        indexes, repeats = np.unique(_within(on_show(media.times, times), shown), return_counts=True)
+        for picture, number in zip(shown.pictures(indexes.tolist(), size), repeats, strict=True):
             yield from [picture] * number
+
+
+def _within(indexes: np.ndarray, media: Media) -> np.ndarray:
+    """An image stands for every frame."""
+    return np.minimum(indexes, media.info.frames - 1)
 
 
 def _centred(whole: int, part: int, lean: float) -> int:

@@ -107,6 +107,15 @@ class Video:
             ", ".join(name for name, applies in corrections.items() if applies),
         )
 
+    @property
+    def first_frame_s(self) -> float:
+        """On the file's own clock, which its other tracks share."""
+        return float(self._timeline.ticks[0] * self._timeline.tick_s)
+
+    @property
+    def can_seek(self) -> bool:
+        return self._timeline.stamped
+
     def pictures(self, indexes: list[int], size: Size) -> Iterator[np.ndarray]:
         """The frames at rising `indexes`, resized to `size`."""
         to_rgb = ToRgb(self._tags)

@@ -5,10 +5,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import av
 import imageio.v3 as iio
 import numpy as np
 from einops import rearrange
 
+from pipeline_lib.audio import Audio
 from pipeline_lib.media.read import read_all
 
 _BT601 = 6
@@ -30,8 +32,15 @@ def _cheap_collections() -> Iterator[None]:
 
 
 @_cheap_collections()
-def write_mp4(path: Path, frames: Iterable[np.ndarray], fps: float, crf: int = 14, preset: str = "medium") -> None:
-    """Write H.264 that browsers play. Height and width must be even."""
+def write_mp4(
+    path: Path,
+    frames: Iterable[np.ndarray],
+    fps: float,
+    crf: int = 14,
+    preset: str = "medium",
+    audio: Audio | None = None,
+) -> None:
+    """Write H.264, and AAC for any sound, that browsers play. Height and width must be even."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with iio.imopen(path, "w", plugin="pyav", extension=".mp4", container="mp4") as file:
         file.init_video_stream("libx264", fps=float(fps), pixel_format="yuv420p")
@@ -39,12 +48,22 @@ def write_mp4(path: Path, frames: Iterable[np.ndarray], fps: float, crf: int = 1
         # not assume of an untagged HD file. The rest give the same bytes every time: x264's
         # AVX-512 code reads memory that it has not written.
         assert file._video_stream is not None
+        assert file._container is not None
         encoder = file._video_stream.codec_context
         encoder.options = {"crf": str(crf), "preset": preset, "x264-params": "cpu-independent=1"}
         encoder.colorspace = _BT601
         encoder.thread_count = 1
+        track = file._container.add_stream("aac", audio.rate, layout="stereo") if audio else None
+        written = 0
         for frame in frames:
             file.write_frame(frame)
+            written += 1
+        if audio and track:  # imageio writes no sound.
+            samples = np.ascontiguousarray(audio.lasting(written / fps).samples, np.float32)
+            whole = av.AudioFrame.from_ndarray(samples, "fltp", "stereo")
+            whole.sample_rate = audio.rate
+            whole.pts = 0
+            file._container.mux([*track.encode(whole), *track.encode(None)])
 
 
 def write_gif(path: Path, frames: np.ndarray, fps: float) -> None:

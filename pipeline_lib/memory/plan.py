@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pipeline_lib.conditioning.cached import trained_masks
+from pipeline_lib.conditioning.cached import has_frame_masks
 from pipeline_lib.config.schema import Params
 from pipeline_lib.console import format_bytes
 from pipeline_lib.memory.estimate import Footprint
@@ -159,8 +159,8 @@ def plan_memory(
 ) -> MemoryPlan:
     """`flops` are the whole run's, so that a resume chooses the same."""
     compiled = should_compile(params.runtime.tuned, flops / processes, device_type)
-    has_frame_masks = trained_masks(params).gives_frames
-    footprint = Footprint(params, spec, itemsize, device_type == "cuda", processes, compiled, has_frame_masks)
+    on_gpu = device_type == "cuda"
+    footprint = Footprint(params, spec, itemsize, on_gpu, processes, compiled, has_frame_masks(params, spec))
     return MemoryPlan(footprint, usable_bytes)
 
 

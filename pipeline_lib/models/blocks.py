@@ -4,12 +4,18 @@ from collections.abc import Iterator
 
 from torch import nn
 
+_RUN_FIRST = "vace_blocks."  # Wan VACE's are registered after the main blocks.
+
 
 def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
-    """By name, the members of the `nn.ModuleList`s that lie nearest to the top. Deeper lists are parts of layers."""
+    """By name and in the order that they run: the members of the `nn.ModuleList`s that lie nearest to the top.
+
+    Deeper lists are parts of layers.
+    """
     level = {"": model}
     while level:
         lists = {prefix: module for prefix, module in level.items() if isinstance(module, nn.ModuleList)}
+        lists = dict(sorted(lists.items(), key=lambda each: not each[0].endswith(_RUN_FIRST)))
         if blocks := {name: block for prefix, each in lists.items() for name, block in _members(each, prefix)}:
             return blocks
         level = {

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from pipeline_lib.config.schema import SCRATCH, Params
 from pipeline_lib.errors import Location, Problem, closest_match
-from pipeline_lib.models.spec import ALL_SIGMAS, ModelSpec, is_targeted, shift_for_tokens
+from pipeline_lib.models.spec import ALL_SIGMAS, ControlInput, ModelSpec, is_targeted
 
 _TARGETS = ("train", "lora", "targets")
 _HIGHEST_USUAL_SHIFT = 15
@@ -19,6 +19,7 @@ def model_problems(spec: ModelSpec, params: Params) -> Iterator[Problem]:
     if spec.image and all(bucket.frames == 1 for bucket in params.buckets.table):
         fix = f"Add a row of {spec.frame_multiple + 1} frames or more"
         yield Problem(("buckets", "table"), f"an image-to-video model learns nothing from images. {fix}")
+    yield from _controls(spec, params)
     evaluate = params.evaluate
     if evaluate.shift != "auto":
         yield from shift_problems(spec, ("evaluate", "shift"))
@@ -48,7 +49,7 @@ def model_warnings(spec: ModelSpec, params: Params) -> Iterator[str]:
     timesteps = params.train.timesteps
     if timesteps.shift_tokens:
         tokens = max(spec.tokens(row.frames, row.resolution, row.resolution) for row in params.buckets.table)
-        shift = shift_for_tokens(spec.timestep_shift(timesteps.shift), tokens, timesteps.shift_tokens)
+        shift = spec.sample_shift(timesteps, tokens)
         if shift > _HIGHEST_USUAL_SHIFT:
             yield (
                 f"train.timesteps.shift_tokens is {timesteps.shift_tokens:,}, which gives the largest bucket, of about "
@@ -59,11 +60,20 @@ def model_warnings(spec: ModelSpec, params: Params) -> Iterator[str]:
     if spec.usual_frames and unusual:
         near = min(spec.usual_frames, key=lambda frames: abs(frames - unusual[0]))
         yield f"buckets.table has a row of {unusual[0]} frames, which this model was not made for; {near} is nearest."
-    if spec.image and (params.evaluate.frames or params.evaluate.height or params.evaluate.width):
+    if needs_a_clip(params, spec) and (params.evaluate.frames or params.evaluate.height or params.evaluate.width):
         yield (
-            "evaluate.frames, height and width have no effect: image-to-video takes the bucket of the clip "
-            "that it starts from. `reelmill generate` takes any size."
+            "evaluate.frames, height and width have no effect: image-to-video and control take the bucket of the clip "
+            "that they start from. `reelmill generate` takes any size."
         )
+    if licence := spec.licence:
+        subject = f"the weights of {params.model.name}, and all that is trained from them,"
+        yield f"{subject} are under the {licence.name}. {licence.terms} See {licence.url}"
+
+
+def needs_a_clip(params: Params, spec: ModelSpec) -> bool:
+    """Whether each validation video is conditioned on a clip, and none comes from its prompt alone."""
+    is_always_controlled = sum(params.train.control.probabilities.values()) > 1 - 1e-6
+    return bool(spec.image) or spec.control is ControlInput.CHANNELS or is_always_controlled
 
 
 def generates_in_training(params: Params, spec: ModelSpec) -> bool:
@@ -120,12 +130,26 @@ def _within_positions(spec: ModelSpec, key: Location, side: int, rounded: int) -
         yield Problem(key, f"{side} does not fit the model, whose sides are {limits}. Nearest valid: {valid}")
 
 
+def _controls(spec: ModelSpec, params: Params) -> Iterator[Problem]:
+    control = params.train.control
+    for kind, share in control.probabilities.items():
+        if share and spec.control is None:
+            cause = "this model takes no control video; Wan VACE and LTX-2 do"
+            yield Problem(("train", "control", kind), f"{cause}. Nearest valid: 0")
+    if control.references and spec.control is not ControlInput.CHANNELS:
+        yield Problem(("train", "control", "references"), "only Wan VACE takes reference images. Nearest valid: 0")
+    for name, share in params.train.masks.model_dump().items():
+        if share and name.endswith("_noisy") and spec.control is ControlInput.CHANNELS:
+            fix = f"Use {name.removesuffix('_noisy')}. Nearest valid: 0"
+            yield Problem(("train", "masks", name), f"VACE's conditioning frames cannot be degraded. {fix}")
+
+
 def _targets(spec: ModelSpec, targets: list[str]) -> Iterator[Problem]:
     names = spec.lora_layers
     endings = {name.split(".", cut)[-1] for name in names for cut in range(name.count(".") + 1)}
     endings = {ending for ending in endings if not ending.isdigit()}
     for target in targets:
-        if target not in endings:
+        if not any(is_targeted(name, [target]) for name in names):
             cause = f'"{target}" ends the name of no linear layer in a block'
             yield Problem(_TARGETS, f"{cause}. Nearest valid: {closest_match(target, endings)}")
     chosen = {name.rpartition(".")[2] for name in names if is_targeted(name, targets)}

@@ -33,7 +33,7 @@ class Denoiser(nn.Module):
         super().__init__()
         self.transformer = transformer
         self.dtype = dtype
-        self.blocks = list(find_blocks(transformer).values())
+        self.blocks: list[Any] = list(find_blocks(transformer).values())
         self.checkpointing = CheckpointPolicy(keep_all=len(self.blocks))
         """For the passes to come. It changes no result."""
         self.compiler: Compiler | None = None
@@ -116,9 +116,13 @@ class Denoiser(nn.Module):
             raise ReelmillError(f"runtime.sp_size is {ulysses.size}, but {cause}. Add one, or set it to 1.")
         self.transformer.enable_sequence_parallel(ulysses)
 
-    def _block_inputs(self, is_first: bool, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    def _block_inputs(self, number: int, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         """A family's chance to change a block's arguments, such as to split the sequence before the first."""
         return inputs
+
+    def _input_to_offload(self, number: int, inputs: tuple[Any, ...]) -> Tensor | None:
+        """The large one of a block's arguments, which nothing else reads until the backward pass."""
+        return inputs[0]
 
     def _mark_dynamic(self, hidden: Tensor, *others: Any) -> tuple[Any, ...]:
         """A block's arguments, marked so that one compiled graph serves every block and shape."""
@@ -136,14 +140,14 @@ class Denoiser(nn.Module):
             if bound.kwargs:
                 raise ReelmillError(f"{type(block).__name__}.forward has keyword-only arguments. Make them ordinary.")
             inputs = bound.args[1:]
-        inputs = self._block_inputs(number == 0, inputs)
+        inputs = self._block_inputs(number, inputs)
         if not torch.is_grad_enabled():
             return forward(block, *inputs)
         if number == 0:
             self._offloader = ActivationOffloader()
         compute = partial(self._compute_block, block, forward, len(self.blocks) - number, inputs)
-        if number < self.checkpointing.offloaded:
-            return self._offloader.run(number, inputs[0], compute)
+        if number < self.checkpointing.offloaded and (hidden := self._input_to_offload(number, inputs)) is not None:
+            return self._offloader.run(number, hidden, compute)
         return compute()
 
     def _compute_block(

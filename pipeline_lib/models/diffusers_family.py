@@ -1,5 +1,6 @@
 """A family whose transformer is a class of diffusers: loaded a tensor at a time, adapted by LoRA, and exported."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -77,6 +78,26 @@ class DiffusersFamily(Family):
     def pipeline_latents(self, latents: Tensor, dtype: torch.dtype) -> Tensor:
         """From our order of axes to that of a stock pipeline which computes in `dtype`, and back."""
         return latents
+
+    def stock_embedding(self, pipeline: Any, prompt: str, device: torch.device) -> Tensor:
+        """What the stock pipeline gives its transformer for this prompt. This and the next two are for comparisons."""
+        return pipeline.encode_prompt(prompt, max_sequence_length=self.spec.text_length, device=device)[0]
+
+    def stock_latent(self, pipeline: Any, video: Tensor) -> Tensor:
+        """The mean of the stock VAE's posterior, on the scale of this family's `vae`."""
+        return pipeline.vae.encode(video).latent_dist.mean
+
+    def stock_sample(self, pipeline: Any, noise: Mapping[str, Tensor], options: dict[str, Any]) -> dict[str, Tensor]:
+        """The normalised latents that the stock pipeline makes of this noise, both by the names of a prediction.
+
+        `options` are arguments of its call. A control is given as `video`, and a first image as `image`.
+        """
+        latents = self.pipeline_latents(noise["video"], pipeline.dtype)
+        return {
+            "video": self.pipeline_latents(
+                pipeline(latents=latents, output_type="latent", **options).frames, torch.float32
+            )
+        }
 
     def stock_scheduler(self) -> Any:
         """A new one of the checkpoint's own class and config."""

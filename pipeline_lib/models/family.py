@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
+import numpy as np
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_model, save_model
@@ -27,7 +28,7 @@ from pipeline_lib.models.noise_schedule import FlowMatching, NoiseSchedule
 from pipeline_lib.models.optimizations.policy import ON_DEVICE, WeightPlacement
 from pipeline_lib.models.precision import CPU
 from pipeline_lib.models.spec import LoraSettings
-from pipeline_lib.models.vae import VAE
+from pipeline_lib.models.vae import VAE, AudioVAE
 
 if TYPE_CHECKING:  # The benchmark's model parts run without pydantic.
     from pipeline_lib.models.locate import LocatedModel
@@ -79,6 +80,14 @@ class Family(ABC):
     def image_encoder(self, device: torch.device, dtype: torch.dtype) -> ImageEncoder:
         """Needed only where the spec has image features."""
         raise NotImplementedError(f"{self.spec.family} has no image encoder")
+
+    def audio_vae(self, device: torch.device) -> AudioVAE:
+        """Needed only where the spec has audio."""
+        raise NotImplementedError(f"{self.spec.family} has no audio VAE")
+
+    def prepare_image(self, pixels_hwc: np.ndarray) -> np.ndarray:
+        """What the stock pipeline does to a user's first or last image, beyond resizing it."""
+        return pixels_hwc
 
     def transformer(self) -> nn.Module:
         """The model before training, in fp32. It takes `ModelInputs`, and returns `{"video": prediction}`."""
@@ -165,14 +174,17 @@ class Family(ABC):
             return random_source(kind, component.config, device)
         if self._random_layers:
             config = component.config.get("text_config") or component.config
-            depths = {key: min(config[key], self._random_layers) for key in _DEPTH_KEYS if key in config}
-            return random_source(kind, config | depths, device)
+            return random_source(kind, self._shallower(config, self._random_layers), device)
         if component.needs_bin:
             weights = load_component(kind, component).state_dict()
             return WeightSource(empty_model(kind, component.config), lambda name: (weights[name], None))
         if component.file:
             return self._open_single_file(kind, component)
         return open_component(kind, component)
+
+    def _shallower(self, config: dict[str, Any], layers: int) -> dict[str, Any]:
+        """The config of a component with at most this many layers."""
+        return config | {key: min(config[key], layers) for key in _DEPTH_KEYS if key in config}
 
     def _open_single_file(self, kind: Any, component: Component) -> WeightSource:
         raise NotImplementedError(f"{self.spec.family} has no single files")

@@ -39,11 +39,14 @@ class ModelInputs:
     text: Text
     frame_mask: Tensor | None = None  # bool [B, T]: true at the conditioning frames, if any sample has one
     conditions: Mapping[str, Tensor] = field(default_factory=dict)
-    """An image-to-video model's `image_latents` [B, C', T, H, W] and, if it takes them, `image_features`."""
+    """An image-to-video model's `image_latents` [B, C', T, H, W] and, if it takes them, `image_features`; `control`."""
+    audio: Tensor | None = None  # [B, C, L], noisy, for a model with sound
+    has_audio: Tensor | None = None  # bool [B], if a sample may lack it. That sample's video does not hear its `audio`.
+    fps: float = 0  # the video's frame rate, for a model with sound
 
 
 Prediction = dict[str, Tensor]
-"""In fp32, by what is predicted. `video` has the shape of the latents."""
+"""In fp32, by what is predicted. `video` has the shape of the latents, and `audio` that of the sound's."""
 
 Predict = Callable[[ModelInputs], Prediction]
 

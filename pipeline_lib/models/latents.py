@@ -30,6 +30,13 @@ def normalise(latents: Tensor, spec: ModelSpec) -> Tensor:
     return (latents - _per_channel(spec.latents_mean, latents)) / _per_channel(spec.latents_std, latents)
 
 
+def normalise_moments(moments: Tensor, mean: Tensor, std: Tensor) -> Tensor:
+    """The mean and log-variance, [B, 2C, ...], of the posterior of latents that are normalised by these."""
+    own_mean, log_variance = moments.float().chunk(2, dim=1)
+    log_variance = log_variance.clamp(*_LOG_VARIANCE_RANGE) - 2 * std.log()
+    return torch.cat([(own_mean - mean) / std, log_variance], dim=1).to(moments.dtype)
+
+
 def denormalise(latents: Tensor, spec: ModelSpec) -> Tensor:
     return latents * _per_channel(spec.latents_std, latents) + _per_channel(spec.latents_mean, latents)
 

@@ -5,22 +5,30 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pipeline_lib.config.schema import SCRATCH, Model
+from pipeline_lib.config.schema import SCRATCH, Model, Params
 from pipeline_lib.errors import KeyProblem, ReelmillError, first_line
 from pipeline_lib.fileio import user_path
 from pipeline_lib.models.cogvideox.spec import CogVideoXSpec
 from pipeline_lib.models.loading.components import Components, ModelSource
 from pipeline_lib.models.loading.hub import INDEX, Repository, bytes_to_download
+from pipeline_lib.models.ltx2.spec import LTX2Spec
 from pipeline_lib.models.scratch.spec import WanScratchSpec
 from pipeline_lib.models.spec import LOW_NOISE, ModelSpec
 from pipeline_lib.models.wan.spec import WanSpec
+from pipeline_lib.models.wan.vace_spec import VaceSpec
 from pipeline_lib.utils.hashing import digest
 from pipeline_lib.utils.user_code import UserCode
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
-BUILT_IN_FAMILIES: dict[str, type[ModelSpec]] = {SCRATCH: WanScratchSpec, "wan": WanSpec, "cogvideox": CogVideoXSpec}
+BUILT_IN_FAMILIES: dict[str, type[ModelSpec]] = {
+    SCRATCH: WanScratchSpec,
+    "wan": WanSpec,
+    "wan-vace": VaceSpec,
+    "ltx2": LTX2Spec,
+    "cogvideox": CogVideoXSpec,
+}
 ENTRY_POINT_GROUP = "reelmill.families"
 
 
@@ -49,6 +57,14 @@ class LocatedModel:
             spec = replace(self.spec, sigmas=sigmas, boundary=None)
             experts[name] = replace(self, settings=settings, spec=spec, components=components)
         return experts
+
+    def for_params(self, params: Params) -> "LocatedModel":
+        control = params.train.control
+        return self.for_task(params.buckets.fps, any(control.probabilities.values()), control.references)
+
+    def for_task(self, fps: float, has_control: bool, references: int) -> "LocatedModel":
+        """See `ModelSpec.for_task`."""
+        return replace(self, spec=self.spec.for_task(fps, has_control, references))
 
     @property
     def commit(self) -> str | None:

@@ -21,7 +21,7 @@ class FlowMatching:
     """Flow matching on a straight path: x = (1 − σ)·clean + σ·noise, with the velocity as the target."""
 
     def noisy(self, clean: Tensor, noise: Tensor, sigma: Tensor) -> Tensor:
-        return clean.lerp(noise, sigma.view(-1, 1, 1, 1, 1))
+        return clean.lerp(noise, sigma.view(-1, *[1] * (clean.ndim - 1)))
 
     def target(self, clean: Tensor, noise: Tensor, sigma: Tensor) -> Tensor:
         return noise - clean

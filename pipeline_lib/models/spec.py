@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol, Self
 
 from pipeline_lib.errors import KeyProblem, ReelmillError
@@ -10,7 +12,7 @@ from pipeline_lib.models.cost import BatchShape, BlockMemory, ComputeMode, Hidde
 from pipeline_lib.sampling.shapes import Grid
 
 if TYPE_CHECKING:
-    from pipeline_lib.config.schema import Model
+    from pipeline_lib.config.schema import Model, Timesteps
     from pipeline_lib.models.family import Family
     from pipeline_lib.models.loading.components import Components, ModelSource
 
@@ -48,6 +50,31 @@ class ImageInput:
     features: tuple[int, int] | None = None  # the tokens and width of an image encoder's view of it
 
 
+class ControlInput(StrEnum):
+    """How a transformer takes a control video."""
+
+    CHANNELS = "channels"  # as VACE does: beside a mask, in blocks of their own. It has no other kind of frame mask.
+    TOKENS = "tokens"  # in context: as clean tokens that join the sequence
+
+
+@dataclass(frozen=True, kw_only=True)
+class AudioSpace:
+    """The latents of a model's sound, which is stereo."""
+
+    sample_rate: int
+    samples_per_latent: int
+    channels: int
+    guidance: float  # the CFG scale of the sound, wherever the video has one
+
+
+class Licence(NamedTuple):
+    """Of weights whose terms a user must know before training."""
+
+    name: str
+    url: str
+    terms: str
+
+
 class LoraSettings(Protocol):
     @property
     def rank(self) -> int: ...
@@ -60,7 +87,7 @@ class LoraSettings(Protocol):
 
 
 class BlockLinear(NamedTuple):
-    """A linear layer that each block has, and that a LoRA may target."""
+    """A linear layer of a block, which a LoRA may target."""
 
     name: str  # in diffusers
     comfy_name: str
@@ -80,6 +107,11 @@ class ModelSpec(LatentSpace):
     pipelines: ClassVar[tuple[str, ...]] = ()  # the `_class_name`s in model_index.json of the checkpoints it reads
     reads_single_files: ClassVar[bool] = False  # under model.files
     blocks_name: ClassVar[str] = "blocks"
+    comfy_blocks_name: ClassVar[str] = "blocks"
+    licence: ClassVar[Licence | None] = None
+    control: ClassVar[ControlInput | None] = None
+    fewest_layers: ClassVar[int] = 1  # with which its transformer can be built, to be timed
+    swaps_text_encoder: ClassVar[bool] = False  # whether those of its layers that a GPU has no room for stay in RAM
     text_is_padded: ClassVar[bool] = False  # whether the text encoder sees the padding, and its embedding is kept
     # For caption.prompt: how long the captions that it was trained on are, and what they describe.
     caption_words: ClassVar[int] = 40
@@ -89,6 +121,7 @@ class ModelSpec(LatentSpace):
     latent_components: ClassVar[tuple[str, ...]] = ("vae",)
     text_components: ClassVar[tuple[str, ...]] = ("text_encoder", "tokenizer")
     image_components: ClassVar[tuple[str, ...]] = ("image_encoder", "image_processor")
+    audio_components: ClassVar[tuple[str, ...]] = ("audio_vae",)
     # For a family from another package. Once set, these stand for its code in the keys of latents and embeddings.
     vae_version: ClassVar[str] = ""
     text_version: ClassVar[str] = ""
@@ -112,6 +145,12 @@ class ModelSpec(LatentSpace):
 
     image: ImageInput | None = None
     knows_first_frame: bool = False  # whether it continues a first frame without being trained on masks
+    audio: AudioSpace | None = None
+
+    # Set by `for_task`, where they change what passes through the blocks.
+    fps: float = 0
+    has_control_tokens: bool = False
+    references: int = 0  # the most images before a video
 
     sigmas: tuple[float, float] = ALL_SIGMAS  # the noise levels that it serves; another expert has the rest
     boundary: float | None = None  # the noise level between two experts, if both are trained
@@ -129,6 +168,15 @@ class ModelSpec(LatentSpace):
         """Imports the family's torch code, which only the stages that run a model need."""
         raise ReelmillError("the model family's spec has no static method family_class. Add one.")
 
+    def for_task(self, fps: float, has_control: bool, references: int) -> Self:
+        """For videos of this frame rate, some of which may have a control video and this many reference images."""
+        return replace(
+            self,
+            fps=float(fps) if self.audio else 0,
+            has_control_tokens=has_control and self.control is ControlInput.TOKENS,
+            references=references if self.control is ControlInput.CHANNELS else 0,
+        )
+
     def built_in_digests(self, settings: "Model") -> dict[str, str]:
         """What stands for each component that has no files."""
         return {}
@@ -144,6 +192,11 @@ class ModelSpec(LatentSpace):
     def timestep_shift(self, setting: float | Literal["auto"]) -> float:
         """What train.timesteps.shift means for this model."""
         return self.shift if setting == "auto" else setting
+
+    def sample_shift(self, timesteps: "Timesteps", tokens: int) -> float:
+        """The shift of the noise levels that a sample of this many tokens is trained on."""
+        shift = self.timestep_shift(timesteps.shift)
+        return shift_for_tokens(shift, tokens, timesteps.shift_tokens) if timesteps.shift_tokens else shift
 
     def cfg_scale(self, setting: float | Literal["auto"]) -> float:
         """What evaluate.guidance means for this model."""
@@ -185,9 +238,19 @@ class ModelSpec(LatentSpace):
     def tokens(self, frames: int, height: int, width: int) -> int:
         return math.prod(self.latent_shape(frames, height, width)[1:]) // (self.patch_frames * self.patch**2)
 
+    def audio_shape(self, frames: int) -> tuple[int, int]:
+        """Channels and length of the latents of the sound that goes with this many frames."""
+        assert self.audio
+        latents_per_second = self.audio.sample_rate / self.audio.samples_per_latent
+        return self.audio.channels, max(1, round(frames / self.fps * latents_per_second))
+
     def block_linears(self) -> tuple[BlockLinear, ...]:
-        """Empty for a family without LoRA."""
+        """Those that each block has. Empty for a family without LoRA."""
         return ()
+
+    def all_linears(self) -> list[BlockLinear]:
+        """Those of all blocks, by their full names."""
+        return linears_of_blocks(self.block_linears(), self.layers, self.blocks_name, self.comfy_blocks_name)
 
     @property
     def has_lora(self) -> bool:
@@ -196,20 +259,11 @@ class ModelSpec(LatentSpace):
     @property
     def lora_layers(self) -> dict[str, str]:
         """Each layer's name in diffusers -> its name in ComfyUI."""
-        return {
-            f"{self.blocks_name}.{block}.{layer.name}": f"blocks.{block}.{layer.comfy_name}"
-            for block in range(self.layers)
-            for layer in self.block_linears()
-        }
+        return {layer.name: layer.comfy_name for layer in self.all_linears()}
 
     def targeted_linears(self, targets: Sequence[str]) -> list[BlockLinear]:
         """Those that a LoRA adapts, in all blocks."""
-        return [
-            layer
-            for block in range(self.layers)
-            for layer in self.block_linears()
-            if is_targeted(f"{self.blocks_name}.{block}.{layer.name}", targets)
-        ]
+        return [layer for layer in self.all_linears() if is_targeted(layer.name, targets)]
 
     def lora_weights(self, rank: int, targets: Sequence[str]) -> int:
         return rank * sum(layer.in_features + layer.out_features for layer in self.targeted_linears(targets))
@@ -217,8 +271,8 @@ class ModelSpec(LatentSpace):
     @property
     def block_weights(self) -> int:
         """The number of weights in all blocks' linear layers."""
-        listed = sum(layer.in_features * layer.out_features for layer in self.block_linears())
-        return self.layers * (listed or self.width * (4 * self.width + 2 * self.ffn_dim))
+        listed = sum(layer.in_features * layer.out_features for layer in self.all_linears())
+        return listed or self.layers * self.width * (4 * self.width + 2 * self.ffn_dim)
 
     def text_encoder_weights(self, components: "Components") -> int:
         """About how many the text encoder has, if it is a T5 or a CLIP."""
@@ -233,8 +287,9 @@ class ModelSpec(LatentSpace):
         return int(width * (clip.get("vocab_size", 49408) + 12 * clip.get("num_hidden_layers", 12) * width))
 
     def block_tokens(self, frames: int, height: int, width: int) -> int:
-        """The length of the sequence that passes through the blocks."""
-        return self.tokens(frames, height, width)
+        """The length of the sequence that passes through the blocks, with the most that controls and images add."""
+        videos = 2 if self.has_control_tokens else 1
+        return videos * self.tokens(frames, height, width) + self.references * self.tokens(1, height, width)
 
     def flops(self, frames: int, height: int, width: int, frozen: bool = True) -> float:
         """Of the blocks, for one sample's forward and backward pass. Steps are made of batches of like FLOPs."""
@@ -282,5 +337,15 @@ def shift_for_tokens(shift: float, tokens: int, reference_tokens: int) -> float:
     return max(min(shift, 1.0), shift * math.sqrt(tokens / reference_tokens))
 
 
+def linears_of_blocks(layers: Sequence[BlockLinear], blocks: int, name: str, comfy_name: str) -> list[BlockLinear]:
+    """Each of these layers in each block of a list, by their full names."""
+    return [
+        layer._replace(name=f"{name}.{block}.{layer.name}", comfy_name=f"{comfy_name}.{block}.{layer.comfy_name}")
+        for block in range(blocks)
+        for layer in layers
+    ]
+
+
 def is_targeted(layer: str, targets: Sequence[str]) -> bool:
-    return any(f".{layer}".endswith(f".{target}") for target in targets)
+    """Whether a target is an ending of the layer's name, from a dot on. `*` in a target stands for any text."""
+    return any(fnmatchcase(f".{layer}", f"*.{target}") for target in targets)

@@ -4,12 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import torch
 from einops import rearrange
 from torch import Tensor
 
+from pipeline_lib.audio import Audio
 from pipeline_lib.console import say
 from pipeline_lib.models.latents import to_pixels, to_signed
 from pipeline_lib.models.optimizations.channels_last import ChannelsLastEncoder
@@ -33,6 +34,16 @@ class VAE(ABC):
 
     def use_tiles(self) -> None:  # noqa: B027
         """Decode large frames in tiles from now on, if it can. That takes less memory and is less exact."""
+
+
+class AudioVAE(Protocol):
+    """Between stereo sound and latents, which are normalised."""
+
+    def encode(self, samples: Tensor) -> Tensor:
+        """[2, L × samples_per_latent], at the spec's sample rate -> the posterior's mean and log-variance, [2C, L]."""
+
+    def decode(self, latents: Tensor) -> Audio:
+        """From [C, L], on any device."""
 
 
 class DiffusersVAE(VAE):
@@ -75,16 +86,19 @@ class DiffusersVAE(VAE):
         vae = self._vae
         latents = latents.to(vae.device, vae.dtype)
         with suppress(torch.OutOfMemoryError):
-            return to_pixels(vae.decode(latents).sample)
+            return to_pixels(self._decode(latents))
         say("The GPU has no room to decode this video whole, so it is decoded in tiles.")
         vae.enable_tiling()
         try:
-            return to_pixels(vae.decode(latents).sample)
+            return to_pixels(self._decode(latents))
         finally:
             vae.disable_tiling()  # Tiles would change what it encodes.
 
     def use_tiles(self) -> None:
         self._vae.enable_tiling()
+
+    def _decode(self, latents: Tensor) -> Tensor:
+        return self._vae.decode(latents).sample
 
 
 _OVERLAP = 0.25  # of a tile's side, at least

@@ -54,6 +54,7 @@ def render(results: Results, params: Params) -> str:
         params=params,
         metrics=results.metrics(),
         verdict=verdict,
+        has_sound=evaluation.get("has_sound", False),
         quality=quality,
         nearest=nearest[: _MAX_VIDEOS // 2],
         pairs=[each for each in evaluation["samples"] if "base" in each][: _MAX_VIDEOS // 2],

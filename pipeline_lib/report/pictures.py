@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image
 
 from pipeline_lib.media import MediaError, probe
+from pipeline_lib.media.audio import read_whole_audio
 from pipeline_lib.media.read import read_all, read_window, shrunk
 from pipeline_lib.media.write import write_mp4
 from pipeline_lib.utils.process_pool import isolated
@@ -17,6 +18,7 @@ from pipeline_lib.window import Window
 
 _VIDEO_BYTES = 200_000
 _VIDEO_SIDE = 640
+_AUDIO_RATE = 24_000
 _CRFS = (26, 32, 38, 46)
 _THUMBNAIL_SIDE = 192
 _THUMBNAIL_S = 30
@@ -36,11 +38,12 @@ def video(path: Path) -> str:
         return inline("video/mp4", path.read_bytes())
     frames = read_all(path, _VIDEO_SIDE)
     info = probe(path)
+    audio = read_whole_audio(path, _AUDIO_RATE)
     with tempfile.TemporaryDirectory(prefix="reelmill-") as folder:
         even = np.ascontiguousarray(frames[:, : frames.shape[1] // 2 * 2, : frames.shape[2] // 2 * 2])
         small = Path(folder, "small.mp4")
         for crf in _CRFS:
-            write_mp4(small, even, info.frames / info.duration, crf)
+            write_mp4(small, even, info.frames / info.duration, crf, audio=audio)
             if small.stat().st_size <= _VIDEO_BYTES:
                 break
         return inline("video/mp4", small.read_bytes())

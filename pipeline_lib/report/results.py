@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pipeline_lib.dataset.reasons import causes_of, is_about_caption
+from pipeline_lib.dataset.reasons import causes_of, may_decode
 from pipeline_lib.fileio import read_json
 from pipeline_lib.metrics import rounded, training_loss
 from pipeline_lib.project import Project
-from pipeline_lib.tables import CLIPS, FILES, LATENTS, read_table
+from pipeline_lib.tables import CLIPS, FILES, HAS_AUDIO, LATENTS, audio_counts, read_table
 
 _ORIGIN = ["source", "path"]
 _CLIP = [*_ORIGIN, "clip_id"]
 _DROPPED = [*_ORIGIN, "start", "end", "reason", "cause", "is_readable"]
 _SCAN_NOTES = ("captions_without_a_file", "duplicate_rows", "uncovered_times", "overridden_rows", "doubts")
-_UNREAD = ("captions", "sha256", "latent_key", "text_keys")
+_UNREAD = ("captions", "sha256", "latent_key", "text_keys", "extra_inputs")
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,10 @@ class Results:
         notes = {
             f"{name.replace('_', ' ')} (outputs/scan.json)": len(scan[name]) for name in _SCAN_NOTES if scan.get(name)
         }
+        for cause, number in audio_counts(latents).items():
+            notes["windows with sound" if cause == HAS_AUDIO else f"windows that train no sound weights ({cause})"] = (
+                number
+            )
         validation = _optional_csv(outputs / "progress/held_out.csv")
         return cls(
             outputs=outputs,
@@ -128,7 +132,7 @@ def _dropped(
         rejected.assign(
             end=rejected["end"].fillna(rejected["duration"]),
             cause=causes_of(rejected["reason"]),
-            is_readable=is_about_caption(rejected["reason"]),
+            is_readable=may_decode(rejected["reason"]),
         ),
         filtered.assign(cause=causes_of(filtered["reason"]), reason=filtered["reason"] + original, is_readable=True),
         undecodable.drop_duplicates(_CLIP).assign(cause="failed to decode", start=0.0, is_readable=False),

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,9 @@ from pipeline_lib.captioning.stored import StoredCaptions
 from pipeline_lib.dataset.curate import unedited_clips, usable_files
 from pipeline_lib.dataset.edits import Clip, Editor, FileName, captioned_paths
 from pipeline_lib.dataset.edits_file import EditsFile
+from pipeline_lib.dataset.extra_inputs import ExtraInput, ExtraInputs, Role
 from pipeline_lib.dataset.reasons import NO_CAPTION, ReasonCode
+from pipeline_lib.errors import ReelmillError
 from pipeline_lib.footage import measurer_of, scan_project
 from pipeline_lib.project import Project
 from pipeline_lib.review.previews import PreviewOf
@@ -20,6 +22,7 @@ from pipeline_lib.sampling.plan import clip_buckets
 from pipeline_lib.tables import CLIPS, SCORES, CaptionFrom, completed, has_captions, records_of, table_of
 from pipeline_lib.window import CROP_COLUMNS
 
+_REFERENCE_SIDE = 256
 _PENDING = "pending"  # as a `caption_from`: `caption` has yet to run for it
 
 
@@ -47,6 +50,10 @@ class Shown:
         return clip["height"] + clip["crop_top"] + clip["crop_bottom"], clip["width"] + clip["crop_left"] + clip[
             "crop_right"
         ]
+
+    @property
+    def extra_inputs(self) -> tuple[ExtraInput, ...]:
+        return () if "is_rejected" in self.clip else ExtraInputs.parse(self.clip["extra_inputs"]).every
 
     def view(self) -> dict[str, int]:
         """The part of the frame that training sees: within the crop, the middle that has the bucket's shape."""
@@ -87,6 +94,7 @@ class Shown:
             "loss": self.loss,
             "frame_size": self.frame_size,
             "view": self.view(),
+            "extra_inputs": [{"noun": each.role.noun, "path": each.path} for each in self.extra_inputs],
         }
 
 
@@ -162,10 +170,23 @@ class Catalogue:
             )
         return shown
 
-    def preview_of(self, shown: Shown) -> PreviewOf:
+    def preview_of(self, shown: Shown, extra_input: int | None = None) -> PreviewOf:
+        """Of the clip, or of its extra input of this number."""
         clip = shown.clip
-        path = self._project.source_folder(clip["source"]) / clip["path"]
-        return PreviewOf(path, clip["start"], clip["end"], clip["frames"], *shown.frame_size, clip["is_image"])
+        folder = self._project.source_folder(clip["source"])
+        own = PreviewOf(
+            folder / clip["path"], clip["start"], clip["end"], clip["frames"], *shown.frame_size, clip["is_image"]
+        )
+        if extra_input is None:
+            return own
+        if extra_input >= len(shown.extra_inputs):
+            raise ReelmillError("That clip has no such input. Reload the page.")
+        extra = shown.extra_inputs[extra_input]
+        if extra.role is Role.REFERENCE:
+            return PreviewOf(
+                folder / extra.path, 0, 0, 1, _REFERENCE_SIDE, _REFERENCE_SIDE, is_image=True, is_fitted=True
+            )
+        return replace(own, aligned=folder / extra.path)
 
 
 def _rejected(files: pd.DataFrame) -> list[Shown]:

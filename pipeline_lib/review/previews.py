@@ -12,7 +12,7 @@ from PIL import Image
 from pipeline_lib.dataset.probe import probing_seconds
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.fileio import atomic
-from pipeline_lib.media.read import stream_frames
+from pipeline_lib.media.read import read_fitted, stream_frames
 from pipeline_lib.media.write import write_mp4
 from pipeline_lib.utils.hashing import digest
 from pipeline_lib.utils.input_limits import DECODING_FACTOR
@@ -36,6 +36,8 @@ class PreviewOf:
     height: int
     width: int
     is_image: bool
+    aligned: Path | None = None  # an extra input, whose frames are shown in the place of the file's own
+    is_fitted: bool = False  # whole, on a white canvas of this size, as a reference image is
 
 
 class Previews:
@@ -70,7 +72,8 @@ class Previews:
         self._pool.join()
 
     def _file_of(self, clip: PreviewOf) -> Path:
-        return self._folder / f"{digest(str(clip.path), clip.start, clip.end)}.{'jpg' if clip.is_image else 'mp4'}"
+        name = digest(str(clip.path), str(clip.aligned), clip.is_fitted, clip.start, clip.end)
+        return self._folder / f"{name}.{'jpg' if clip.is_image else 'mp4'}"
 
 
 def _write(clip: PreviewOf, target: Path) -> Path:
@@ -78,7 +81,9 @@ def _write(clip: PreviewOf, target: Path) -> Path:
     size = 2 * max(1, round(clip.height * scale / 2)), 2 * max(1, round(clip.width * scale / 2))
     seconds = clip.end - clip.start
     number = max(1, min(clip.frames, round(seconds * _HIGHEST_FPS), _MOST_FRAMES))
-    frames = stream_frames(clip.path, clip.start + seconds * (np.arange(number) + 0.5) / number, size)
+    frames = stream_frames(clip.path, clip.start + seconds * (np.arange(number) + 0.5) / number, size, clip.aligned)
+    if clip.is_fitted:
+        frames = iter(read_fitted(clip.path, size))
     with atomic(target) as partial:
         if clip.is_image:
             Image.fromarray(next(frames)).save(partial, "jpeg", quality=85)

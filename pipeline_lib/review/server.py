@@ -183,9 +183,10 @@ def _make_app(title: str, catalogue: Catalogue, edited: EditedClips, previews: P
             return state() | {"clips": clips, "found": len(found), "page": number, "pages": pages}
 
     @app.get("/preview/<clip_id>")
-    def preview(clip_id: str) -> Response:
+    @app.get("/preview/<clip_id>/<int:extra_input>")
+    def preview(clip_id: str, extra_input: int | None = None) -> Response:
         with lock:  # By a clip's id, so that no request names a file.
-            clip = catalogue.preview_of(edited.find(clip_id))
+            clip = catalogue.preview_of(edited.find(clip_id), extra_input)
         return send_file(previews.get(clip))
 
     @app.post("/change")

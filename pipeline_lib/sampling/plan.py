@@ -28,7 +28,7 @@ _NUMBER_COLUMNS = (
     "period",
     *CROP_COLUMNS,
 )
-_TEXT_COLUMNS = ("source", "path", "sha256", "captions", "split", "corrections")
+_TEXT_COLUMNS = ("source", "path", "sha256", "captions", "split", "corrections", "extra_inputs")
 
 
 @dataclass(frozen=True)

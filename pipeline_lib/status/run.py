@@ -78,7 +78,7 @@ def _encoding(pending: Pending, uncurated: int) -> str:
         total = pluralize(pending.rows["latent_key"].nunique(), "latent")
         line = f"Encoding: {about}{pending.latents:,} of {total}, and {pluralize(pending.texts, 'text')}."
     if pending.conditions:
-        line += f" Conditioning images and degraded copies: {about}{pending.conditions:,}."
+        line += f" Conditioning images, controls, masks and sound: {about}{pending.conditions:,}."
     if uncurated:
         line += f" That takes {pluralize(uncurated, 'file')} whole, which curation has yet to cut and filter."
     return line

@@ -10,9 +10,12 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from pipeline_lib.conditioning.cached import trained_masks
+from pipeline_lib.conditioning.cached_inputs import EncodedWindow, draw_kind
 from pipeline_lib.conditioning.captions import draw_caption
+from pipeline_lib.conditioning.control import NONE, trained_controls
 from pipeline_lib.conditioning.masks import MaskGenerator
 from pipeline_lib.conditioning.visual import VisualConditioning, dummy_conditioning, with_padding_frames
 from pipeline_lib.config.schema import Params
@@ -20,7 +23,7 @@ from pipeline_lib.extraction.reader import CacheReader
 from pipeline_lib.models.cost import BatchShape
 from pipeline_lib.models.inputs import PackedText, pack_text
 from pipeline_lib.models.latents import normalise, sample_posterior
-from pipeline_lib.models.spec import ModelSpec, shift_for_tokens
+from pipeline_lib.models.spec import ModelSpec
 from pipeline_lib.parallel.worker import ParallelDims
 from pipeline_lib.randomness import Draws, Purpose
 from pipeline_lib.sampling.steps import MicroBatch, Position, Step, StepStream
@@ -31,10 +34,21 @@ from pipeline_lib.utils.prefetch import prefetch
 
 
 @dataclass(frozen=True)
+class AudioBatch:
+    clean: Tensor  # [B, C, L], normalised; zeros for a sample without sound
+    noise: Tensor
+    has_audio: Tensor  # bool [B]
+    fps: float  # of the video that it goes with
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "AudioBatch":
+        return AudioBatch(change(self.clean), change(self.noise), change(self.has_audio), self.fps)
+
+
+@dataclass(frozen=True)
 class Batch:
     """Samples of one bucket, which go through the model at once."""
 
-    clean: Tensor  # [B, C, T, H, W], normalised
+    clean: Tensor  # [B, C, T, H, W], normalised; after any reference images
     noise: Tensor
     sigma: Tensor  # [B]
     text: dict[str, PackedText]
@@ -42,6 +56,8 @@ class Batch:
     draws: Sequence[Draws]  # each sample's, which hold its id
     paths: list[str]
     shape: BatchShape
+    loss_weights: Tensor | None = None  # [B, 1, T, H, W], if any sample has a loss mask
+    audio: AudioBatch | None = None
 
     def pinned(self, device: torch.device) -> "Batch":
         """So that the host need not wait while it is copied to a GPU."""
@@ -61,6 +77,8 @@ class Batch:
             sigma=change(self.sigma),
             text={name: packed.map(change) for name, packed in self.text.items()},
             conditioning=self.conditioning.map(change),
+            loss_weights=None if self.loss_weights is None else change(self.loss_weights),
+            audio=self.audio and self.audio.map(change),
         )
 
 
@@ -72,6 +90,8 @@ class SampleRef:
     draws: Draws
     sigma: float
     text_key: str
+    control: str = NONE  # its kind
+    control_row: int | None = None  # another row of the same shape, whose control it gets in the place of its own
 
 
 class BatchReader:
@@ -81,6 +101,7 @@ class BatchReader:
         self._paths = rows["path"].to_numpy()
         self._ids = rows["sample_id"].to_numpy()
         self._sizes = rows[["frames", "height", "width"]].to_numpy()
+        self._extra_inputs = rows["extra_inputs"].array if cache.keys.inputs else None
         self._cache = cache
         self._masks = masks
 
@@ -96,26 +117,55 @@ class BatchReader:
     def text_key(self, row: int, caption: int = 0) -> str:
         return str(self._text_keys[row][caption])
 
+    def window(self, row: int) -> EncodedWindow:
+        frames, height, width = self._sizes[row].tolist()
+        extra_inputs = "" if self._extra_inputs is None else self._extra_inputs[row]
+        return EncodedWindow(self._latent_keys[row], frames, height, width, extra_inputs)
+
     def read(self, samples: Sequence[SampleRef]) -> Batch:
         cache = self._cache
         draws = [sample.draws for sample in samples]
-        keys = [self._latent_keys[sample.row] for sample in samples]
-        moments = torch.stack([cache.moments(key).float() for key in keys])
+        windows = [self.window(sample.row) for sample in samples]
+        moments = torch.stack([cache.moments(each.latent_key).float() for each in windows])
+        conditioning = VisualConditioning.join(list(map(self._conditioning, samples, windows, moments)))
         clean = with_padding_frames(sample_latents(moments, draws, cache.spec), cache.spec)
-        conditioning = [
-            cache.conditioning(key, own_moments, self._masks, own_draws)
-            for key, own_moments, own_draws in zip(keys, moments, draws, strict=True)
-        ]
+        if conditioning.references is not None:
+            clean = torch.cat([conditioning.references, clean], dim=2)
         return Batch(
             clean=clean,
             noise=_normal(draws, Purpose.NOISE, clean.shape[1:]),
             sigma=torch.tensor([sample.sigma for sample in samples]),
             text=pack_text([cache.text(sample.text_key) for sample in samples], cache.spec),
-            conditioning=VisualConditioning.join(conditioning),
+            conditioning=conditioning,
             draws=draws,
             paths=[self._paths[sample.row] for sample in samples],
             shape=self.shape([sample.row for sample in samples]),
+            loss_weights=self._loss_weights(windows, conditioning.reference_frames),
+            audio=self._audio(windows, draws) if cache.spec.audio else None,
         )
+
+    def _conditioning(self, sample: SampleRef, window: EncodedWindow, moments: Tensor) -> VisualConditioning:
+        other = None if sample.control_row is None else self.window(sample.control_row)
+        return self._cache.conditioning(window, moments, self._masks, sample.draws, sample.control, other)
+
+    def _loss_weights(self, windows: list[EncodedWindow], reference_frames: int) -> Tensor | None:
+        """A sample without a mask counts everywhere, and so do reference images."""
+        masks = [self._cache.loss_weights(each) for each in windows]
+        if (some := next((each for each in masks if each is not None), None)) is None:
+            return None
+        weights = torch.stack([torch.ones_like(some) if each is None else each for each in masks])
+        weights = with_padding_frames(weights, self._cache.spec)
+        return functional.pad(weights, (0, 0, 0, 0, reference_frames, 0), value=1)
+
+    def _audio(self, windows: list[EncodedWindow], draws: Sequence[Draws]) -> AudioBatch:
+        shape = self._cache.spec.audio_shape(windows[0].frames)
+        clean = torch.zeros(len(windows), *shape)
+        has_audio = torch.zeros(len(windows), dtype=torch.bool)
+        for number, (window, own_draws) in enumerate(zip(windows, draws, strict=True)):
+            if (moments := self._cache.audio_moments(window)) is not None:
+                clean[number] = sample_posterior(moments[None], _normal([own_draws], Purpose.AUDIO_POSTERIOR, shape))[0]
+                has_audio[number] = True
+        return AudioBatch(clean, _normal(draws, Purpose.AUDIO_NOISE, shape), has_audio, self._cache.spec.fps)
 
 
 @dataclass(frozen=True)
@@ -140,6 +190,7 @@ class StepLoader:
         self.stream = StepStream(rows, cache.spec.flops, params.seed)
         self._reader = BatchReader(rows, cache, trained_masks(params))
         self._empty_text_key = cache.keys.of_caption("")
+        self._controls = trained_controls(params)
         self._spec = cache.spec
         self._params = params
         self._dims = dims
@@ -175,20 +226,37 @@ class StepLoader:
     def _passes(self, share: list[MicroBatch]) -> Iterator[tuple[int, np.ndarray]]:
         """The epoch and the rows of each."""
         for micro in share:
-            for rows in self._params.runtime.split_into_passes(micro.rows, len(micro.rows)):
-                yield micro.epoch, rows
+            for alike in self._of_one_length(micro):
+                for rows in self._params.runtime.split_into_passes(alike, len(micro.rows)):
+                    yield micro.epoch, rows
+
+    def _of_one_length(self, micro: MicroBatch) -> list[np.ndarray]:
+        """A micro-batch's rows, by how much their controls and reference images add to the sequence."""
+        spec = self._spec
+        if spec.has_control_tokens:
+            added = [int(draw_kind(self._controls, self._draws(row, micro.epoch)) != NONE) for row in micro.rows]
+        elif spec.references:
+            added = [len(self._reader.window(row).inputs.references) for row in micro.rows]
+        else:
+            return [micro.rows]
+        return [micro.rows[np.equal(added, each)] for each in sorted(set(added))]
+
+    def _draws(self, row: int, epoch: int) -> Draws:
+        return Draws(self._params.seed, epoch, self._reader.sample_id(row))
 
     def _sample(self, row: int, epoch: int, expert: str) -> SampleRef:
         train = self._params.train
-        draws = Draws(self._params.seed, epoch, self._reader.sample_id(row))
+        timesteps = train.timesteps
+        draws = self._draws(row, epoch)
         caption = draw_caption(draws, self._reader.captions(row), train.caption_dropout)
         text_key = self._empty_text_key if caption is None else self._reader.text_key(row, caption)
-        shift = self._spec.timestep_shift(train.timesteps.shift)
-        if train.timesteps.shift_tokens:
-            tokens = self._spec.tokens(*self._reader.shape([row])[1:])
-            shift = shift_for_tokens(shift, tokens, train.timesteps.shift_tokens)
-        sigma = sample_sigma(draws, train.timesteps.distribution, shift, self._spec.trained_experts[expert])
-        return SampleRef(row, draws, sigma, text_key)
+        distribution = timesteps.distribution
+        shift = self._spec.sample_shift(timesteps, self._spec.tokens(*self._reader.shape([row])[1:]))
+        if timesteps.uniform_share and draws.rng(Purpose.UNIFORM_TIMESTEP).random() < timesteps.uniform_share:
+            distribution = "uniform"
+            shift = 1.0
+        sigma = sample_sigma(draws, distribution, shift, self._spec.trained_experts[expert])
+        return SampleRef(row, draws, sigma, text_key, draw_kind(self._controls, draws))
 
 
 def sample_latents(moments: Tensor, draws: Sequence[Draws], spec: ModelSpec) -> Tensor:
@@ -208,14 +276,18 @@ def dummy_batch(spec: ModelSpec, size: BatchShape) -> Batch:
     """Of noise, since a norm's gradient at zero is huge, and zero times an overflow is not zero."""
     shape = spec.latent_shape(*size[1:])
     draws = [Draws(0, 0, number) for number in range(size.samples)]
-    noise = _normal(draws, Purpose.NOISE, shape)
     captions = [
         {name: _normal([each], Purpose.NOISE, (width,)) for name, (_, width) in spec.text_shapes().items()}
         for each in draws
     ]
     conditioning = VisualConditioning.join([dummy_conditioning(spec, shape, each) for each in draws])
+    noise = _normal(draws, Purpose.NOISE, (shape[0], conditioning.reference_frames + shape[1], *shape[2:]))
     sigma = torch.full([size.samples], 0.5)
-    return Batch(noise, noise, sigma, pack_text(captions, spec), conditioning, draws, [], size)
+    audio = None
+    if spec.audio:
+        audio_noise = _normal(draws, Purpose.AUDIO_NOISE, spec.audio_shape(size.frames))
+        audio = AudioBatch(audio_noise, audio_noise, torch.ones(size.samples, dtype=torch.bool), spec.fps)
+    return Batch(noise, noise, sigma, pack_text(captions, spec), conditioning, draws, [], size, audio=audio)
 
 
 def _normal(draws: Sequence[Draws], purpose: Purpose, shape: Sequence[int]) -> Tensor:

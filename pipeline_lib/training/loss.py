@@ -4,7 +4,7 @@ import copy
 import math
 import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from statistics import NormalDist
@@ -39,10 +39,20 @@ class NoisedBatch:
     noise: Tensor
     sigma: Tensor  # [B], from data at 0 to noise at 1
     draws: Sequence[Draws]
+    loss_weights: Tensor | None = None  # [B, 1, T, H, W], from the loss masks, if any sample has one
 
     def mean(self, errors: Tensor) -> Tensor:
-        """[B], of [B, C, T, H, W]: each sample's mean over the frames that it is to generate."""
-        return masked_loss(errors, self.inputs.frame_mask)
+        """[B], of [B, C, T, H, W]: each sample's mean over the frames that it is to generate, weighted by its mask."""
+        frame_mask = self.inputs.frame_mask
+        if self.loss_weights is None:
+            return masked_loss(errors, frame_mask)
+        mean_weight = masked_loss(self.loss_weights, frame_mask).clamp(_TINY)
+        return masked_loss(errors * self.loss_weights, frame_mask) / mean_weight
+
+    def audio_mean(self, errors: Tensor) -> Tensor:
+        """[B], of [B, C, L]: each sample's mean, and 0 for one without sound."""
+        assert self.inputs.has_audio is not None
+        return errors.flatten(1).mean(1) * self.inputs.has_audio
 
     @cached_property
     def generators(self) -> list[torch.Generator]:
@@ -60,14 +70,26 @@ def add_noise(batch: "Batch", schedule: NoiseSchedule, device: torch.device) -> 
     text = {name: packed.padded() for name, packed in batch.text.items()}
     inputs = batch.conditioning.inputs(noisy, schedule.timestep(batch.sigma), text)
     target = {"video": schedule.target(batch.clean, batch.noise, batch.sigma)}
-    return NoisedBatch(inputs, target, batch.clean, batch.noise, batch.sigma, batch.draws)
+    if audio := batch.audio:
+        noisy_audio = schedule.noisy(audio.clean, audio.noise, batch.sigma)
+        inputs = replace(inputs, audio=noisy_audio, has_audio=audio.has_audio, fps=audio.fps)
+        target["audio"] = schedule.target(audio.clean, audio.noise, batch.sigma)
+    return NoisedBatch(inputs, target, batch.clean, batch.noise, batch.sigma, batch.draws, batch.loss_weights)
 
 
 def mse_loss(model: Predict, batch: NoisedBatch) -> Tensor:
-    """The default training loss, and always the validation loss."""
+    """The default training loss: the video's, plus that of any sound."""
+    video, *others = mse_losses(model, batch)
+    return sum(others, video)
+
+
+def mse_losses(model: Predict, batch: NoisedBatch) -> list[Tensor]:
+    """The video's and, for a model with sound, the sound's. These are always the validation losses."""
     prediction = model(batch.inputs)
-    errors = (prediction["video"] - batch.target["video"]).square()
-    return batch.mean(errors)
+    losses = [batch.mean((prediction["video"] - batch.target["video"]).square())]
+    if "audio" in batch.target:
+        losses.append(batch.audio_mean((prediction["audio"] - batch.target["audio"]).square()))
+    return losses
 
 
 def sample_sigma(draws: Draws, distribution: str, shift: float, within: tuple[float, float] = ALL_SIGMAS) -> float:

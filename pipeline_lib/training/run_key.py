@@ -14,11 +14,12 @@ from pipeline_lib.checkpoint.lineage import Lineage
 from pipeline_lib.conditioning.masks import is_degraded
 from pipeline_lib.config.load import flattened
 from pipeline_lib.config.schema import Train
+from pipeline_lib.dataset.extra_inputs import ExtraInputs
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.extraction.cache_keys import text_components
 from pipeline_lib.fileio import read_json, write_json
 from pipeline_lib.models.identity import FAMILY_CODE, ModelIdentity
-from pipeline_lib.models.spec import ALL_SIGMAS
+from pipeline_lib.models.spec import ALL_SIGMAS, ControlInput
 from pipeline_lib.project import Project
 from pipeline_lib.training.trained_files import changed_files
 from pipeline_lib.utils.hashing import digest
@@ -29,7 +30,7 @@ _KEYED_COLUMNS = ("sample_id", "latent_key", "resolution", "aspect", "batch_size
 # The key holds what these lead to, not the keys themselves, so they can only help to explain a difference.
 _CAUSES = {
     "samples": (
-        "the footage, its captions or their encoders",
+        "the footage, its captions, its extra inputs or their encoders",
         (
             "data.",
             "curate.",
@@ -49,6 +50,7 @@ _CAUSES = {
         ("model.name", "model.expert", "model.files.transformer_2"),
     ),
     "image_encoder": ("the image encoder's files (model.name)", ("model.name", "model.files.image_encoder")),
+    "audio": ("the audio VAE's files (model.name)", ("model.name", "buckets.fps")),
     "family_code": ("the code of the model's family (model.name)", ("model.name",)),
     "components": ("the model's other files (model.name)", ("model.name",)),
     "loss_code": ("the code of train.loss", ("train.loss",)),
@@ -95,12 +97,18 @@ class RunKey:
         samples = hashlib.sha256()
         for *fields, text_keys in zip(*(rows[name].tolist() for name in (*_KEYED_COLUMNS, "text_keys")), strict=True):
             samples.update(repr((*fields, *text_keys)).encode())
+        for sample_id, text in rows[["sample_id", "extra_inputs"]][rows["extra_inputs"] != ""].to_numpy().tolist():
+            samples.update(
+                digest(sample_id, [(each.role, each.content) for each in ExtraInputs.parse(text).every]).encode()
+            )
         train = params.train.model_dump(mode="json", exclude=_unused(params.train))
         train["timesteps"]["shift"] = spec.timestep_shift(params.train.timesteps.shift)
         if project.masks.gives_frames:
             train["masks"] = project.masks.probabilities  # under their main names
         if any(map(is_degraded, project.masks.probabilities)):
             train["degradations"] = params.train.degradations.model_dump(mode="json") | {"seed": params.data.seed}
+        if params.train.control.holes or (project.masks.gives_frames and spec.control is ControlInput.CHANNELS):
+            train["control"] = params.train.control.model_dump(mode="json") | {"seed": params.data.seed}
         if project.init_from:
             train["init_from"] = project.init_from.digest(project.store)
         parts = {"recipe": TRAINING_VERSION, "samples": samples.hexdigest(), "transformer": identity["transformer"]}
@@ -110,6 +118,8 @@ class RunKey:
             parts["experts"] = digest(spec.boundary, identity["other_expert"])
         if any(image_encoder := identity.of(spec.image_components)):
             parts["image_encoder"] = digest(*image_encoder)
+        if spec.audio:
+            parts["audio"] = digest(*identity.of(spec.audio_components), spec.fps)
         if identity[FAMILY_CODE]:
             parts["family_code"] = digest(identity.family, identity[FAMILY_CODE])
             covered = {FAMILY_CODE, "transformer", *spec.latent_components, *text_components(spec, identity)}
@@ -186,8 +196,13 @@ def _unused(train: Train) -> dict[str, Any]:
         unused["loss_scale"] = True
     if train.optimizer.name != "prodigy":
         unused["optimizer"] = {"prodigy"}
-    if train.timesteps.shift_tokens is None:
-        unused["timesteps"] = {"shift_tokens"}
+    unused["timesteps"] = {name for name in ("shift_tokens", "uniform_share") if not getattr(train.timesteps, name)}
+    if train.control.references or any(train.control.probabilities.values()):
+        unused["control"] = {"variants"}  # The key takes it where it acts.
+    else:
+        unused["control"] = True
+    if not train.loss_mask.enabled:
+        unused["loss_mask"] = True
     if train.init_from is None:
         unused |= {"init_from": True, "init_optimizer": True, "init_ema": True}
     return unused

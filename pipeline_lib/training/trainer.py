@@ -200,7 +200,7 @@ class Trainer:
                 shares.append(validation.losses(model, schedule, device, self.dims, True, after_pass, expert.name))
         own = torch.tensor(np.sum(shares, axis=0), device=device)
         losses = self.worker.all_reduce_sum(own).cpu().numpy() / self.dims.sp_size
-        loss = float(losses.mean())
+        loss = float(losses[0].mean())
         parts = validation.parts(losses)
         checkpointer.wait()
         message = f"Step {step:,}: validation loss {loss:.4f}"

@@ -1,14 +1,16 @@
 """The validation loss, at fixed noise levels with fixed noise, so that steps and experiments can be compared."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import pandas as pd
 import torch
 
-from pipeline_lib.conditioning.cached import trained_masks
-from pipeline_lib.conditioning.masks import IDENTITY, MaskGenerator
+from pipeline_lib.conditioning.cached import usual_mask
+from pipeline_lib.conditioning.cached_inputs import EncodedWindow
+from pipeline_lib.conditioning.control import NONE, usual_control
+from pipeline_lib.conditioning.masks import MaskGenerator
 from pipeline_lib.config.schema import Params
 from pipeline_lib.extraction.reader import CacheReader
 from pipeline_lib.models.cost import BatchShape
@@ -17,9 +19,9 @@ from pipeline_lib.models.noise_schedule import NoiseSchedule
 from pipeline_lib.parallel.devices import explaining_memory
 from pipeline_lib.parallel.worker import ParallelDims
 from pipeline_lib.randomness import Draws
-from pipeline_lib.tables import largest_buckets
+from pipeline_lib.tables import HAS_AUDIO, largest_buckets
 from pipeline_lib.training.data import BatchReader, SampleRef
-from pipeline_lib.training.loss import add_noise, mse_loss
+from pipeline_lib.training.loss import add_noise, mse_losses
 from pipeline_lib.utils.hashing import digest
 
 _SEED = 0x5EED_0000_0000  # Beyond the range of `seed`, so that no run has trained on this noise.
@@ -32,9 +34,8 @@ class ValidationSet:
         settings = params.evaluate
         self._cache = cache
         self._measures_ema = params.exports_ema
-        # Without conditioning frames, experiments compare whatever their masks. But it must be a task that was trained.
-        masks = trained_masks(params).probabilities
-        self.mask = IDENTITY if IDENTITY in masks else max(masks, key=masks.__getitem__)
+        self.mask = usual_mask(params)
+        self.control = usual_control(params)
         # Ids are hashes, so the first few are a fair choice.
         self.rows = largest_buckets(latents, "holdout")[: settings.loss_samples]
 
@@ -74,8 +75,7 @@ class ValidationSet:
         """Raise now if the store has lost one."""
         store = self._cache.store
         for row in self.rows.itertuples():
-            conditions = self._cache.keys.conditions.of(row.latent_key, row.frames)
-            for key in (row.latent_key, *(each.key for each in conditions)):
+            for key in (row.latent_key, *(each.key for each in self._cache.keys.beside(EncodedWindow.of(row)))):
                 store.latents.read(key)
             store.text.read(row.text_keys[0])
 
@@ -89,32 +89,58 @@ class ValidationSet:
         pad: bool,
         after_pass: Callable[[], object],
         expert: str = "",
+        with_other_controls: bool = False,
     ) -> np.ndarray:
-        """[rows, noise levels], with zeros for other ranks' passes and another expert's levels.
+        """[video or audio, rows, noise levels], with zeros for other ranks' passes and another expert's levels.
 
-        With `pad`, all ranks run equally many passes.
+        With `pad`, all ranks run equally many passes. `with_other_controls` gives each row its partner's control.
         """
         reader = BatchReader(self.rows, self._cache, MaskGenerator({self.mask: 1}))
-        losses = np.zeros((len(self.rows), len(self.sigmas)))
+        losses = np.zeros((2, len(self.rows), len(self.sigmas)))
         for (row, levels), counts in dims.share_of(self.passes[expert], pad):
+            partner = self.partners.get(row) if with_other_controls else None
             samples = []
             for level in levels:
                 draws = Draws(_SEED, level % self._levels_each, reader.sample_id(row))
-                samples.append(SampleRef(row, draws, float(self.sigmas[level]), reader.text_key(row)))
+                sigma = float(self.sigmas[level])
+                samples.append(SampleRef(row, draws, sigma, reader.text_key(row), self.control, partner))
             batch = reader.read(samples)
             with explaining_memory(partial(inference_advice, "the validation loss", batch.shape)):
-                found = mse_loss(model, add_noise(batch, schedule, device))
+                found = torch.stack(mse_losses(model, add_noise(batch, schedule, device)))
             if counts:
-                losses[row, levels] = found.cpu().numpy()
+                losses[: len(found), row, levels] = found.cpu().numpy()
             after_pass()
         return losses
 
     def parts(self, losses: np.ndarray) -> dict[str, float]:
-        """The losses that are reported beside the mean of all, by name: each expert's own."""
-        return {expert: float(losses[:, levels].mean()) for expert, levels in reversed(self._levels.items()) if expert}
+        """The losses that are reported beside the video's mean, by name: each expert's own, and the sound's."""
+        video, audio = losses
+        parts = {expert: float(video[:, levels].mean()) for expert, levels in reversed(self._levels.items()) if expert}
+        if (has_audio := (self.rows["audio"] == HAS_AUDIO).to_numpy()).any():
+            parts["audio"] = float(audio[has_audio].mean())
+        return parts
 
-    def _item_keys(self) -> tuple[list[str], list[list[str]]]:
-        return self.rows["latent_key"].tolist(), self.rows["text_keys"].map(list).tolist()
+    @cached_property
+    def partners(self) -> dict[int, int]:
+        """Under a control: for each row that has one, the next row of the same shape from another file."""
+        if self.control == NONE:
+            return {}
+        files = self.rows["sha256"].tolist()
+        partners = {}
+        for alike in self.rows.groupby(["frames", "height", "width"]).indices.values():
+            for place, row in enumerate(alike.tolist()):
+                others = (each for each in np.roll(alike, -place).tolist() if files[each] != files[row])
+                if (partner := next(others, None)) is not None:
+                    partners[row] = partner
+        return partners
+
+    def _item_keys(self) -> list[object]:
+        keys: list[object] = [self.rows["latent_key"].tolist(), self.rows["text_keys"].map(list).tolist()]
+        if inputs := self._cache.keys.inputs:
+            windows = map(EncodedWindow.of, self.rows.itertuples())
+            files = [[(each.role, each.content) for each in window.inputs.every] for window in windows]
+            keys.append([self.control, files, inputs.loss_floor])
+        return keys
 
 
 def inference_advice(work: str, shape: BatchShape) -> str:

@@ -35,7 +35,7 @@ from pipeline_lib.models.locate import LocatedModel
 from pipeline_lib.models.precision import CPU, encoding_dtype
 from pipeline_lib.models.registry import open_family
 from pipeline_lib.models.spec import ModelSpec
-from pipeline_lib.models.vae import VAE
+from pipeline_lib.models.vae import VAE, AudioVAE
 from pipeline_lib.parallel.devices import claim_devices, explaining_memory
 from pipeline_lib.parallel.worker import ParallelDims
 from pipeline_lib.training.validation import inference_advice
@@ -76,9 +76,15 @@ class ValidationVideos:
             if counts and dims.leads_sp_group:
                 entry = {"step": step, "prompt": request.prompt, "frames": request.shape[0]}
                 entry |= {"settings": videos.settings_of(request), "stills": videos.image_frames(request)}
+                tensors = {"value": denoising.video, "audio": denoising.audio}
                 labels = {"entry": json.dumps(entry)}
                 with atomic(self.folder / f"{step:09}-{request.name}.safetensors") as partial_file:
-                    partial_file.write_bytes(save({"value": denoising.latents.cpu().contiguous()}, labels))
+                    partial_file.write_bytes(
+                        save(
+                            {name: each.cpu().contiguous() for name, each in tensors.items() if each is not None},
+                            labels,
+                        )
+                    )
 
     def pending(self) -> list[Path]:
         return sorted(self.folder.glob("[!.]*.safetensors"))
@@ -105,10 +111,10 @@ class ValidationVideos:
         if self.pending():
             with claim_devices(1, most=1) as [device]:
                 dtype = encoding_dtype(self._params.extract.precision, device)
-                vae = open_family(self._model).vae(device, dtype)
+                vaes = self._open_vaes(device, dtype)
                 for path in self.pending():
                     try:
-                        self._decode(path, vae)
+                        self._decode(path, *vaes)
                     except Exception as error:  # Whatever it is, it is not worth the run's result.
                         warn(f"the video {path} is left out: {first_line(error)}")
                         path.rename(path.with_suffix(".damaged"))
@@ -118,17 +124,22 @@ class ValidationVideos:
         quiet_libraries()
         torch.set_num_threads(max(1, usable_cores() // 4))
         with suppress(Exception):  # It is tried again at the end, where a failure is explained.
-            vae = open_family(self._model).vae(CPU, torch.float32)
+            vae, audio_vae = self._open_vaes(CPU, torch.float32)
             vae.use_tiles()
             for path in self.pending():
-                self._decode(path, vae)
+                self._decode(path, vae, audio_vae)
 
-    def _decode(self, path: Path, vae: VAE) -> None:
+    def _open_vaes(self, device: torch.device, dtype: torch.dtype) -> tuple[VAE, AudioVAE | None]:
+        family = open_family(self._model)
+        return family.vae(device, dtype), family.audio_vae(device) if family.spec.audio else None
+
+    def _decode(self, path: Path, vae: VAE, audio_vae: AudioVAE | None) -> None:
         with safe_open(path, "pt") as file:
             latents, entry = file.get_tensor("value").clone(), json.loads(file.metadata()["entry"])
+            audio = audio_vae.decode(file.get_tensor("audio")[0]) if audio_vae else None
         frames = decode_video(latents, entry.pop("frames"), entry.pop("stills"), vae, self._model.spec)
         with atomic(path.with_suffix(".mp4")) as partial_file:
-            write_mp4(partial_file, frames, self._params.buckets.fps)
+            write_mp4(partial_file, frames, self._params.buckets.fps, audio=audio)
         write_json(path.with_suffix(".json"), entry)
         path.unlink()
 

@@ -10,22 +10,23 @@ from pipeline_lib.preview import psnr_db
 from pipeline_lib.store.pack import read_index
 from tests.releases import FOLDER, PINS, run_case, unpack
 from tests.support.training import LORA, assert_same_run, on
-from tests.support.variants import PRETRAINED, SCRATCH
+from tests.support.variants import PRETRAINED, SCRATCH, VARIANTS
 from tests.support.waits import assert_one_wait_a_step
 
 ONE_GPU = {"runtime.processes": 1}
 CASES = read_json(FOLDER / "1" / PINS)["cases"]
 
 
-@pytest.mark.parametrize("name", [*PRETRAINED, *SCRATCH, "scratch"])
+@pytest.mark.parametrize("name", [*PRETRAINED, "ltx-2.3", "vace", *SCRATCH, "scratch"])
 def test_it_extracts_trains_resumes_evaluates_exports_and_generates(
     benches, name, findings, tolerance, tmp_path, capsys
 ):
-    bench = benches(name, ONE_GPU | {"train.masks": {"image_head": 0.3, "v2v_tail": 0.2}})
+    control = {"train.control.edges": 0.5, "train.loss_mask.enabled": True} if name in ("ltx-2.3", "vace") else {}
+    bench = benches(name, ONE_GPU | {"train.masks": {"image_head": 0.3, "v2v_tail": 0.2}} | control)
     paths = {read_index(pack)[1]["path"] for pack in bench.root.glob("data/store/latents/*.pack")}
     assert paths == {"built-in" if name == "scratch" else "tuned"}
 
-    is_lora = name in PRETRAINED and name not in ("wan2.2-high", "cog-5b")
+    is_lora = name in VARIANTS and name not in ("wan2.2-high", "cog-5b")
     settings = (LORA if is_lora else {}) | {"train.steps": 4, "runtime.checkpoint_every": 2}
     if findings:
         findings.clear()

@@ -4,6 +4,7 @@ import gc
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from pipeline_lib.memory.encoding import batch_size, vae_bytes
 from pipeline_lib.memory.plan import GIB, TENSORS_SHARE, inference_placement
 from pipeline_lib.models.cogvideox.spec import cogvideox_latents
 from pipeline_lib.models.cost import BatchShape
+from pipeline_lib.models.ltx2.spec import ltx_latents
 from pipeline_lib.models.optimizations import channels_last
 from pipeline_lib.models.optimizations.compile import Compiler, vary
 from pipeline_lib.models.registry import open_family
@@ -26,6 +28,7 @@ from tests.simulated_gpu.allocator import CachingAllocator, OutOfMemory, in_any_
 from tests.simulated_gpu.dry_run import card_of, dry_run, real_inductor
 from tests.support.published import preset_project
 from tests.support.real_sizes import GPU, dry_training, without_values
+from tests.support.tiny_ltx import tokenizer
 
 pytestmark = pytest.mark.simulated
 
@@ -60,7 +63,8 @@ def replay_mixed_steps(run, gib, expandable):
 
 def each_group_eager_and_compiled():
     for group in GROUPS:
-        marks = () if group == ("wan-1.3b",) else pytest.mark.slow
+        marks = [] if group == ("wan-1.3b",) else [pytest.mark.slow]
+        marks += [pytest.mark.exhaustive] * (group == ("ltx-2-control",))
         yield pytest.param(group, False, id=f"{', '.join(group)}-eager", marks=marks)
         marks = [pytest.mark.slow] if group in COMPILED_IN_CI else [pytest.mark.slow, pytest.mark.exhaustive]
         yield pytest.param(group, True, id=f"{', '.join(group)}-compiled", marks=marks)
@@ -75,9 +79,10 @@ def test_each_bucket_peaks_within_its_plan_and_mixed_steps_fit(group, compiled, 
         print(name, *run.buckets, sep="\n")
     for name, run in runs.items():
         assert run.is_compiled == compiled
+        excess = 0.4 if "vace" in name else 0.1  # The plan counts adapters in every block, and VACE's are in a few.
         for bucket in run.buckets:
             assert bucket.peak_bytes <= bucket.planned_bytes <= run.room_bytes, f"{name}: {bucket}"
-            assert bucket.forecast_bytes == pytest.approx(bucket.peak_bytes, rel=0.1), f"{name}: {bucket}"
+            assert bucket.forecast_bytes == pytest.approx(bucket.peak_bytes, rel=excess), f"{name}: {bucket}"
         replay_mixed_steps(run, CASES[name][1], expandable=True)
 
 
@@ -91,6 +96,7 @@ def test_with_half_a_gib_to_spare_they_fit_in_expandable_segments_and_not_in_fix
 
 def test_the_other_expert_of_a14b_is_swapped_under_fsdp2_too(tmp_path):
     settings = {"runtime.plugin": "fsdp2", "runtime.processes": 2, "train.batches_per_step": 2}
+    settings |= {"model.expert": "high_noise", "train.fp8": False}
     project, shape = preset_project(tmp_path, "wan-2.2-a14b", settings), BatchShape(1, 33, 480, 832)
     placement = inference_placement(project.params, project.model.spec, 2, "cuda", 23 * GIB, [shape])
     with card_of(24), dry_run(), torch.no_grad():
@@ -105,13 +111,31 @@ def test_the_other_expert_of_a14b_is_swapped_under_fsdp2_too(tmp_path):
     assert torch.cuda.max_memory_allocated() <= TENSORS_SHARE * 23 * GIB
 
 
+def test_the_text_encoder_of_ltx_2_fits_24_gb_and_a_caption_takes_megabytes(tmp_path):
+    project = preset_project(tmp_path, "ltx-2", {})
+    tokenizer().save_pretrained(tmp_path / project.params.model.name / "tokenizer")
+    weights = project.model.spec.text_encoder_weights(project.model.components)
+    with card_of(24), dry_run(), patch("transformers.masking_utils.find_packed_sequence_indices", return_value=None):
+        torch.cuda.reset_peak_memory_stats()
+        encoder = open_family(project.model).with_random_weights(layers=1000).text_encoder(GPU, torch.bfloat16)
+        counted = sum(each.numel() for part in (encoder._gemma, encoder._connectors) for each in part.parameters())
+        stored = sum(each.nbytes for each in encoder.encode("a cat " * 200).values())
+        del encoder
+        gc.collect()
+    print(f"{counted / 1e9:.1f}B weights, peak {torch.cuda.max_memory_allocated() / GIB:.1f} GiB, {stored / 1e6} MB")
+    assert weights == pytest.approx(counted, rel=0.02)
+    assert 2 * weights > 24 * GIB
+    assert torch.cuda.max_memory_allocated() <= TENSORS_SHARE * 23 * GIB
+    assert stored == 1024 * (4096 + 2048) * 2
+
+
 def encoding_peak(part, shape):
     """The most bytes that a batch takes beside the weights, and the forecast of that."""
     case = PUBLISHED[part]
     with card_of(80), dry_run():
         codec = case.vae_class(vae := case.model(GPU, torch.bfloat16))
         codec.optimize("auto", flops=0)
-        spec = (wan_latents if part == "vae" else cogvideox_latents)(vae.config)
+        spec = {"vae": wan_latents, "vae-cogvideox": cogvideox_latents, "vae-ltx": ltx_latents}[part](vae.config)
         pixels = torch.empty(batch_size(shape, "cuda"), *shape, 3, dtype=torch.uint8, device=GPU)
         codec.encode(pixels)
         peak = rise_bytes(partial(codec.encode, pixels), GPU)
@@ -127,6 +151,8 @@ def encoding_peak(part, shape):
         ("vae", (33, 1088, 1920)),
         ("vae-cogvideox", (49, 480, 720)),
         ("vae-cogvideox", (33, 768, 1360)),
+        ("vae-ltx", (73, 480, 832)),
+        ("vae-ltx", (121, 1088, 1920)),
     ],
 )
 def test_encoding_takes_about_what_the_forecast_says(part, shape):

@@ -27,13 +27,13 @@ def misbehave(path):
 
 
 def troubled_decode(wanted):
-    misbehave(wanted[1].path)
+    misbehave(wanted[1].file.path)
     return decode._decode(wanted)
 
 
 def black_frames(wanted):
-    window = wanted[2]
-    return np.zeros((window.frames, window.height, window.width, 3), np.uint8)
+    window = wanted[1].window
+    return {decode.FRAMES: np.zeros((window.frames, window.height, window.width, 3), np.uint8)}
 
 
 def troubled_probe(item):

@@ -1,5 +1,6 @@
 """Real media files, written with PyAV and Pillow directly and not with the code under test."""
 
+from dataclasses import dataclass
 from fractions import Fraction
 
 import av
@@ -28,7 +29,30 @@ def quadrants(frame):
     return frame[np.ix_([height // 6, -height // 6], [width // 6, -width // 6])].reshape(4, 3).astype(int)
 
 
-def write_video(path, frames, fps=8, codec="libx264", *, ticks=None, options=None, muxer=None, prepare=None):
+@dataclass(frozen=True)
+class Track:
+    """Sound for `write_video`. Each of `parts` is when it begins in seconds, and its samples, for every channel."""
+
+    parts: list
+    codec: str = "aac"
+    rate: int = 48000
+    layout: str = "stereo"
+
+    def packets(self, stream):
+        size = stream.codec_context.frame_size or 1024
+        for begins, samples in self.parts:
+            for offset in range(0, len(samples), size):
+                planes = np.tile(samples[offset : offset + size].astype(np.float32), (stream.layout.nb_channels, 1))
+                frame = av.AudioFrame.from_ndarray(planes, "fltp", self.layout)
+                frame.sample_rate, frame.time_base = self.rate, Fraction(1, self.rate)
+                frame.pts = round(begins * self.rate) + offset
+                yield from stream.encode(frame)
+        yield from stream.encode()
+
+
+def write_video(
+    path, frames, fps=8, codec="libx264", *, ticks=None, options=None, muxer=None, prepare=None, track=None
+):
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w", options={"fflags": "+bitexact"} | (muxer or {})) as container:
         same_bytes = {"x264-params": "cpu-independent=1"} if codec == "libx264" else {}
@@ -36,6 +60,10 @@ def write_video(path, frames, fps=8, codec="libx264", *, ticks=None, options=Non
         stream.height, stream.width = frames.shape[1:3]
         stream.pix_fmt = "yuv420p"
         convert = (prepare(stream) if prepare else None) or {}
+        if track:
+            sound = container.add_stream(track.codec, track.rate, layout=track.layout)
+            container.start_encoding()
+            container.mux(list(track.packets(sound)))
         for tick, pixels in zip(ticks or range(len(frames)), frames, strict=True):
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels)).reformat(format=stream.pix_fmt, **convert)
             frame.pts, frame.time_base = tick, 1 / Fraction(fps)
@@ -65,16 +93,40 @@ def add_scenes(folder, name, seed, lengths=(12, 24, 12), caption=None):
     return path
 
 
-def add_clip(folder, name, seed, *, frames=5, size=(32, 32), fps=8, caption=None):
+def add_clip(folder, name, seed, *, frames=5, size=(32, 32), fps=8, caption=None, sound=False):
     """A captioned video, or a still if the name ends in .png."""
     path, pixels = folder / name, noise_frames(seed, frames, *size)
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.suffix == ".png":
         Image.fromarray(pixels[0]).save(path)
     else:
-        write_video(path, pixels, fps)
+        tone = 0.3 * np.sin(np.arange(48000 * frames // fps) * 0.02 * (1 + seed))
+        write_video(path, pixels, fps, track=Track([(0, tone)]) if sound else None)
     path.with_suffix(".txt").write_text(caption or f"clip number {seed}", encoding="utf-8")
     return path
+
+
+def add_extra_inputs(folder, settings):
+    """Those that these settings train on. Each clip gets a control, and every other one the rest."""
+    for number, caption in enumerate(sorted(folder.glob("*.txt"))):
+        [clip] = (each for each in folder.glob(f"{caption.stem}.*") if each != caption)
+        with av.open(str(clip)) as container:
+            frames, *size, _ = np.stack([each.to_ndarray(format="rgb24") for each in container.decode(video=0)]).shape
+        left_half = np.zeros((*size, 3), np.uint8)
+        left_half[:, : size[1] // 2] = 255
+        if settings.get("train.control.file"):
+            add_clip(folder / "control", clip.name, 50 + number, frames=frames, size=size).with_suffix(".txt").unlink()
+        if number % 2:
+            continue
+        if settings.get("train.control.file"):
+            Image.fromarray(left_half).save(folder / f"{clip.stem}_mask.png")
+        if settings.get("train.loss_mask.enabled"):
+            Image.fromarray(255 - left_half).save(folder / f"{clip.stem}_loss_mask.png")
+        for image in range(settings.get("train.control.references", 0)):
+            shape = [(32, 48), (48, 32)][size[0] > size[1]]
+            Image.fromarray(noise_frames(70 + number + image, 1, *shape)[0]).save(
+                folder / f"{clip.stem}_ref{image}.png"
+            )
 
 
 def add_mixed_footage(folder):

@@ -19,8 +19,10 @@ from pipeline_lib.cli.init import init_project
 from pipeline_lib.cli.presets import PRESETS
 from pipeline_lib.config import Params
 from pipeline_lib.config.load import flattened
+from pipeline_lib.config.schema import Data
 from pipeline_lib.dataset.curate import curate
-from pipeline_lib.dataset.scan import scan
+from pipeline_lib.dataset.extra_inputs import WantedInputs
+from pipeline_lib.dataset.scan import scan_sources
 from pipeline_lib.project import Project
 from pipeline_lib.sampling.plan import plan_samples
 from pipeline_lib.store import Store
@@ -71,7 +73,8 @@ def load_project(root, settings=None):
 
 def planned_samples(project):
     params, spec = project.params, project.model.spec
-    files = scan(project.sources, project.store, params.data.default_caption, workers=1, skip=[])
+    data = Data(default_caption=params.data.default_caption)
+    files = scan_sources(project.sources, project.store, data, workers=1, skip=[], wanted=WantedInputs.of(params)).files
     clips = curate(files, params.curate.holdout, params.data.seed)
     return plan_samples(clips, params.buckets, spec.grid).samples
 

@@ -6,6 +6,7 @@ import diffusers
 import pandas as pd
 import transformers
 from accelerate import init_empty_weights
+from diffusers.pipelines.ltx2.vocoder import LTX2Vocoder
 
 from pipeline_lib.bench.cases import PUBLISHED
 from pipeline_lib.cli.template import project_files
@@ -13,6 +14,7 @@ from pipeline_lib.config import load_params
 from pipeline_lib.config.load import flattened
 from pipeline_lib.project import Project
 from tests.support.projects import set_params
+from tests.support.tiny_ltx import SCHEDULE
 
 
 def _wan(part, vae="vae", experts=False, image=False, **changes):
@@ -44,6 +46,31 @@ def _cogvideox(**changes):
     }
 
 
+def _vace(part, layers):
+    _, parts = _wan(part)
+    transformer = diffusers.WanVACETransformer3DModel(**PUBLISHED[part].config, vace_layers=list(layers))
+    return {"_class_name": "WanVACEPipeline"}, parts | {"transformer": transformer}
+
+
+def _ltx():
+    gemma = {"hidden_size": 3840, "intermediate_size": 15360, "num_hidden_layers": 48, "vocab_size": 262208}
+    gemma |= {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 256, "sliding_window": 1024}
+    connectors = {"per_modality_projections": True, "proj_bias": True, "rope_type": "split"}
+    for stream, head_dim in (("video", 128), ("audio", 64)):
+        own = {"num_attention_heads": 32, "attention_head_dim": head_dim, "num_layers": 8}
+        connectors |= {f"{stream}_connector_{key}": value for key, value in own.items()}
+        connectors[f"{stream}_gated_attn"] = True
+    return {"_class_name": "LTX2Pipeline"}, {
+        "transformer": diffusers.LTX2VideoTransformer3DModel(**PUBLISHED["step-ltx"].config | {"num_layers": 48}),
+        "vae": diffusers.AutoencoderKLLTX2Video(**PUBLISHED["vae-ltx"].config),
+        "audio_vae": diffusers.AutoencoderKLLTX2Audio(),
+        "vocoder": LTX2Vocoder(),
+        "connectors": diffusers.LTX2TextConnectors(**connectors),
+        "scheduler": diffusers.FlowMatchEulerDiscreteScheduler(**SCHEDULE),
+        "text_encoder": transformers.Gemma3Config(text_config=gemma),
+    }
+
+
 _5B = {"num_layers": 42, "num_attention_heads": 48, "use_rotary_positional_embeddings": True}
 _MODELS = {
     "Wan-AI/Wan2.1-T2V-1.3B-Diffusers": lambda: _wan("step"),
@@ -55,6 +82,9 @@ _MODELS = {
         "step", "vae-wan22", in_channels=48, out_channels=48, num_attention_heads=24, ffn_dim=14336
     ),
     "Wan-AI/Wan2.2-T2V-A14B-Diffusers": lambda: _wan("memory", experts=True),
+    "Wan-AI/Wan2.1-VACE-1.3B-diffusers": lambda: _vace("step", range(0, 30, 2)),
+    "Wan-AI/Wan2.1-VACE-14B-diffusers": lambda: _vace("memory", range(0, 40, 5)),
+    "diffusers/LTX-2.3-Diffusers": _ltx,
     "zai-org/CogVideoX-2b": _cogvideox,
     "zai-org/CogVideoX-5b": lambda: _cogvideox(**_5B),
     "zai-org/CogVideoX-5b-I2V": lambda: _cogvideox(**_5B, in_channels=32, use_learned_positional_embeddings=True),

@@ -9,7 +9,7 @@ from unittest.mock import patch
 import torch
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from pipeline_lib.conditioning.cached import trained_masks
+from pipeline_lib.conditioning.cached import has_frame_masks
 from pipeline_lib.config.plugins import choose_plugin
 from pipeline_lib.forecast.machine import Machine
 from pipeline_lib.forecast.resources import Resources
@@ -60,7 +60,7 @@ def dry_training(project, gib, processes=1):
     forecast = Resources(work, Machine.of_cards(processes, gib * GIB)).buckets
     shapes = largest_batches(work.stream, project.params)
     worker = Worker(0, processes, GPU)
-    cache = SimpleNamespace(spec=project.model.spec, store=None, keys=SimpleNamespace(of_caption=str))
+    cache = SimpleNamespace(spec=project.model.spec, store=None, keys=SimpleNamespace(of_caption=str, inputs=None))
     rows = work.samples.assign(latent_key="", text_keys="", path="")
     fields = {"identity": None, "validation": None, "run_folder": None, "log_file": None, "labels": {}}
     job = TrainingJob(params=project.params, model=project.model, cache=cache, rows=rows, **fields)
@@ -95,7 +95,7 @@ def dry_training(project, gib, processes=1):
 def one_step(trainer, shape):
     params = trainer.job.params
     batch = dummy_batch(trainer.job.model.spec, shape)
-    if trained_masks(params).gives_frames and batch.clean.shape[2] > 1:
+    if has_frame_masks(params, trainer.job.model.spec) and batch.clean.shape[2] > 1:
         first = (torch.arange(batch.clean.shape[2]) == 0).repeat(shape.samples, 1)
         batch = replace(batch, conditioning=replace(batch.conditioning, frame_mask=first, latents=batch.clean))
     # From the second pass on, gradients are held throughout. A third would add nothing.

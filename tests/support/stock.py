@@ -3,6 +3,7 @@
 import inspect
 import re
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from unittest.mock import patch
 
 import diffusers
@@ -11,7 +12,9 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from pipeline_lib.inference.denoise import draws_for
+from pipeline_lib.models.registry import open_family
 from pipeline_lib.randomness import Purpose
+from tests.support.footage import noise_frames, write_video
 
 # ComfyUI's own CogVideoX model, for which diffusers has no converter.
 COGVIDEOX_LAYERS = {"q": "attn1.to_q", "k": "attn1.to_k", "v": "attn1.to_v", "attn_out": "attn1.to_out.0"}
@@ -94,3 +97,41 @@ class Stock:
 
     def _turned(self, latents):
         return latents if self._is_wan else latents.transpose(1, 2)
+
+
+def pictures(frames):
+    return [Image.fromarray(each) for each in frames]
+
+
+def run_card(folder, frames=17):
+    """The names that an export's model card leaves, when its snippet has run in the working folder."""
+    snippet = re.search(r"```python\n(.*?)\n```", (folder / "README.md").read_text(), re.DOTALL)[1]
+    Image.new("RGB", (48, 32)).save("first.png")
+    write_video(Path("control.mp4"), noise_frames(0, frames, 64, 96))
+    names = {}
+    quick = snippet.replace("pipeline.to(device)(", "pipeline.to(device)(num_inference_steps=2, ")
+    # LTX-2's pipeline perturbs block 28 unless it is told otherwise.
+    quick = quick.replace("frame_rate=", "spatio_temporal_guidance_blocks=[1], frame_rate=")
+    exec(quick.replace("THIS_FOLDER", str(folder)), names)
+    return names
+
+
+@torch.no_grad()
+def stock_sample(project, pipeline, request, references=0, **options):
+    """The normalised latents of a pipeline that takes sound or a control, from the noise that `evaluate` takes."""
+    draws, spec = draws_for(request.prompt, request.take), project.model.spec
+    channels, frames, *size = spec.latent_shape(*request.shape)
+    noise = {"video": draws.normal(Purpose.GENERATION, (channels, references + frames, *size))}
+    if spec.audio:
+        noise["audio"] = draws.normal(Purpose.AUDIO_GENERATION, spec.audio_shape(request.shape[0]))
+    options |= dict(zip(("num_frames", "height", "width"), request.shape, strict=True))
+    options |= {"prompt": request.prompt, "num_inference_steps": project.params.evaluate.steps}
+    options |= {"max_sequence_length": spec.text_length}
+    pipeline.set_progress_bar_config(disable=True)
+    noise = {name: torch.from_numpy(each)[None] for name, each in noise.items()}
+    family = open_family(project.model)
+    if "image" in options:  # Given latents, LTX-2's pipeline takes their first frame for the image's.
+        noise["video"][:, :, :1] = family.stock_latent(
+            pipeline, pipeline.video_processor.preprocess_video([options["image"]])
+        )
+    return family.stock_sample(pipeline, noise, options)

@@ -35,7 +35,7 @@ from pipeline_lib.training.data import StepLoader
 from pipeline_lib.training.model_setup import load_denoiser, parallelize_for_training, process_groups
 from pipeline_lib.training.run import train
 from pipeline_lib.window import Window
-from tests.support.footage import add_clip, add_mixed_footage
+from tests.support.footage import add_clip, add_extra_inputs, add_mixed_footage
 from tests.support.projects import load_project, planned_samples
 
 LORA = {"train.method": "lora", "train.lora.rank": 4, "train.lora.alpha": 6}
@@ -67,12 +67,15 @@ class Bench:
 
     @classmethod
     def of_variant(cls, root, zoo, name, settings):
-        """Clips of two shapes and lengths, and a still."""
+        """Clips of two shapes and lengths, and a still. For LTX-2, the first two of each shape have sound."""
+        raw, is_ltx = root / "data/raw", name.startswith("ltx")
         for seed in range(3):
-            add_clip(root / "data/raw", f"wide-{seed}.mp4", seed, frames=17, size=(64, 96), caption=CAPTIONS[seed])
-            add_clip(root / "data/raw", f"tall-{seed}.mp4", 3 + seed, frames=9, size=(96, 64))
-        add_clip(root / "data/raw", "still.png", 6, size=(64, 96))
-        side = 79 if name == "wan2.2-5b" else 40
+            has_sound = is_ltx and seed < 2
+            add_clip(raw, f"wide-{seed}.mp4", seed, frames=17, size=(64, 96), caption=CAPTIONS[seed], sound=has_sound)
+            add_clip(raw, f"tall-{seed}.mp4", 3 + seed, frames=9, size=(96, 64), sound=has_sound)
+        add_clip(raw, "still.png", 6, size=(64, 96))
+        add_extra_inputs(raw, settings)
+        side = 79 if name == "wan2.2-5b" or is_ltx else 40
         table = [{"resolution": side, "frames": frames, "batch_size": 2} for frames in (17, 9, 1)]
         small = {"buckets.table": table, "buckets.aspect_ratios": ["3:2", "2:3"], "train.steps": 3}
         small |= {"evaluate.samples_per_prompt": 1, "evaluate.clips_per_mask": 1, "evaluate.steps": 4}

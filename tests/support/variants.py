@@ -10,6 +10,7 @@ import sentencepiece
 import torch
 import transformers
 
+from tests.support.tiny_ltx import ltx
 from tests.support.tiny_wan import save_tiny_wan, tiny_transformer
 
 TEXT = {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 2, "num_heads": 2, "feed_forward_proj": "gated-gelu"}
@@ -39,6 +40,15 @@ def wan(folder, *, image=False, clip=False, experts=False, five_b=False):
     parts["transformer_2"] = tiny_transformer(1, **changes) if experts else None
     kind = diffusers.WanImageToVideoPipeline if image else diffusers.WanPipeline
     kind(**parts, boundary_ratio=0.875 if experts else None, expand_timesteps=five_b).save_pretrained(folder / "model")
+    return folder / "model"
+
+
+def vace(folder, **changes):
+    parts = diffusers.WanPipeline.from_pretrained(save_tiny_wan(folder / "plain")).components
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 12, "text_dim": 16, "freq_dim": 32, "ffn_dim": 32}
+    sizes |= {"num_layers": 3, "vace_layers": [0, 2]}
+    parts["transformer"] = diffusers.WanVACETransformer3DModel(**sizes | changes)
+    diffusers.WanVACEPipeline(**parts).save_pretrained(folder / "model")
     return folder / "model"
 
 
@@ -151,6 +161,8 @@ PRETRAINED = {
     "cog-1.5": Variant(cogvideox, {"version": "1.5"} | DPM),
     "cog-1.5-i2v": Variant(cogvideox, {"version": "1.5", "image": True}),
 }
+LTX = {f"ltx-{version}": Variant(ltx, {"version": version}) for version in ("2.0", "2.3", "2.5")}
+VARIANTS = PRETRAINED | LTX | {"vace": Variant(vace)}
 SCRATCH = ["scratch-image-t5", "scratch-wan-umt5", "scratch-cog-clip"]
 
 
@@ -163,13 +175,13 @@ class Zoo:
     def folder(self, name):
         if name not in self._made:
             others = {"image-vae": image_vae, "t5": whole_t5, "clip": whole_clip}
-            variant = PRETRAINED.get(name) or Variant(others[name])
+            variant = VARIANTS.get(name) or Variant(others[name])
             self._made[name] = variant.make(self._folder / name, **variant.options)
         return self._made[name]
 
     def settings(self, name):
-        if name in PRETRAINED:
-            return {"model.name": self.folder(name)} | PRETRAINED[name].settings
+        if name in VARIANTS:
+            return {"model.name": self.folder(name)} | VARIANTS[name].settings
         if name == "scratch":
             return {}
         vae, text = {

@@ -94,7 +94,7 @@ class Run:
         with self._parallel.ema_weights():
             schedule = self._family.noise_schedule
             losses = validation.losses(self._model, schedule, self._device, ParallelDims(), False, lambda: None)
-        return float(np.nan_to_num(losses.mean(), nan=np.inf))
+        return float(np.nan_to_num(losses[0].mean(), nan=np.inf))
 
     def weights(self) -> dict[str, Tensor]:
         """The transformer's EMA."""

@@ -19,10 +19,12 @@ _SPEEDUPS = (
     Target("vae", "Wan 2.1 VAE", 2.5),
     Target("vae-wan22", "Wan 2.2 VAE", 2.5),
     Target("vae-cogvideox", "CogVideoX VAE", 2.5),
+    Target("vae-ltx", "LTX-2 VAE", 1.3),
     Target("vae-image", "SD VAE", 1.7),
     Target("step", "LoRA step of Wan 1.3B, 17 frames", 1.7),
     Target("step", "LoRA step of Wan 1.3B, 81 frames", 1.4, shape=1),
     Target("step-cogvideox", "LoRA step of CogVideoX 2B", 1.5),
+    Target("step-ltx", "LoRA step of LTX-2.3, 12 of its 48 blocks", 1.3),
 )
 _RATES = (
     Target("loop", "the loop, against the bare step", 0.97),

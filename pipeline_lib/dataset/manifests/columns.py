@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from pipeline_lib.config.schema import Columns
+from pipeline_lib.dataset.extra_inputs import ExtraInput, Role
 from pipeline_lib.dataset.text_encoding import clean_caption
 from pipeline_lib.errors import ReelmillError
 
@@ -18,6 +19,17 @@ _USUAL = {
     "start": ("start", "start_time", "start_s", "start_sec", "start_seconds", "start_timestamp", "begin"),
     "end": ("end", "end_time", "end_s", "end_sec", "end_seconds", "end_timestamp", "stop", "stop_time"),
 }
+# Those of musubi-tuner, DiffSynth and LTX's trainer.
+_USUAL_INPUTS = {
+    Role.CONTROL: (
+        *("control", "control_path", "control_video", "vace_video", "in_context_videos"),
+        *("reference_video", "reference_path", "ref_media_path"),
+    ),
+    Role.MASK: ("mask", "mask_path", "vace_video_mask", "video_mask"),
+    Role.REFERENCE: ("reference", "reference_image", "reference_images", "vace_reference_image"),
+    Role.LOSS_MASK: ("loss_mask", "loss_mask_path"),
+}
+_INVERTED = "videomask"  # LTX's is white where the clip is kept.
 _TIME = re.compile(r"(?:(?:(\d+):)?(\d+):)?(\d+(?:[.,]\d*)?(?:[eE][-+]?\d{1,2})?|\.\d+)\s*s?", re.ASCII)
 _FRAME = re.compile(r"\s*\d{1,12}(\.0*)?\s*", re.ASCII)
 _LIKE_A_TIME = re.compile(r"(clip|scene)?(start|begin|end|stop)(frame|ms|milli\w*|idx|index|pts|time\w*|sec\w*)?")
@@ -37,6 +49,7 @@ class Row(NamedTuple):
     remark: str = ""  # what a user should check in the manifest that this is a row of
     in_frames: bool = False  # whether `start` and `end` count frames
     cells: tuple[str, ...] = ()  # the names, within the manifest, of those that may hold the file itself
+    inputs: tuple[ExtraInput, ...] = ()  # with their paths as written
 
 
 def plain(name: object) -> str:
@@ -63,16 +76,20 @@ class Layout:
     end_frame: int | None = None
     other_media: tuple[int, ...] = ()  # for the rows whose `media` is empty, as where videos and images are mixed
     remark: str = ""
+    inputs: tuple[tuple[int, ExtraInput], ...] = ()  # the columns of extra inputs, each with what its cells are
 
     @classmethod
     def of(cls, header: Sequence[object], chosen: Columns) -> "Layout | None":
-        """The layout of a manifest with this header. None if it has no column of files."""
+        """The layout of a manifest with this header. None if it has no column of files.
+
+        Of the extra inputs, it reads those for which `chosen` names a column, under that name or a usual one.
+        """
         names = [plain(each) for each in header]
 
         def place(*spellings: str) -> int | None:
             return next((names.index(each) for each in spellings if each in names), None)
 
-        wanted = {role: plain(name) for role, name in chosen.model_dump(exclude_none=True).items()}
+        wanted = {role: plain(name) for role in _USUAL if (name := getattr(chosen, role))}
 
         def place_of(role: str) -> int | None:
             if role in wanted:
@@ -123,17 +140,29 @@ class Layout:
             remark = "; ".join(filter(None, [remark, f"it is read without {_shown(orders)}"]))
         if caption == media:
             caption = None
-        return cls(
-            media, caption, start, end, folder, length, place("timestamp"), cut, first_frame, end_frame, others, remark
-        )
+        inputs, about_inputs = _input_columns(header, chosen)
+        remark = "; ".join(filter(None, [remark, *about_inputs]))
+        times = start, end, folder, length, place("timestamp"), cut, first_frame, end_frame
+        return cls(media, caption, *times, others, remark, inputs)
 
     @property
     def places(self) -> list[int]:
-        return sorted({*self.other_media, *(each for each in vars(self).values() if isinstance(each, int))})
+        single = (each for each in vars(self).values() if isinstance(each, int))
+        return sorted({*self.other_media, *single, *(place for place, _ in self.inputs)})
 
     def rows(self, cells: Sequence[Any], decimal_comma: bool = False) -> Iterator[Row]:
         """The rows that one line's cells give. Raises `ValueError`, with the cause and the fix."""
+        inputs = tuple(
+            extra._replace(path=path)
+            for place, extra in self.inputs
+            if place < len(cells)
+            for cell in _listed(cells[place])
+            if (path := _path(cell)) and path.lower() != "nan"
+        )
+        for row in self._rows(cells, decimal_comma):
+            yield row._replace(inputs=inputs) if inputs else row
 
+    def _rows(self, cells: Sequence[Any], decimal_comma: bool) -> Iterator[Row]:
         def cell(place: int | None) -> Any:
             return cells[place] if place is not None and place < len(cells) else None
 
@@ -168,6 +197,23 @@ class Layout:
             if length is not None:
                 end = (start or 0) + length
         yield Row(media, texts(cell(self.caption)), start, end, self.remark)
+
+
+def _input_columns(header: Sequence[object], chosen: Columns) -> tuple[tuple[tuple[int, ExtraInput], ...], list[str]]:
+    """`Layout.inputs`, and remarks on the columns that are lacking or are not read."""
+    names = [plain(each) for each in header]
+    inputs = []
+    remarks = []
+    for role, usual in _USUAL_INPUTS.items():
+        own = getattr(chosen, role)
+        found = next((names.index(each) for each in map(plain, filter(None, (own, *usual))) if each in names), None)
+        if own and own not in usual and plain(own) not in names:
+            remarks.append(f"it has no column {own} (data.columns.{role}), only {_shown(header)}")
+        if found is not None and own:
+            inputs.append((found, ExtraInput(role, "", is_inverted=names[found] == _INVERTED)))
+        elif found is not None:
+            remarks.append(f"it is read without {_shown([header[found]])}; see train.control and train.loss_mask")
+    return tuple(inputs), remarks
 
 
 def names_files(header: Iterable[object], chosen: Columns) -> bool:

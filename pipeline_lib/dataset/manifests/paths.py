@@ -62,7 +62,7 @@ class Resolver:
         folder = posixpath.dirname(name)
         if folder not in self._sidecars:
             found = Found()
-            found.add_folder(posixpath.join(folder, ""), self._listing(folder))
+            found.add_folder(posixpath.join(folder, ""), self.listing(folder))
             self._sidecars[folder] = found.sidecars
         return self._sidecars[folder].get(name)
 
@@ -99,15 +99,15 @@ class Resolver:
     def _find(self, name: str) -> str | None:
         """The file of this name; or else the only one that has it in other letter case or with an extension."""
         folder, file = posixpath.split(name)
-        if file in self._listing(folder):
+        if file in self.listing(folder):
             return name
-        if not self._listing(folder) and folder not in ("", "/"):
+        if not self.listing(folder) and folder not in ("", "/"):
             folder = self._find(folder) or folder
         if folder not in self._spellings:
             spellings = self._spellings.setdefault(folder, {})
             media = Found()
-            media.add_folder("", self._listing(folder))
-            for each in self._listing(folder):
+            media.add_folder("", self.listing(folder))
+            for each in self.listing(folder):
                 spellings.setdefault(folded(each), []).append(each)
             for each in media.media:
                 spellings.setdefault(folded(each.rpartition(".")[0]), []).append(each)
@@ -116,7 +116,8 @@ class Resolver:
             matches = [each for each in matches if each in (file, f"{file}.mp4")]
         return posixpath.join(folder, matches[0]) if len(matches) == 1 else None
 
-    def _listing(self, folder: str) -> frozenset[str]:
+    def listing(self, folder: str) -> frozenset[str]:
+        """The names within a folder, on disk or in a tar. Empty if there is no such folder."""
         if folder not in self._listings:
             path = posixpath.join(self._folder, folder)
             try:

@@ -65,14 +65,14 @@ class CogVideoXDenoiser(Denoiser):
             block.attn1.set_processor(self._processor)
         self.transformer.proj_out.register_forward_hook(lambda _, __, output: ulysses.gather(output, self._tokens))
 
-    def _block_inputs(self, is_first: bool, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    def _block_inputs(self, number: int, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         hidden, text, time, rotary = inputs[:4]
-        if self.ulysses and is_first:
+        if self.ulysses and number == 0:
             self._tokens = hidden.shape[1]
             self._processor.text_length = text.shape[1]
             hidden = self.ulysses.split(hidden)
             text = self.ulysses.split(text)
-        elif is_first:  # They are slices of one tensor, whose strides would cost another compile.
+        elif number == 0:  # They are slices of one tensor, whose strides would cost another compile.
             hidden = hidden.clone(memory_format=torch.contiguous_format)
             text = text.clone(memory_format=torch.contiguous_format)
         if self.ulysses and rotary is None:

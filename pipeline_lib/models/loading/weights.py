@@ -113,10 +113,6 @@ def _read_at_each_use(layer: Any, read: Callable[[], Any], dtype: torch.dtype, f
     layer.register_forward_hook(empty)
 
 
-_WEIGHTS = "diffusion_pytorch_model.safetensors"
-_INDEX = f"{_WEIGHTS}.index.json"
-
-
 def load_component(kind: Any, component: Component, **options: Any) -> Any:
     fix = component.refetch_advice
     if component.has_weights:
@@ -164,22 +160,30 @@ def open_component(kind: Any, component: Component) -> WeightSource:
     return open_folder(kind, component.folder, component.config, component.refetch_advice)
 
 
-def open_folder(kind: Any, folder: Path, config: dict[str, Any], fix: str) -> WeightSource:
-    """The weights of a diffusers model in safetensors files, checked against its config."""
+def open_folder(
+    kind: Any,
+    folder: Path,
+    config: dict[str, Any],
+    fix: str,
+    stem: str = "diffusion_pytorch_model",
+    name_of: Callable[[str], str] = str,
+) -> WeightSource:
+    """The weights in safetensors files, checked against their config. `name_of` gives the model's name for a key."""
     model = empty_model(kind, config)
-    index = folder / _INDEX
+    index = folder / f"{stem}.safetensors.index.json"
     try:
-        names = sorted(set(read_json(index)["weight_map"].values())) if index.is_file() else [_WEIGHTS]
+        names = sorted(set(read_json(index)["weight_map"].values())) if index.is_file() else [f"{stem}.safetensors"]
         headers = {folder / name: Header.read(folder / name) for name in names}
     except (ReelmillError, KeyError, TypeError, AttributeError) as error:
         raise ReelmillError(f"{folder} cannot be loaded: {first_line(error).partition('. ')[0]}. {fix}") from error
-    found = {name: (path, shape) for path, header in headers.items() for name, shape in header.shapes.items()}
+    places = {name_of(key): (path, key) for path, header in headers.items() for key in header.shapes}
+    found = {name: headers[path].shapes[key] for name, (path, key) in places.items()}
     wanted = {name: tuple(each.shape) for name, each in model.state_dict().items()}
     if missing := sorted(wanted.keys() - found.keys()):
         raise ReelmillError(f"{folder} lacks {len(missing)} of its tensors, such as {missing[0]}. {fix}")
-    if other := next((name for name, shape in wanted.items() if found[name][1] != shape), None):
+    if other := next((name for name, shape in wanted.items() if found[name] != shape), None):
         raise ReelmillError(f"{folder} cannot be loaded: its {other} is not of the size in its config. {fix}")
-    return WeightSource(model, lambda name: (read_weight(found[name][0], name), None))
+    return WeightSource(model, lambda name: (read_weight(*places[name]), None))
 
 
 def read_weight(path: Path, key: str) -> Tensor:

@@ -68,10 +68,11 @@ def read_adapters(path: Path, spec: ModelSpec) -> dict[str, LoraLayer]:
     if not keys:
         raise ReelmillError(f"{path} holds no tensors. Give another file")
     config = _config(path, header)
+    sizes = {each.name: (each.in_features, each.out_features) for each in spec.all_linears()}
     adapters = {}
     for layer, found in keys.items():
         down, up = (header.shapes.get(found.get(kind, ""), ()) for kind in ("down", "up"))
-        if len(down) != 2 or len(up) != 2 or not 0 < down[0] == up[1] or spec.width not in (down[1], up[0]):
+        if len(down) != 2 or len(up) != 2 or not 0 < down[0] == up[1] or (down[1], up[0]) != sizes[layer]:
             cause = f"its matrices for {layer} are {list(down)} and {list(up)}, and the model is {spec.width} wide"
             raise ReelmillError(f"{path} does not fit: {cause}. Give a LoRA of model.name")
         adapters[layer] = LoraLayer(
@@ -129,8 +130,6 @@ def fill_from_lora_file(shards: "FlatShards", path: Path, lora: LoraSettings, sp
             scale = float(file.get_tensor(adapter.alpha)) / adapter.rank if adapter.alpha else adapter.scale
             into_down = shards[f"{layer}.lora_A.weight"]
             into_up = shards[f"{layer}.lora_B.weight"]
-            if (down.shape[1], up.shape[0]) != (into_down.shape[1], into_up.shape[0]):
-                raise ReelmillError(f"{path} (train.init_from) does not fit {layer}. Give a LoRA of model.name.")
             if not (down.isfinite().all() and up.isfinite().all()):
                 raise ReelmillError(f"{path} (train.init_from) has weights that are not finite. Give another file.")
             # Flattened, its rows are the first of ours.

@@ -109,13 +109,17 @@ class ChannelsLastEncoder(ABC):
     @torch.no_grad()
     def __call__(self, pixels_bthwc: Tensor) -> Tensor:
         features = self._features(pixels_bthwc)
-        if self._vae.quant_conv is not None:
+        if getattr(self._vae, "quant_conv", None) is not None:
             features = _pointwise(self._vae.quant_conv, features)
         return features.movedim(-1, 1).contiguous()
 
     def _enter(self, pixels: Tensor, history: History) -> Sum:
         convolution = _inner(self._encoder.conv_in)
         x = functional.pad(to_signed(pixels, convolution.weight.dtype), (0, -pixels.shape[-1] % _CHANNEL_MULTIPLE))
+        return self._convolve_causally(convolution, x, history)
+
+    def _convolve_causally(self, layer: Any, x: Tensor, history: History) -> Sum:
+        convolution = _inner(layer)
         before = _before(convolution, x, history)
         return self._causal(convolution, x if before is None else torch.cat([before, x], dim=1), history)
 
@@ -142,13 +146,16 @@ class ChannelsLastEncoder(ABC):
     def _norm_and_convolve(self, norm: Any, layer: Any, x: Sum, history: History, keep_sum: bool) -> tuple[Sum, Any]:
         convolution = _inner(layer)
         shape = x.product.shape
-        if isinstance(norm, nn.GroupNorm):
-            how: tuple[Any, ...] = _group_norm, (norm.weight.detach(), norm.bias.detach(), norm.num_groups, norm.eps)
-        else:
-            how = _rms_norm, (norm.gamma.detach().flatten().detach(),)
+        how = self._norm_of(norm)
         terms = self._flat(x.product), x.bias.detach(), self._flat(x.residual)
         joined, entering = self._activate(*how, terms, self._flat(_before(convolution, x.product, history)), keep_sum)
         return self._causal(convolution, joined.view(shape[0], -1, *shape[2:]), history), entering
+
+    def _norm_of(self, norm: Any) -> tuple[Any, ...]:
+        """The function that does what this module does, and its settings."""
+        if isinstance(norm, nn.GroupNorm):
+            return _group_norm, (norm.weight.detach(), norm.bias.detach(), norm.num_groups, norm.eps)
+        return _rms_norm, (norm.gamma.detach().flatten().detach(),)
 
     def _flat(self, x: Tensor | None) -> Tensor | None:
         if x is None:

@@ -67,11 +67,11 @@ class WanDenoiser(Denoiser):
 
         self.transformer.rope.register_forward_hook(count_tokens)
         self.transformer.proj_out.register_forward_hook(lambda module, inputs, output: ulysses.gather(output, tokens))
-        for block in self.transformer.blocks:
+        for block in self.blocks:
             block.attn1.set_processor(UlyssesAttnProcessor(ulysses))
 
-    def _block_inputs(self, is_first: bool, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-        if self.ulysses and is_first:
+    def _block_inputs(self, number: int, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        if self.ulysses and number == 0:
             return self.ulysses.split(inputs[0]), *inputs[1:]
         return inputs
 

@@ -2,7 +2,7 @@
 
 import html
 from dataclasses import asdict, dataclass, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from pipeline_lib.models.cost import BatchShape, BlockMemory, ComputeMode, HiddenStates
 from pipeline_lib.models.loading.components import Component, Components, ModelSource
@@ -48,7 +48,7 @@ class WanArchitecture(ModelSpec):
         return tuple(layers)
 
     def flops(self, frames: int, height: int, width: int, frozen: bool = True) -> float:
-        tokens = float(self.tokens(frames, height, width))
+        tokens = float(self.block_tokens(frames, height, width))
         dim = self.width
         linear = 2 * dim * (tokens * (6 * dim + 2 * self.ffn_dim) + self.text_length * 2 * dim)
         attention = 4 * dim * tokens * (tokens + self.text_length)
@@ -82,7 +82,8 @@ class WanSpec(WanArchitecture):
         "Wan 2.1 (T2V 1.3B and 14B, I2V 14B) and 2.2 (TI2V 5B, T2V and I2V A14B), such as "
         "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
     )
-    pipelines = ("WanPipeline", "WanImageToVideoPipeline")
+    pipelines: ClassVar[tuple[str, ...]] = ("WanPipeline", "WanImageToVideoPipeline")
+    transformer_name: ClassVar[str] = "WanTransformer3DModel"
     reads_single_files = True
     caption_words = 100
     caption_style = (
@@ -111,7 +112,7 @@ class WanSpec(WanArchitecture):
 
         transformer = components["transformer"].config
         vae = components["vae"].config
-        if transformer.get("_class_name") != "WanTransformer3DModel":
+        if transformer.get("_class_name") != cls.transformer_name:
             raise source.unsupported(f"holds a {transformer.get('_class_name')}")
         if (patch := transformer["patch_size"]) != [1, patch[1], patch[1]]:
             raise source.unsupported(f"has a patch_size of {patch}, not [1, n, n]")

@@ -85,6 +85,17 @@ function fetchPreviews() {
   }
 }
 
+function mediaOf(content) {
+  const media = document.createElement(content.type.startsWith("image/") ? "img" : "video");
+  return Object.assign(media, { muted: true, loop: true, playsInline: true, src: URL.createObjectURL(content) });
+}
+
+function figureOf(media, input) {
+  const figure = Object.assign(document.createElement("figure"), { title: input.path });
+  figure.append(media, Object.assign(document.createElement("figcaption"), { textContent: input.noun }));
+  return figure;
+}
+
 // ---- One clip
 
 class Card {
@@ -168,9 +179,9 @@ class Card {
     this.isVisible = isVisible;
     if (isVisible && !this.hasAskedForPreview) waitingForPreview.add(this);
     if (!isVisible) waitingForPreview.delete(this);
-    if (this.media instanceof HTMLVideoElement) {
-      if (isVisible) this.media.play().catch(() => {}); // A pause may overtake it.
-      else this.media.pause();
+    for (const video of this.element.querySelectorAll("video")) {
+      if (isVisible) video.play().catch(() => {}); // A pause may overtake it.
+      else video.pause();
     }
   }
 
@@ -178,11 +189,16 @@ class Card {
     const id = this.clip.id;
     this.hasAskedForPreview = true;
     try {
-      const content = await (await fetchOrExplain(`/preview/${encodeURIComponent(id)}`)).blob();
+      const path = `/preview/${encodeURIComponent(id)}`;
+      const contents = [];
+      for (const url of [path, ...this.clip.extra_inputs.map((_, number) => `${path}/${number}`)]) {
+        contents.push(await (await fetchOrExplain(url)).blob());
+      }
       if (!this.element.isConnected || id !== this.clip.id) return;
-      this.media = document.createElement(this.clip.is_image ? "img" : "video");
-      Object.assign(this.media, { muted: true, loop: true, playsInline: true, src: URL.createObjectURL(content) });
-      this.part("window").append(this.media);
+      const [own, ...inputs] = contents.map(mediaOf); // All at once, so that they play in step.
+      this.media = own;
+      this.part("window").append(own);
+      this.part("inputs").replaceChildren(...inputs.map((media, number) => figureOf(media, this.clip.extra_inputs[number])));
       this.part("problem").textContent = "";
       this.layOut(this.clip.view);
       this.setVisible(this.isVisible);
@@ -192,8 +208,9 @@ class Card {
   }
 
   dropPreview() {
-    if (this.media) URL.revokeObjectURL(this.media.src);
+    for (const media of this.element.querySelectorAll("video, img")) URL.revokeObjectURL(media.src);
     this.media?.remove();
+    this.part("inputs").replaceChildren();
     this.media = null;
     this.hasAskedForPreview = false;
   }
