@@ -100,7 +100,9 @@ def test_a_command_works(command, request, monkeypatch, tmp_path):
         return
     assert program == "reelmill"
     if (
-        arguments[0] in ("bench", "review", "clips", "continue") or "s3://" in command or command in UNDER_DVC
+        arguments[0] in ("bench", "review", "clips", "continue")
+        or any(each in command for each in ("s3://", "--control"))
+        or command in UNDER_DVC
     ):  # Each of these commands has tests of its own.
         assert cli._parser().parse_args(arguments).command == arguments[0]
         return

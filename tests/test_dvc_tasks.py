@@ -1,4 +1,4 @@
-"""Sound and control through the whole graph."""
+"""Sound, control and two experts through the whole graph."""
 
 import pytest
 import torch
@@ -62,6 +62,16 @@ def test_vace_with_files_holes_and_reference_images(tmp_path, zoo):
         each in page for each in ("the control is holes", "with another clip's", "Controls, masks and reference")
     )
     assert "64×64×9" in workspace.run("reelmill", "forecast")
+
+
+def test_both_experts_of_wan_2_2(tmp_path, zoo):
+    settings = {"model.name": zoo.folder("wan2.2-high"), "model.expert": "both", "train.control.file": 0}
+    workspace = workspace_of(tmp_path / "project", settings)
+    workspace.run_stages(*STAGES, "export", "report")
+    metrics = workspace.json("outputs/metrics.json")
+    assert metrics["val_loss"] == pytest.approx((metrics["val_high_noise"] + metrics["val_low_noise"]) / 2, rel=1e-3)
+    assert len(list(workspace.root.glob("outputs/model/*_noise/comfyui/lora.safetensors"))) == 2
+    assert "Switching between the two experts" not in workspace.run("reelmill", "forecast")  # A CPU holds both.
 
 
 def informative_vae(clips):

@@ -17,7 +17,7 @@ from pipeline_lib.fileio import safe_name
 from pipeline_lib.inference.manifest import ExportManifest
 from pipeline_lib.models.locate import LocatedModel
 from pipeline_lib.models.lora.save import COMFY_FILE, LORA_FILE
-from pipeline_lib.models.spec import ALL_SIGMAS, ControlInput
+from pipeline_lib.models.spec import ALL_SIGMAS
 
 _MOST_SHAPES = 12
 
@@ -135,14 +135,8 @@ def _snippet(params: Params, model: LocatedModel, manifest: ExportManifest, pipe
         load.append(
             f"control = [Image.fromarray(each) for each in iio.imread('control.mp4', plugin='pyav')[:{frames}]]"
         )
-        if spec.control is ControlInput.TOKENS:
-            imports.append("from diffusers.pipelines.ltx2 import LTX2ReferenceCondition")
-        call.insert(
-            0,
-            "video=control"
-            if spec.control is ControlInput.CHANNELS
-            else "reference_conditions=[LTX2ReferenceCondition(control)]",
-        )
+        imports += spec.control_imports
+        call.insert(0, spec.control_argument)
     if spec.audio:
         call.append(f"frame_rate={manifest.fps:g}")
     defaults = manifest.inference
@@ -152,8 +146,9 @@ def _snippet(params: Params, model: LocatedModel, manifest: ExportManifest, pipe
         "guidance_scale_2": defaults.guidance_2,
     }
     call += [f"{name}={value!r}" for name, value in chosen.items() if value]
-    if defaults.shift and "scheduler" in model.components and not spec.audio:  # LTX-2's pipeline sets its own.
-        name = "flow_shift" if "flow_shift" in model.components["scheduler"].config else "shift"
+    scheduler = model.components.get("scheduler")
+    if defaults.shift and scheduler and not scheduler.config.get("use_dynamic_shifting"):
+        name = "flow_shift" if "flow_shift" in scheduler.config else "shift"
         load.append("scheduler = pipeline.scheduler")
         load.append(f"pipeline.scheduler = type(scheduler).from_config(scheduler.config, {name}={defaults.shift})")
     call.append(f"max_sequence_length={spec.text_length}")

@@ -110,6 +110,9 @@ class ModelSpec(LatentSpace):
     comfy_blocks_name: ClassVar[str] = "blocks"
     licence: ClassVar[Licence | None] = None
     control: ClassVar[ControlInput | None] = None
+    # For the model card: how its pipeline takes `control`, a list of pictures.
+    control_argument: ClassVar[str] = "video=control"
+    control_imports: ClassVar[tuple[str, ...]] = ()
     fewest_layers: ClassVar[int] = 1  # with which its transformer can be built, to be timed
     swaps_text_encoder: ClassVar[bool] = False  # whether those of its layers that a GPU has no room for stay in RAM
     text_is_padded: ClassVar[bool] = False  # whether the text encoder sees the padding, and its embedding is kept

@@ -49,6 +49,8 @@ class LTX2Spec(ModelSpec):
     pipelines = ("LTX2Pipeline", "LTX2ImageToVideoPipeline", "LTX2ConditionPipeline", "LTX2InContextPipeline")
     blocks_name = comfy_blocks_name = "transformer_blocks"
     control = ControlInput.TOKENS
+    control_argument = "reference_conditions=[LTX2ReferenceCondition(control)]"
+    control_imports = ("from diffusers.pipelines.ltx2 import LTX2ReferenceCondition",)
     text_is_padded = True
     text_components = ("text_encoder", "tokenizer", "connectors")
     swaps_text_encoder = True
