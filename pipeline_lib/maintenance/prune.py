@@ -215,6 +215,7 @@ def _prune_items(store: Store, used: Referenced, delete: bool) -> int:
     keys = np.sort(np.concatenate([np.empty(0, ENTRY["key"]), *used.keys]))
     freed = 0
     to_compact = []
+    markers = []
     for pack_store in (store.latents, store.text):
         packs = list(_to_rewrite(pack_store, keys))
         leftovers = list(abandoned(pack_store.folder))
@@ -222,6 +223,7 @@ def _prune_items(store: Store, used: Referenced, delete: bool) -> int:
         unused = sum(count for _, _, count in packs)
         say(f"  {pack_store.folder.name}: {pluralize(unused, 'item')} unused, {format_bytes(size)}")
         freed += size
+        markers += pack_store.folder.glob("*.*.damaged")
         to_compact += [(pack, kept) for pack, kept, _ in packs]
         if delete:
             for path in leftovers:
@@ -229,6 +231,9 @@ def _prune_items(store: Store, used: Referenced, delete: bool) -> int:
     if delete:
         for pack, kept in sorted(to_compact, key=lambda each: _bytes_of(each[1])):
             _compact(pack, kept)
+        for marker in markers:  # Listed once, since a folder may hold very many packs.
+            if not marker.with_name(f"{marker.name.partition('.')[0]}.pack").exists():
+                marker.unlink()
     return freed
 
 
@@ -240,9 +245,8 @@ def _compact(pack: Path, kept: np.ndarray) -> None:
     """Replace a pack by one with only the `kept` entries, which is written before the old one goes."""
     if len(kept):
         copy_items(pack, kept, pack.parent)
-    for path in (pack, *pack.parent.glob(f"{pack.stem}.*.damaged")):
-        with suppress(PermissionError):  # On Windows, while it is being read. The next pruning takes it.
-            path.unlink()
+    with suppress(PermissionError):  # On Windows, while it is being read. The next pruning takes it.
+        pack.unlink()
 
 
 def _to_rewrite(pack_store: PackStore, keys: np.ndarray) -> Iterator[tuple[Path, np.ndarray, int]]:
