@@ -19,6 +19,7 @@ class Activations:
     spec: ModelSpec
     mode: ComputeMode
     adapts_ffn: bool = False  # whether a LoRA targets the feed-forward layers
+    adapts_last_ffn: bool = True  # whether it does so in the last blocks too, which are those that keep all
 
     def block(self, shape: BatchShape) -> BlockMemory:
         block = self.spec.block_memory(shape, self.mode)
@@ -26,7 +27,7 @@ class Activations:
             return block
         ffn_inputs = block.input * (1 + self.spec.ffn_dim / self.spec.width)  # which such a LoRA keeps too
         at_peak = _FFN_LORA_PEAK[self.mode.compiled] * ffn_inputs
-        return block._replace(saved=block.saved + ffn_inputs, backward=block.backward + at_peak)
+        return block._replace(saved=block.saved + self.adapts_last_ffn * ffn_inputs, backward=block.backward + at_peak)
 
     def in_training(self, shape: BatchShape, policy: CheckpointPolicy) -> float:
         block = self.block(shape)

@@ -30,8 +30,10 @@ class Footprint:
         sp_size = self.params.runtime.sp_size
         mode = ComputeMode(self.itemsize, self.on_gpu, self.frozen, self.compiled, self.has_frame_masks, sp_size)
         lora = self.params.train.adapter
-        adapts_ffn = lora is not None and any(layer.is_ffn for layer in self.spec.targeted_linears(lora.targets))
-        return Activations(self.spec, mode, adapts_ffn)
+        adapted = self.spec.targeted_linears(lora.targets) if lora else []
+        of_ffn = [layer.name for layer in adapted if layer.is_ffn]
+        in_main_blocks = any(name.startswith(f"{self.spec.blocks_name}.") for name in of_ffn)
+        return Activations(self.spec, mode, bool(of_ffn), in_main_blocks)
 
     @property
     def frozen(self) -> bool:

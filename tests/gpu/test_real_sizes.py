@@ -83,7 +83,11 @@ def test_each_bucket_peaks_within_its_plan_and_mixed_steps_fit(group, compiled, 
         for bucket in run.buckets:
             assert bucket.peak_bytes <= bucket.planned_bytes <= run.room_bytes, f"{name}: {bucket}"
             assert bucket.forecast_bytes == pytest.approx(bucket.peak_bytes, rel=excess), f"{name}: {bucket}"
-        replay_mixed_steps(run, CASES[name][1], expandable=True)
+        if name == "wan-2.2-a14b":  # Each step leaves the other expert's weights behind, so they keep their order.
+            trace = [each for part in (run.start, *(bucket.trace for bucket in run.buckets)) for each in part]
+            CachingAllocator(23 * GIB, expandable=True).replay(trace)
+        else:
+            replay_mixed_steps(run, CASES[name][1], expandable=True)
 
 
 def test_with_half_a_gib_to_spare_they_fit_in_expandable_segments_and_not_in_fixed_ones(tmp_path):

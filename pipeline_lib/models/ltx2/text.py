@@ -14,7 +14,7 @@ from pipeline_lib.models.ltx2.spec import AUDIO_PROMPT_EMBEDS
 from pipeline_lib.models.optimizations.policy import BLOCKS_AT_ONCE, WeightPlacement
 from pipeline_lib.models.spec import PROMPT_EMBEDS, ModelSpec
 
-_WEIGHTS_SHARE = 0.7  # of the VRAM that the connectors leave. The hidden states and their norms need the rest.
+_WEIGHTS_SHARE = 0.6  # of the VRAM that the connectors leave. The hidden states and their norms need the rest.
 
 
 def language_model_name(key: str) -> str:
