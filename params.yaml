@@ -5,6 +5,8 @@
 data:
   source: demo            # demo, a folder, a manifest, a WebDataset tar, or a list of those; see docs/datasets.md
   repeats: 1              # repeats per epoch (num_repeats): one number, or a list with one per source
+  weights: 1              # how often each source's clips are drawn, relative to the others': a list, such as [1, 0.25]
+  filters: []             # rules on a manifest's own columns that a clip must meet, such as ["aesthetic >= 4.5"]
   columns:                # column names in a manifest; null detects the usual names
     media: null           # the column with the file's path
     caption: null         # the column with its caption, or a list of captions
@@ -140,6 +142,7 @@ train:
   loss_mask:
     enabled: false        # weight each clip's loss by its mask: white counts, black does not; for any model
     floor: 0.0            # the weight of black
+  phases: []              # parts of the run, each with its own steps, buckets, sources, masks and lr; see docs/phases.md
   run_tag: ""             # change it to retrain with the same settings
   init_from: null         # start from an earlier run (its key, or a run, checkpoint or weights folder), or a LoRA file
   init_optimizer: false   # also load that run's optimizer state

@@ -3,6 +3,7 @@
 import pandas as pd
 
 from pipeline_lib.captioning.stored import PendingCaptions, with_expected_captions
+from pipeline_lib.config.phases import phases_of
 from pipeline_lib.config.schema import DEMO
 from pipeline_lib.dataset.curate import curate_files
 from pipeline_lib.dataset.demo import ensure_demo
@@ -59,4 +60,4 @@ def curate_project(project: Project, files: pd.DataFrame, measurer: Measurer | N
 
 def plan_project(project: Project, clips: pd.DataFrame) -> Plan:
     """The samples that the clips give, in the buckets that the model takes."""
-    return plan_samples(clips, project.params.buckets, project.model.spec.grid)
+    return plan_samples(clips, project.params.buckets, project.model.spec.grid, phases_of(project.params))

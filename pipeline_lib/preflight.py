@@ -7,6 +7,7 @@ from pipeline_lib.checkpoint.init_from import InitSource, mismatches
 from pipeline_lib.conditioning.cached import trained_masks
 from pipeline_lib.conditioning.captions import has_trigger
 from pipeline_lib.config.load import ParamsError, read_params
+from pipeline_lib.config.phases import phases_of
 from pipeline_lib.config.schema import BUILTIN, BUILTIN_VAES, DEMO, Params, Runtime
 from pipeline_lib.dataset.discover import MANIFEST_SUFFIXES
 from pipeline_lib.errors import KeyProblem, Problem, ReelmillError, closest_match
@@ -123,13 +124,14 @@ def params_warnings(params: Params, model: LocatedModel) -> list[str]:
 
 def _rate_warnings(params: Params, model: LocatedModel) -> Iterator[str]:
     method = params.train.method
-    lr = params.train.optimizer.lr
-    if params.train.optimizer.name == "prodigy":
-        if lr <= _LOWEST_PRODIGY_LR:
-            yield f"train.optimizer.lr is {lr:g}, which holds Prodigy back; it is meant to be 1."
-    elif model.is_pretrained and lr > _HIGHEST_SENSIBLE_LR[method]:
-        usual = _HIGHEST_SENSIBLE_LR[method] / 10
-        yield f"train.optimizer.lr is {lr:g}, which is high for {method} fine-tuning; {usual:g} is usual."
+    for lr in dict.fromkeys(phase.lr for phase in phases_of(params)):
+        key = "train.optimizer.lr" if lr == params.train.optimizer.lr else "an lr of train.phases"
+        if params.train.optimizer.name == "prodigy":
+            if lr <= _LOWEST_PRODIGY_LR:
+                yield f"{key} is {lr:g}, which holds Prodigy back; it is meant to be 1."
+        elif model.is_pretrained and lr > _HIGHEST_SENSIBLE_LR[method]:
+            usual = _HIGHEST_SENSIBLE_LR[method] / 10
+            yield f"{key} is {lr:g}, which is high for {method} fine-tuning; {usual:g} is usual."
 
 
 def _idle_keys(params: Params, model: LocatedModel) -> Iterator[str]:
@@ -139,6 +141,8 @@ def _idle_keys(params: Params, model: LocatedModel) -> Iterator[str]:
         yield "train.masks has no effect, because every row of buckets.table has 1 frame."
     if masks.gives_frames and (asked := params.train.masks.identity) != 1 and abs(asked - left) > 1e-6:
         yield f"train.masks.identity is {asked:g}, but it takes what the other masks leave, which is {left:g}."
+    if unreached := [phase.name for phase in phases_of(params) if not phase.steps]:
+        yield f"train.steps ends the run before phase {unreached[0]} of train.phases."
     if params.runtime.swap_blocks in range(1, BLOCKS_AT_ONCE + 1):
         yield f"runtime.swap_blocks saves nothing: {BLOCKS_AT_ONCE} swapped blocks are always on the device."
     prompts, trigger = params.evaluate.prompts, params.data.trigger.strip()

@@ -35,6 +35,7 @@ class Purpose(IntEnum):
     AUDIO_NOISE = 23
     AUDIO_GENERATION = 24
     UNIFORM_TIMESTEP = 25
+    MIX = 26
 
 
 @dataclass(frozen=True)

@@ -21,12 +21,13 @@ from pipeline_lib.errors import ReelmillError
 from pipeline_lib.fileio import read_json, write_json
 from pipeline_lib.models.loading.commits import lock_commits
 from pipeline_lib.models.loading.hub import HubOutOfReach
-from pipeline_lib.project import CAPTIONER, ENCODER, Project
+from pipeline_lib.project import CAPTIONER, ENCODER, UPGRADE_STAGES, Project
 from pipeline_lib.utils.hashing import digest, file_sha256
 
 _LIBRARY = Path(pipeline_lib.__file__).parent
 _IMPORT = re.compile(r"\b(?:from\s+([\w.]+)\s+)?import\s+(\([^)]*\)|(?:\\\r?\n|.)+)")
-_CONDITIONING = ("train.masks", "train.degradations", "train.control", "train.loss_mask", "data.seed")
+_MIX = ("train.phases", "data.weights", "data.source")
+_CONDITIONING = ("train.masks", "train.phases", "train.degradations", "train.control", "train.loss_mask", "data.seed")
 _INFERENCE = ("evaluate.guidance", "evaluate.guidance_2", "evaluate.shift", "evaluate.negative_prompt")
 DERIVED_KEYS = {
     "origin": "what train.init_from names",
@@ -43,6 +44,7 @@ _LATER_FEATURES = {
         "it heeds no key of `curate` but holdout, nor data.repeats, data.columns or data.require_captions"
     ),
     ("plan.py", "captioned"): ("it has no stage `caption`, and heeds no edits.csv"),
+    ("buckets.py", "phases_of"): "the buckets' statistics take no account of data.weights and train.phases",
     ("train.py", "progress"): "the report has no thumbnails, and nothing of the course of training",
     ("evaluate.py", "progress"): "the videos generated during training get no likeness",
     ("scan.py", "announce_changes"): (
@@ -56,6 +58,7 @@ STAGE_KEYS = {
     "scan": (
         "data.source",
         "data.repeats",
+        "data.filters",
         "data.columns",
         "data.folders",
         "train.control.file",
@@ -69,7 +72,7 @@ STAGE_KEYS = {
     ),
     "curate": ("curate", "data.seed", "data.regularization", "data.encoding", "edits"),
     "caption": (*(f"caption.{key}" for key in _CAPTION_KEYS), "captioner", "spec"),
-    "plan": ("buckets", "spec"),
+    "plan": ("buckets", "train.phases", "spec"),
     "extract": (
         "model",
         "extract",
@@ -80,8 +83,8 @@ STAGE_KEYS = {
         *_CONDITIONING,
     ),
     "preview": ("preview", "extract", "buckets.fps", "train.control", "data.seed"),
-    "buckets": ("seed", "train.batches_per_step", "spec"),
-    "train": ("seed", "train", "origin", "custom", "loss_code", "data.seed", "spec"),
+    "buckets": ("seed", "train.batches_per_step", *_MIX, "spec"),
+    "train": ("seed", "train", "origin", "custom", "loss_code", "data.seed", *_MIX, "spec"),
     "evaluate": (
         "evaluate",
         "encoder",
@@ -97,26 +100,28 @@ STAGE_KEYS = {
         *_CONDITIONING,
     ),
     "export": (*CARD_SECTIONS, *_INFERENCE, "spec"),
-    "report": ("model.name", "train.method"),
+    "report": ("model.name", "train.method", "train.phases"),
 }
 
 
 def outdated_stages(scripts: Path) -> str | None:
     """What a project's own copies of the scripts lack."""
-    lacking = [
-        what
-        for (script, word), what in _LATER_FEATURES.items()
-        if (scripts / script).is_file() and not re.search(word, (scripts / script).read_text("utf-8", "replace"))
-    ]
+    lacking = [what for (script, word), what in _LATER_FEATURES.items() if _lacks(scripts / script, word)]
     if not lacking:
         return None
     fix = "For those, replace stages/ and dvc.yaml with what `reelmill init` writes."
     return f"stages/ is from an earlier Reelmill. It works as it did, so {'; and '.join(lacking)}. {fix}"
 
 
+def _lacks(script: Path, word: str) -> bool:
+    return script.is_file() and not re.search(word, script.read_text("utf-8", "replace"))
+
+
 def write_stamps(project: Project, folder: Path, scripts: Path) -> None:
     if warning := outdated_stages(scripts):
         warn(warning)
+    if any(phase.bucket_weights for phase in project.params.train.phases) and _lacks(scripts / "plan.py", "phases_of"):
+        raise ReelmillError(f"train.phases has bucket_weights, which this project's `plan` ignores. {UPGRADE_STAGES}")
     lock_commits(project.root, project.model.lock_entries)  # Here, since the `prepare` of every release calls this.
     if encoder := project.side_models.get(ENCODER):  # A wrong name must not come to light only after training.
         try:

@@ -1,5 +1,6 @@
 """Count the samples, tokens and FLOPs that training will see in each bucket."""
 
+from pipeline_lib.config.phases import phases_of
 from pipeline_lib.console import say
 from pipeline_lib.fileio import write_json
 from pipeline_lib.forecast.machine import Machine
@@ -11,9 +12,10 @@ from stages.common import DATA, OUTPUTS, stage
 if __name__ == "__main__":
     with stage("buckets") as project:
         params, spec = project.params, project.model.spec
-        unread = ("source", "path", "sha256", "captions", "latent_key", "text_keys", "reason")
+        unread = ("path", "sha256", "captions", "latent_key", "text_keys", "reason")
         rows = usable_rows(read_table(DATA / "latents.parquet", LATENTS, leave_out=unread), "train")
-        statistics = bucket_statistics(rows, spec.tokens, spec.flops, params.train.batches_per_step, params.seed)
+        per_step = params.train.batches_per_step
+        statistics = bucket_statistics(rows, spec.tokens, spec.flops, per_step, params.seed, phases_of(params))
         write_json(OUTPUTS / "buckets.json", statistics)
         write_charts(statistics, OUTPUTS / "plots", for_several_gpus=params.train.batches_per_step > 1)
         say(statistics_table(statistics, for_several_gpus=Machine.without_torch().has_several_devices(params)))

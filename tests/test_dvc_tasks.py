@@ -8,11 +8,10 @@ from pipeline_lib.media.audio import read_whole_audio
 from pipeline_lib.media.read import read_all
 from tests.support.browser import opened
 from tests.support.footage import Track, add_clip, add_extra_inputs, noise_frames, write_video
-from tests.support.projects import SMALL, Workspace
+from tests.support.projects import SMALL, STAGES, Workspace
 from tests.support.training import LORA
 from tests.support.variants import vace
 
-STAGES = ("prepare", "scan", "curate", "caption", "plan", "extract", "preview", "buckets", "train", "evaluate")
 SHARED = SMALL | LORA | {"buckets.table": [{"resolution": 64, "frames": 9, "batch_size": 2}], "curate.holdout": 0.3}
 SHARED |= {"runtime.sample_every": 3, "runtime.evaluate_every": 3, "evaluate.base_samples": 1}
 SHARED |= {"train.masks.image_head": 0.3, "train.loss_mask.enabled": True, "train.control.file": 0.5}
@@ -54,7 +53,7 @@ def test_ltx_2_with_sound_an_image_and_a_control(tmp_path, zoo):
 def test_vace_with_files_holes_and_reference_images(tmp_path, zoo):
     settings = zoo.settings("vace") | {"train.control.holes": 0.3, "train.control.references": 1}
     workspace = workspace_of(tmp_path / "project", settings)
-    said = workspace.run_stages(*STAGES, "export", "report")
+    said = workspace.run_stages(*STAGES)
     assert "8 with a control video, 4 with a mask, 4 with a reference image, 4 with a loss mask" in said
     assert "With each clip's own control (file)" in said
     page = (workspace.root / "outputs/report.html").read_text()
@@ -67,7 +66,7 @@ def test_vace_with_files_holes_and_reference_images(tmp_path, zoo):
 def test_both_experts_of_wan_2_2(tmp_path, zoo):
     settings = {"model.name": zoo.folder("wan2.2-high"), "model.expert": "both", "train.control.file": 0}
     workspace = workspace_of(tmp_path / "project", settings)
-    workspace.run_stages(*STAGES, "export", "report")
+    workspace.run_stages(*STAGES)
     metrics = workspace.json("outputs/metrics.json")
     assert metrics["val_loss"] == pytest.approx((metrics["val_high_noise"] + metrics["val_low_noise"]) / 2, rel=1e-3)
     assert len(list(workspace.root.glob("outputs/model/*_noise/comfyui/lora.safetensors"))) == 2
@@ -96,7 +95,7 @@ def test_a_small_vace_model_learns_to_follow_its_own_clips_edges(tmp_path):
     workspace = Workspace(tmp_path / "project", settings)
     workspace.run_stages(*STAGES[:2])
     informative_vae(sorted(workspace.root.glob("data/demo/**/*.mp4"))[::12]).save_pretrained(model / "vae")
-    workspace.run_stages(*(each for each in STAGES if each != "preview"))
+    workspace.run_stages(*(each for each in STAGES[:-2] if each != "preview"))
     control = workspace.json("outputs/eval/summary.json")["control"]
     print(control)
     assert control["own_is_lower"] >= 0.9 * control["samples"] > 10

@@ -25,6 +25,7 @@ from tests.support.published import save_configs
 def test_a_preset_is_right_for_its_model_keeps_the_comments_and_fits_its_card(name, tmp_path):
     (path := tmp_path / "params.yaml").write_bytes(project_files(name, None)["params.yaml"])
     values = flattened(load_params(path).model_dump())
+    values["train.phases"] = [each.model_dump(exclude_unset=True) for each in load_params(path).train.phases]
     assert PRESETS[name].items() <= values.items()
     written = flattened(yaml.safe_load(path.read_bytes()))  # YAML 1.1
     assert written.pop("data.source") == "data/raw"
@@ -51,7 +52,7 @@ def test_a_preset_is_right_for_its_model_keeps_the_comments_and_fits_its_card(na
     swapped = plan.placement(shapes).swapped
     for shape in shapes:
         assert plan.footprint.in_training(shape, kept := plan.checkpointing(shape, swapped), swapped) <= plan.room
-        assert plan.footprint.on_host(shape, kept, swapped) < (29e9 if name == "wan-i2v" else 26e9)
+        assert plan.footprint.on_host(shape, kept, swapped) < {"wan-i2v": 29e9, "wan-2.2-a14b": 41e9}.get(name, 26e9)
 
 
 @pytest.mark.parametrize("name", ["clips #1: 'all'", "007", "é, [x]"])

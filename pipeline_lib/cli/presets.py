@@ -182,11 +182,13 @@ PRESETS: dict[str, dict[str, Any]] = {
         "train.steps": 200_000,
         "train.batches_per_step": 64,
         "train.schedule.warmup_steps": 2000,
-        "train.masks.image_head": 0.1,
+        "train.phases": [
+            {"name": "images", "steps": 20_000, "bucket_weights": [0, 0, 0, 0, 0, 1]},
+            {"name": "low", "steps": 150_000, "bucket_weights": [0, 0, 9, 1, 0, 1], "masks": {"image_head": 0.1}},
+            {"name": "high", "bucket_weights": [1, 2, 0, 0, 1, 0], "masks": {"image_head": 0.1}, "lr": 2e-4},
+        ],
         "buckets.fps": 16,
-        "buckets.table": _rows(
-            (632, 81, 1, 0.1), (632, 33, 2, 0.3), (256, 81, 6), (256, 33, 14), (632, 1, 16, 0.5), (256, 1, 64)
-        ),
+        "buckets.table": _rows((632, 81, 1), (632, 33, 2), (256, 81, 6), (256, 33, 14), (632, 1, 16), (256, 1, 64)),
         "curate.holdout": 0.001,
         **dict.fromkeys(("runtime.processes", "runtime.nodes", "runtime.plugin"), "auto"),
         "runtime.sp_size": 1,

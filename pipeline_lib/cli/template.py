@@ -14,6 +14,7 @@ _TEMPLATE = _LIBRARY / "template" if (_LIBRARY / "template").is_dir() else _LIBR
 IGNORE_FILES = (".gitignore", ".dvcignore")
 
 _TABLE = "buckets.table"
+_LISTS_OF_ROWS = (_TABLE, "train.phases")
 _LORA_KEYS = ("train.lora.rank", "train.lora.alpha", "train.lora.targets")
 # A preset's file has these, in this order, and whatever else it sets at the end of each section or of the file.
 _MAIN_KEYS = (
@@ -83,12 +84,17 @@ def _lines(section: dict[str, Any], prefix: str, comments: dict[str, list[str]])
             yield f"{gap}{indent}{key}:\n"
             yield from _lines(value, f"{dotted}.", comments)
             continue
-        line = f"{indent}{key}:" if dotted == _TABLE else f"{indent}{key}: {_as_yaml(value)}"
+        line = f"{indent}{key}:" if dotted in _LISTS_OF_ROWS else f"{indent}{key}: {_as_yaml(value)}"
         yield f"{gap}{line:{_COMMENT_COLUMN - 1}} {comments[dotted][0].removesuffix('.')}\n"
-        if dotted == _TABLE:
+        if dotted in _LISTS_OF_ROWS:
             yield from (f"{indent}  {comment}\n" for comment in comments[dotted][1:])
-            for row in value:
-                yield f"{indent}  - {{{', '.join(f'{name}: {number:g}' for name, number in row.items())}}}\n"
+            yield from (f"{indent}  - {_as_row(row)}\n" for row in value)
+
+
+def _as_row(value: Any) -> str:
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{name}: {_as_row(each)}' for name, each in value.items())}}}"
+    return f"{value:g}" if isinstance(value, float) else _as_yaml(value)
 
 
 def _comments(template: str) -> dict[str, list[str]]:

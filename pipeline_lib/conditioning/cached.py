@@ -16,6 +16,7 @@ from pipeline_lib.conditioning.masks import (
     is_degraded,
     may_end_alone,
 )
+from pipeline_lib.config.phases import phases_of
 from pipeline_lib.config.schema import Params
 from pipeline_lib.dataset.extra_inputs import ExtraInput
 from pipeline_lib.models.spec import ControlInput, ImageInput, ModelSpec
@@ -67,7 +68,9 @@ def start_kind(image: ImageInput) -> ConditionKind:
 
 
 def trained_masks(params: Params) -> MaskGenerator:
-    return MaskGenerator(params.train.masks.model_dump())
+    """Those of all phases together, each phase counting alike."""
+    phases = phases_of(params)
+    return MaskGenerator({name: sum(each.masks[name] for each in phases) / len(phases) for name in phases[0].masks})
 
 
 def usual_mask(params: Params) -> str:

@@ -1,9 +1,10 @@
 """Params that are each valid but cannot go together, or that need a package which is not installed."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from importlib.util import find_spec
 
+from pipeline_lib.config.phases import phases_of
 from pipeline_lib.config.plugins import (
     BITSANDBYTES,
     INSTALL_COLOSSALAI,
@@ -12,7 +13,7 @@ from pipeline_lib.config.plugins import (
     needs_whole_tensors,
     traits_of,
 )
-from pipeline_lib.config.schema import SCRATCH, Params
+from pipeline_lib.config.schema import SCRATCH, Masks, Params
 from pipeline_lib.errors import Location, Problem
 
 Conflict = tuple[Problem, *tuple[Location, ...]]
@@ -27,6 +28,7 @@ def conflicts(params: Params) -> Iterator[Conflict]:
     yield from _in_data(params)
     yield from _in_training(params)
     yield from _in_masks(params)
+    yield from _in_phases(params)
     yield from _in_memory(params)
     yield from _in_plugin(params)
     yield from _in_processes(params)
@@ -40,11 +42,8 @@ def conflicts(params: Params) -> Iterator[Conflict]:
 
 def _in_data(params: Params) -> Iterator[Conflict]:
     data = params.data
-    if len(data.repeats) not in (1, len(data.source)):
-        message = (
-            f"has {len(data.repeats)} numbers for {len(data.source)} in data.source. Give one each, or one for all"
-        )
-        yield Problem(("data", "repeats"), message), ("data", "source")
+    for key in ("repeats", "weights"):
+        yield from _one_for_each_source(getattr(data, key), ("data", key), params)
     if data.require_captions and data.default_caption is not None:
         message = "data.default_caption is set too, so no caption is ever missing. Nearest valid: false"
         yield Problem(("data", "require_captions"), message), ("data", "default_caption")
@@ -58,6 +57,40 @@ def _in_data(params: Params) -> Iterator[Conflict]:
     if params.caption.url and not params.caption.model:
         message = "caption.url is set, so this must be the name under which that server has its model"
         yield (Problem(("caption", "model"), message),)
+
+
+def _one_for_each_source(numbers: Sized, key: Location, params: Params) -> Iterator[Conflict]:
+    sources = len(params.data.source)
+    if len(numbers) not in (1, sources):
+        message = f"has {len(numbers)} numbers for {sources} in data.source. Give one each, or one for all"
+        yield Problem(key, message), ("data", "source")
+
+
+def _in_phases(params: Params) -> Iterator[Conflict]:
+    phases = params.train.phases
+    rows = len(params.buckets.table)
+    for number, phase in enumerate(phases):
+        key = ("train", "phases", number)
+        if phase.steps is None and number < len(phases) - 1:
+            yield (Problem(key, "has no steps, which only the last phase may leave to train.steps. Add them"),)
+        if phase.bucket_weights and len(phase.bucket_weights) != rows:
+            message = f"has {len(phase.bucket_weights)} numbers for {rows} rows of buckets.table. Give one each"
+            yield Problem((*key, "bucket_weights"), message), ("buckets", "table")
+        if phase.source_weights:
+            yield from _one_for_each_source(phase.source_weights, (*key, "source_weights"), params)
+        if phase.masks:
+            yield from _within_one(phase.masks, (*key, "masks"))
+    total = sum(phase.steps or 0 for phase in phases)
+    if phases and all(phase.steps for phase in phases) and total != params.train.steps:
+        message = f"the phases have {total} steps in all. Leave out the last one's, so that it takes the rest"
+        yield Problem(("train", "steps"), f"{message}. Nearest valid: {total}"), ("train", "phases")
+
+
+def _within_one(masks: Masks, key: Location) -> Iterator[Conflict]:
+    total = math.fsum(masks.model_dump(exclude={"identity", "none"}).values())
+    if total > 1 + 1e-6:
+        message = f"the masks other than identity add up to {total:.6g}. Lower them to a sum of 1 at most"
+        yield (Problem(key, message),)
 
 
 def _in_training(params: Params) -> Iterator[Conflict]:
@@ -80,17 +113,14 @@ def _in_training(params: Params) -> Iterator[Conflict]:
 
 
 def _in_masks(params: Params) -> Iterator[Conflict]:
-    masks = params.train.masks
     degradations = params.train.degradations
-    total = math.fsum(masks.model_dump(exclude={"identity", "none"}).values())
-    if total > 1 + 1e-6:
-        message = f"the masks other than identity add up to {total:.6g}. Lower them to a sum of 1 at most"
-        yield (Problem(("train", "masks"), message),)
+    yield from _within_one(params.train.masks, ("train", "masks"))
     if (total := math.fsum(params.train.control.probabilities.values())) > 1 + 1e-6:
         message = f"the probabilities add up to {total:.6g}. Lower them to a sum of 1 at most"
         yield (Problem(("train", "control"), message),)
     chances = [each["probability"] for each in degradations.model_dump(exclude={"variants"}).values()]
-    if (masks.v2v_head_noisy or masks.other_noisy) and not any(chances):
+    is_degraded = any(phase.masks["v2v_head_noisy"] or phase.masks["other_noisy"] for phase in phases_of(params))
+    if is_degraded and not any(chances):
         message = "every probability is 0, so the _noisy masks would degrade nothing. Raise one, or use v2v_head"
         yield Problem(("train", "degradations"), message), ("train", "masks")
 

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from pipeline_lib.config.foreign_keys import find_equivalent
-from pipeline_lib.config.schema import Masks, Params, Section
+from pipeline_lib.config.schema import Masks, Params, PhaseConfig, Section
 from pipeline_lib.errors import Location, Problem, closest_match
 
 
@@ -49,7 +49,7 @@ def _location(details: ErrorDetails) -> Location:
 def _all_keys(section: type[Section] = Params, prefix: str = "") -> Iterator[str]:
     for key in section.model_fields:
         yield prefix + key
-        if inner := _subsection(section, key):
+        if (inner := _subsection(section, key)) and inner is not PhaseConfig:  # whose keys only repeat others
             yield from _all_keys(inner, f"{prefix}{key}.")
 
 

@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
+from pipeline_lib.config.rules import Rule
+
 
 def _not_a_switch(value: Any) -> Any:
     if isinstance(value, bool):
@@ -24,6 +26,17 @@ def _ratio(text: str) -> str:
     if not match or not all(float(side) for side in match.groups()):
         raise ValueError('should be width:height, such as "16:9"')
     return text
+
+
+def _rule(text: str) -> str:
+    Rule.parse(text)
+    return text
+
+
+def _not_all_zero(weights: list[float]) -> list[float]:
+    if not any(weights):
+        raise ValueError("should have a weight above 0")
+    return weights
 
 
 def _distinct(values: list[str]) -> list[str]:
@@ -131,6 +144,8 @@ Name = Annotated[str, Field(min_length=1)]
 Names = Annotated[list[Name], Field(min_length=1), BeforeValidator(_as_list), AfterValidator(_distinct)]
 Hosts = Annotated[list[Annotated[str, AfterValidator(_host)]], Field(min_length=1)]
 Strengths = Annotated[tuple[Probability, Probability], BeforeValidator(_as_range), AfterValidator(_low_to_high)]
+Weights = Annotated[list[Amount], Field(min_length=1), BeforeValidator(_as_numbers), AfterValidator(_not_all_zero)]
+Rules = Annotated[list[Annotated[str, AfterValidator(_rule)]], BeforeValidator(_as_list)]
 Factor = Literal[2, 4, 8]
 Factors = Annotated[tuple[Factor, Factor], BeforeValidator(_as_range), AfterValidator(_low_to_high)]
 Auto = Literal["auto"]
@@ -172,6 +187,8 @@ class Data(Section):
     repeats: Annotated[
         list[Annotated[int, Field(ge=1, le=10_000), _NUMBER]], Field(min_length=1), BeforeValidator(_as_numbers)
     ] = [1]
+    weights: Weights = [1.0]
+    filters: Rules = []
     columns: Columns = Columns()
     folders: Folders = Folders()
     encoding: Annotated[str, AfterValidator(_encoding)] | None = None
@@ -319,6 +336,15 @@ class LossMask(Section):
     floor: Probability = 0.0
 
 
+class PhaseConfig(Section):
+    name: Name | None = None
+    steps: Limit | None = None
+    bucket_weights: Weights | None = None
+    source_weights: Weights | None = None
+    masks: Masks | None = None
+    lr: Rate | None = None
+
+
 class Train(Section):
     method: Literal["lora", "full"] = "full"
     steps: Limit = 1500
@@ -339,6 +365,7 @@ class Train(Section):
     degradations: Degradations = Degradations()
     control: Controls = Controls()
     loss_mask: LossMask = LossMask()
+    phases: Annotated[list[PhaseConfig], Field(max_length=100)] = []
     run_tag: str = ""
     init_from: Name | None = None
     init_optimizer: bool = False

@@ -1,10 +1,13 @@
 """List a source's files with their captions, from sidecars and manifests, before any file is probed."""
 
+import json
 import posixpath
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,10 +19,11 @@ from pipeline_lib.console import pluralize
 from pipeline_lib.dataset.discover import Found, discover
 from pipeline_lib.dataset.extra_files import ExtraFinder
 from pipeline_lib.dataset.extra_inputs import ExtraInput, Role, WantedInputs
-from pipeline_lib.dataset.manifests.columns import NotAManifest, Row, caption_of
+from pipeline_lib.dataset.manifests.columns import ChosenColumns, NotAManifest, Row, caption_of
 from pipeline_lib.dataset.manifests.formats import parse_json, read_manifest
 from pipeline_lib.dataset.manifests.paths import Resolver
 from pipeline_lib.dataset.reasons import MASK_FILE, ReasonCode
+from pipeline_lib.dataset.row_filters import RowFilters
 from pipeline_lib.dataset.text_encoding import Decoder, Undecodable, clean_caption
 from pipeline_lib.errors import ReelmillError, first_line
 from pipeline_lib.fileio import folder_of
@@ -53,6 +57,7 @@ class Notes:
     uncovered_times: list[tuple[str, str]] = field(default_factory=list)
     overridden_rows: list[tuple[str, str]] = field(default_factory=list)
     doubts: list[tuple[str, str]] = field(default_factory=list)
+    idle_filters: list[tuple[str, str]] = field(default_factory=list)
     not_manifests: list[tuple[str, str]] = field(default_factory=list)
     manifests: list[tuple[str, str]] = field(default_factory=list)
 
@@ -68,11 +73,11 @@ def list_with_inputs(
     source: Path, data: Data, skip: Collection[Path], wanted: WantedInputs
 ) -> tuple[pa.Table, Notes, dict[str, list[ExtraInput]]]:
     """As `list_entries`, and each file's extra inputs. Those have no rows themselves, unless a manifest lists them."""
-    columns = data.columns.model_copy(
-        update={
-            role.value: (getattr(data.columns, role) or role.value) if role in wanted.most else None for role in Role
-        }
-    )
+    filters = RowFilters(data.filters)
+    of_inputs = {
+        role.value: (getattr(data.columns, role) or role.value) if role in wanted.most else None for role in Role
+    }
+    columns = ChosenColumns(**data.columns.model_dump() | of_inputs, others=filters.columns)
     folder = folder_of(source)
     found = Found()
     is_manifest = source.is_file() and source.suffix.lower() != ".tar"
@@ -82,7 +87,7 @@ def list_with_inputs(
         found.add_archive(folder, source.name)
     resolver = Resolver(folder, lambda: (discover(folder, skip) if is_manifest else found).media)
     finder = ExtraFinder(wanted, data.folders, resolver.listing) if wanted else None
-    lister = _EntryLister(folder, columns, found, resolver, Decoder(data.encoding), finder)
+    lister = _EntryLister(folder, columns, found, resolver, Decoder(data.encoding), finder, filters)
     for name in [source.name] if is_manifest else found.manifests:
         try:
             lister.add_manifest(name, named=is_manifest)
@@ -107,7 +112,9 @@ class _EntryLister:
         resolver: Resolver,
         decoder: Decoder,
         finder: ExtraFinder | None,
+        filters: RowFilters,
     ) -> None:
+        self._filters = filters
         self._finder = finder
         self._input_problems: dict[str, str] = {}
         self.inputs: dict[str, list[ExtraInput]] = {}  # by the name of their clip
@@ -146,6 +153,8 @@ class _EntryLister:
                     self._add(file, row, "")
                 else:
                     file = self._add_row(row, base, named)
+                if row.values:
+                    self._filters.add((as_text(file), row.start, row.end), row.values)
                 if self._finder and not self._add_inputs(self._finder, file, row, base):
                     doubts[f"some rows give a file other extra inputs than its first row, such as {file}"] = None
                 several = row.captions and len(self._found.manifests) > 1
@@ -156,7 +165,7 @@ class _EntryLister:
             elif row.captions:
                 self.notes.captions_without_a_file.append((f"{name}, row {rows}", "it names no file"))
         self.notes.doubts += [(name, doubt) for doubt in doubts if doubt]
-        if rows and not captioned:
+        if rows and not captioned and not (self._filters.columns and row.values):
             self.notes.not_manifests.append(
                 (name, "it has no captions; if it has a column of them, name it in data.columns.caption")
             )
@@ -188,7 +197,19 @@ class _EntryLister:
         self._flush()
         table = pa.Table.from_batches(self._batches, _SCHEMA)
         del self._batches, self._unlisted, self._resolver, self._captioned_by
-        return self._merged(table)
+        entries = self._merged(table)
+        if self._filters.columns:
+            entries = self._filters.applied(entries, self._record_beside)
+            self.notes.idle_filters = [(str(rule), "none of its clips has such a value") for rule in self._filters.idle]
+        return entries
+
+    def _record_beside(self, name: str) -> dict[str, Any]:
+        """The JSON object in the file of a clip's name, as WebDataset shards have one. Empty if there is none."""
+        beside = f"{name.rpartition('.')[0]}.json"
+        with suppress(OSError, ValueError, RecursionError), open_source(posixpath.join(self._prefix, beside)) as file:
+            if isinstance(record := json.loads(file.read(input_limits.ROW_CHARACTERS)), dict):
+                return record
+        return {}
 
     def _add_inputs(self, finder: ExtraFinder, file: str, row: Row, base: str) -> bool:
         resolved = [(each, *self._resolver.resolve(each.path, base)) for each in row.inputs]

@@ -14,6 +14,7 @@ class ReasonCode(Enum):
     MASK_FILE = "it is named as the mask"
     NO_CONTROL = "it has no control video or mask (train.control.file)"
     BAD_INPUT = "an extra input does not fit"
+    FILTERED = "it does not meet"
     NOT_CAPTIONED = "not captioned (caption.model)"
     UNDECODABLE = "undecodable (runtime.retry_failed)"
     TRANSITION = "transition (curate.drop_transitions)"
@@ -41,7 +42,7 @@ def has_code(reasons: pd.Series, *codes: ReasonCode) -> pd.Series:
 def may_decode(reasons: pd.Series) -> pd.Series:
     """Whether each file was rejected only for what goes with it, such as its caption or the lack of one."""
     captions = ReasonCode.NO_CAPTION, ReasonCode.BAD_CAPTION, ReasonCode.MASK_FILE
-    return has_code(reasons, *captions, ReasonCode.NO_CONTROL, ReasonCode.BAD_INPUT)
+    return has_code(reasons, *captions, ReasonCode.NO_CONTROL, ReasonCode.BAD_INPUT, ReasonCode.FILTERED)
 
 
 def causes_of(reasons: pd.Series) -> pd.Series:

@@ -1,5 +1,6 @@
 """One row for every file under the sources. Only new and changed files are read."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -28,6 +29,7 @@ from pipeline_lib.tables import FILES, has_captions, to_frame
 _END_SLACK_S = 1.0  # An end may be rounded up, or be that of the audio.
 _NOTE_TITLES = {
     "doubts": "Check these",
+    "idle_filters": "Rules of data.filters that do not apply to a source",
     "captions_without_a_file": "Captions without a file",
     "duplicate_rows": "Duplicate rows",
     "already_cut": "Files that were cut already, and are used whole",
@@ -145,7 +147,7 @@ def _rows(
         "reason": reason,
         "captions": captions,
         "start": start,
-        "end": np.where(np.isnan(start), np.nan, np.fmin(end, duration)),
+        "end": np.where(np.isnan(start), np.nan, np.where(is_listed_ok, np.fmin(end, duration), end)),
         "repeats": np.full(len(entries), repeats),
         "extra_inputs": pa.repeat("", len(entries)),
     }
@@ -168,6 +170,10 @@ def _announce(result: Scan, read: int, sources: Mapping[str, Path], data: Data) 
     notes = result.notes
     rejected = files[["path", "reason"]][files["status"] != "ok"]
     uncaptioned = rejected[has_code(rejected["reason"], ReasonCode.NO_CAPTION)]
+    for rule, idle_in in Counter(each["path"] for each in notes["idle_filters"]).items():
+        if idle_in == len(sources) and len(files):
+            cause = "no manifest, and no JSON beside a clip, has a value in that column"
+            raise ReelmillError(f"data.filters has the rule {rule}, but {cause}. Correct its name, or remove it.")
     hints = ""
     if notes["not_manifests"] and (
         summary["without_a_caption"] or len(rejected) == len(files) or data.default_caption is not None

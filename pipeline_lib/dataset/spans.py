@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline_lib.dataset.probe import probing_seconds
+from pipeline_lib.dataset.reasons import ReasonCode
 from pipeline_lib.store import Store
 from pipeline_lib.utils.archives import source_sha256
 from pipeline_lib.utils.process_pool import isolated
@@ -96,9 +97,12 @@ def uncovered(rows: pa.Table) -> list[tuple[str, str]]:
     """Each file whose usable rows leave time out, with those times. `rows` are of the files table, sorted by path."""
     if not pc.any(pc.is_finite(rows["start"])).as_py():
         return []
-    rows = rows.select(["path", "start", "end", "duration"]).filter(pc.equal(rows["status"], "ok"))
+    # A row that data.filters rules out is listed already. Its file was not probed for it, so it has no duration.
+    is_filtered = pc.and_(pc.starts_with(rows["reason"], ReasonCode.FILTERED.value), pc.is_finite(rows["start"]))
+    rows = rows.select(["path", "start", "end", "duration"]).filter(pc.or_(pc.equal(rows["status"], "ok"), is_filtered))
     parts = rows.drop_columns(["path"]).to_pandas().assign(file=_begins_a_file(rows["path"]).cumsum())
-    parts = parts.fillna({"start": 0, "end": parts["duration"]}).sort_values(["file", "start"])
+    parts["duration"] = parts.groupby("file")["duration"].transform("max")
+    parts = parts[parts["duration"] > 0].fillna({"start": 0, "end": parts["duration"]}).sort_values(["file", "start"])
     by_file = parts.assign(reached=parts.groupby("file")["end"].cummax()).groupby("file")
     before = by_file["reached"].shift(fill_value=0)
     last = by_file.tail(1)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from pipeline_lib.checkpoint.folders import sampled_weights_bytes
+from pipeline_lib.config.phases import phases_of
 from pipeline_lib.forecast.machine import Machine
 from pipeline_lib.forecast.workload import Shape, Workload
 from pipeline_lib.memory.encoding import vae_bytes
@@ -57,10 +58,11 @@ class Resources:
 
     @cached_property
     def buckets(self) -> list[dict[str, Any]]:
-        """Each bucket's memory estimate, with its clips and samples in the first epoch."""
-        epochs = self.workload.stream.epochs
-        rows = epochs.batches(0).rows
-        bucket_ids = epochs.buckets[rows]
+        """Each bucket's memory estimate, with its clips and samples in the first epoch of any phase."""
+        stream = self.workload.stream
+        epochs = [stream.of(phase).epochs.batches(0).rows for phase in phases_of(self.workload.params)]
+        rows = np.unique(np.concatenate(epochs))
+        bucket_ids = stream.epochs.buckets[rows]
         clips = self.workload.rows["clip_id"].to_numpy()[rows]
         return [
             {"clips": len(np.unique(clips[bucket_ids == number])), "samples": int((bucket_ids == number).sum())}

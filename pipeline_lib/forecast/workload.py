@@ -14,6 +14,7 @@ import pyarrow as pa
 from pipeline_lib.conditioning.cached import CachedConditions
 from pipeline_lib.conditioning.cached_inputs import CachedInputs, EncodedWindow
 from pipeline_lib.conditioning.captions import training_captions
+from pipeline_lib.config.phases import phases_of
 from pipeline_lib.config.schema import Params
 from pipeline_lib.errors import ReelmillError, first_line
 from pipeline_lib.models.cost import BatchShape
@@ -50,7 +51,7 @@ class Workload:
         self.model = model
         self.samples = samples
         self._most_captions = most_captions
-        self.rows = samples[[*BUCKET_COLUMNS, "sample_id", "clip_id"]][samples["split"] == "train"]
+        self.rows = samples.filter([*BUCKET_COLUMNS, "sample_id", "clip_id", "source"])[samples["split"] == "train"]
         self.stream = StepStream(self.rows, model.spec.flops, params.seed)
 
     @cached_property
@@ -98,7 +99,7 @@ class Workload:
         return Captions(distinct, read, token_counts(self.model, read))
 
     def steps(self, groups: int) -> list[list[list[BatchShape]]]:
-        """For each of the first steps, the batch shapes that each data-parallel group runs."""
+        """For the first steps of each phase, in proportion: the batch shapes that each data-parallel group runs."""
         params = self.params
         shapes = self.rows[_SHAPE].to_numpy()
 
@@ -106,8 +107,13 @@ class Workload:
             size = shapes[rows[0]].tolist()
             return [BatchShape(len(each), *size) for each in params.runtime.split_into_passes(rows, len(rows))]
 
-        steps = islice(
-            self.stream.steps(params.train.batches_per_step, Position()), min(_STEPS_DRAWN, params.train.steps)
+        drawn = min(1, _STEPS_DRAWN / params.train.steps)
+        steps = (
+            step
+            for phase in phases_of(params)
+            for step in islice(
+                self.stream.of(phase).steps(params.train.batches_per_step, Position()), round(drawn * phase.steps)
+            )
         )
         return [
             [[each for micro in share for each in passes(micro.rows)] for share in step.shares(groups)]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from pipeline_lib.conditioning.cached import has_frame_masks
+from pipeline_lib.config.phases import phases_of
 from pipeline_lib.config.schema import Params
 from pipeline_lib.console import format_bytes
 from pipeline_lib.memory.estimate import Footprint
@@ -151,7 +152,11 @@ def largest_batches(stream: StepStream, params: Params) -> list[BatchShape]:
 
 
 def run_flops(stream: StepStream, params: Params) -> float:
-    return float(stream.costs(stream.epochs.batches(0)).mean()) * params.train.batches_per_step * params.train.steps
+    flops = 0.0
+    for phase in phases_of(params):
+        batches = stream.of(phase).epochs.batches(0)
+        flops += float(stream.costs(batches).mean()) * params.train.batches_per_step * phase.steps
+    return flops
 
 
 def plan_memory(

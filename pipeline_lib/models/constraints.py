@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from pipeline_lib.config.schema import SCRATCH, Params
+from pipeline_lib.config.schema import SCRATCH, Masks, Params
 from pipeline_lib.errors import Location, Problem, closest_match
 from pipeline_lib.models.spec import ALL_SIGMAS, ControlInput, ModelSpec, is_targeted
 
@@ -138,10 +138,13 @@ def _controls(spec: ModelSpec, params: Params) -> Iterator[Problem]:
             yield Problem(("train", "control", kind), f"{cause}. Nearest valid: 0")
     if control.references and spec.control is not ControlInput.CHANNELS:
         yield Problem(("train", "control", "references"), "only Wan VACE takes reference images. Nearest valid: 0")
-    for name, share in params.train.masks.model_dump().items():
-        if share and name.endswith("_noisy") and spec.control is ControlInput.CHANNELS:
-            fix = f"Use {name.removesuffix('_noisy')}. Nearest valid: 0"
-            yield Problem(("train", "masks", name), f"VACE's conditioning frames cannot be degraded. {fix}")
+    written: dict[Location, Masks | None] = {("train", "masks"): params.train.masks}
+    written |= {("train", "phases", number, "masks"): each.masks for number, each in enumerate(params.train.phases)}
+    for key, masks in written.items():
+        for name, share in masks or ():
+            if share and name.endswith("_noisy") and spec.control is ControlInput.CHANNELS:
+                fix = f"Use {name.removesuffix('_noisy')}. Nearest valid: 0"
+                yield Problem((*key, name), f"VACE's conditioning frames cannot be degraded. {fix}")
 
 
 def _targets(spec: ModelSpec, targets: list[str]) -> Iterator[Problem]:

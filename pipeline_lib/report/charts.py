@@ -1,12 +1,13 @@
 """The report's charts, as PNGs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pandas as pd
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 
+from pipeline_lib.config.phases import Phase
 from pipeline_lib.report.results import Results
 from pipeline_lib.utils.charts import BLUE, GREY, new_chart
 
@@ -15,7 +16,7 @@ _MAX_BUCKETS = 10
 _NOISE = "noise level (0 is clean, 1 is pure noise)"
 
 
-def loss_charts(results: Results) -> Iterator[Axes]:
+def loss_charts(results: Results, phases: Sequence[Phase]) -> Iterator[Axes]:
     base = results.evaluation["base_loss"]
     by_step = results.validation_losses
     if base is not None and by_step:
@@ -24,7 +25,7 @@ def loss_charts(results: Results) -> Iterator[Axes]:
         for number, earlier in enumerate(results.progress.get("earlier_losses", [])):
             label = None if number else "on an earlier set"
             axes.plot(list(map(int, earlier)), list(earlier.values()), "o:", color=GREY, label=label)
-        _mark_continuations(axes, results)
+        _mark_steps(axes, results, phases)
         axes.locator_params(axis="x", integer=True)
         # A base loss far above the others would flatten the curve.
         if results.losses_are_comparable and base < 2 * max(by_step.values()):
@@ -34,13 +35,13 @@ def loss_charts(results: Results) -> Iterator[Axes]:
         axes = new_chart(f"Validation loss of {' and '.join(results.validation_parts)}", "step")
         for name, losses in results.validation_parts.items():
             axes.plot(losses.index, losses, "o-", label=name)
-        _mark_continuations(axes, results)
+        _mark_steps(axes, results, phases)
         axes.locator_params(axis="x", integer=True)
         yield _with_legend(axes)
     if scored := results.scores_by_step:
         axes = new_chart("Likeness to the validation clips", "step")
         axes.plot([each["step"] for each in scored], [each["likeness"] for each in scored], "o-", color=BLUE)
-        _mark_continuations(axes, results)
+        _mark_steps(axes, results, phases)
         axes.locator_params(axis="x", integer=True)
         yield axes
     log = results.log
@@ -50,7 +51,7 @@ def loss_charts(results: Results) -> Iterator[Axes]:
     axes.plot(log["step"][::every], log["loss"][::every], color=GREY, linewidth=0.6, label="each step")
     smooth = log["loss"].rolling(span, min_periods=1, center=True).mean()
     axes.plot(log["step"][::every], smooth[::every], color=BLUE, label=f"mean of {span}")
-    _mark_continuations(axes, results)
+    _mark_steps(axes, results, phases)
     axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
     yield _with_legend(axes)
     by_noise = results.loss_by_noise
@@ -93,7 +94,10 @@ def bucket_map(results: Results) -> Axes:
     return _with_legend(axes)
 
 
-def _mark_continuations(axes: Axes, results: Results) -> None:
+def _mark_steps(axes: Axes, results: Results, phases: Sequence[Phase]) -> None:
+    for number, phase in enumerate(each for each in phases[1:] if each.steps):
+        label = None if number else "a new phase"
+        axes.axvline(phase.first_step - 0.5, color="black", linewidth=0.8, linestyle=":", label=label)
     for number, step in enumerate(results.progress.get("continued_at", [])):
         axes.axvline(step, color="black", linewidth=0.8, label=None if number else "continued here")
 

@@ -8,6 +8,7 @@ import jinja2
 from matplotlib.axes import Axes
 
 from pipeline_lib.config import Params
+from pipeline_lib.config.phases import phases_of
 from pipeline_lib.console import format_bytes
 from pipeline_lib.report import pictures
 from pipeline_lib.report.charts import bucket_map, loss_charts
@@ -46,6 +47,7 @@ def render(results: Results, params: Params) -> str:
     nearest = quality["nearest"] if quality else []
     if quality:
         verdict = with_scores(verdict, quality, progress.get("exportable", []))
+    phases = phases_of(params)
     speed = progress.get("speed")
     waiting_chart = results.outputs / "plots/waiting.png"
     has_several_devices = bool(speed and speed.get("processes", 1) > 1 and waiting_chart.is_file())
@@ -68,7 +70,8 @@ def render(results: Results, params: Params) -> str:
         failed_windows=results.failed_windows[:_MAX_ROWS].to_dict("records"),
         hardest=hardest,
         speed=speed,
-        loss_charts=_inline_charts(loss_charts(results)),
+        loss_charts=_inline_charts(loss_charts(results, phases)),
+        phases=list(zip(phases, results.buckets.get("phases", []), strict=False)),
         bucket_charts=_inline_charts([bucket_map(results)]),
         waiting_chart=pictures.inline("image/png", waiting_chart.read_bytes()) if has_several_devices else None,
     )

@@ -9,6 +9,7 @@ from typing import Any
 import pandas as pd
 
 from pipeline_lib.captioning.stored import StoredCaptions
+from pipeline_lib.config.phases import phases_of
 from pipeline_lib.dataset.curate import unedited_clips, usable_files
 from pipeline_lib.dataset.edits import Clip, Editor, FileName, captioned_paths
 from pipeline_lib.dataset.edits_file import EditsFile
@@ -144,7 +145,7 @@ class Catalogue:
             keys = self._captions.keys(table.assign(kept=True))  # A clip that was dropped keeps the caption it had.
             stored = self._captions.answers(keys)
             answers = {index: stored.get(key) for index, key in keys.items()}
-        buckets = clip_buckets(table, project.params.buckets, project.model.spec.grid)
+        buckets = clip_buckets(table, project.params.buckets, project.model.spec.grid, phases_of(project.params))
         shown = []
         for index, (clip, bucket) in enumerate(zip(clips, buckets.itertuples(), strict=True)):
             captions, caption_from, reason = clip["captions"], clip["caption_from"], clip["reason"]

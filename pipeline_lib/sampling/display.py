@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from pipeline_lib.console import listing, pluralize, say
+from pipeline_lib.console import listing, pluralize, printable, say
 from pipeline_lib.errors import ReelmillError
 
 
@@ -29,6 +29,8 @@ def announce_plan(summary: dict[str, Any]) -> None:
 
 
 def statistics_table(statistics: dict[str, Any], for_several_gpus: bool = True) -> str:
+    if phases := statistics.get("phases"):
+        return "\n\n".join(f"Phase {each['name']}\n{statistics_table(each, for_several_gpus)}" for each in phases)
     rows = pd.DataFrame(statistics["by_bucket"]).rename(columns={"shape": "H×W×T", "tokens_per_sample": "tokens each"})
     table = rows.drop(columns="tokens").to_string(index=False, formatters={"crop_loss": "{:.1%}".format})
     waiting = ", ".join(f"{row['share']:.0%} on {row['world_size']}" for row in statistics["waiting"][1:])
@@ -37,6 +39,9 @@ def statistics_table(statistics: dict[str, Any], for_several_gpus: bool = True) 
         f"{pluralize(statistics['batches'], 'batch')}, "
         f"{statistics['steps_per_epoch']:g} steps, {pluralize(statistics['tokens'], 'token')}"
     )
+    if len(sources := statistics.get("by_source", {})) > 1:
+        shares = (f"{printable(name)} {number / statistics['samples']:.1%}" for name, number in sources.items())
+        text += f"\nBy source: {', '.join(shares)}"
     return f"{text}\nIdle time, by number of GPUs: {waiting}" if for_several_gpus else text
 
 

@@ -1,5 +1,6 @@
 """One epoch's batches, as a pure function of the rows, the seed and the epoch's number."""
 
+import copy
 from dataclasses import dataclass
 
 import numpy as np
@@ -105,6 +106,30 @@ class Epochs:
         self._choice = np.arange(count) - self._firsts[opens_sample.cumsum() - 1]
         is_last = np.roll(opens_sample, -1)
         self._keep = np.where(is_last, 1.0, self.keep_probs[self.buckets[self._by_sample]])
+        self._rates: np.ndarray | None = None
+
+    def mixed(self, weights: np.ndarray | None, rates: np.ndarray | None) -> "Epochs":
+        """The same rows in another mix. Both are given for each row.
+
+        A sample lands in each of its rows in proportion to `weights`, and is left out if those are all 0. It is in a
+        share of the epochs that is its rate over the highest.
+        """
+        mixed = copy.copy(self)
+        if weights is not None:
+            own = weights[self._by_sample]
+            from_here = own.copy()  # the sum over a sample's rows from this one on
+            for choice in range(int(self._choice.max(initial=0)), 0, -1):
+                later = np.flatnonzero(self._choice == choice)
+                from_here[later - 1] += from_here[later]
+            mixed._keep = np.divide(own, from_here, out=np.ones_like(own), where=from_here > 0)
+            rates = (weights > 0) * (1.0 if rates is None else rates)
+        if rates is not None:
+            mixed._rates = rates / (rates.max(initial=0) or 1)
+        return mixed
+
+    @property
+    def is_empty(self) -> bool:
+        return not (len(self.ids) if self._rates is None else self._rates.any())
 
     def batches(
         self, epoch: int, *, shuffle: bool = True, drop_last: bool = False, seen: np.ndarray | None = None
@@ -114,6 +139,8 @@ class Epochs:
         Without `shuffle`, rows keep their order, and batches are in the order of their first rows.
         """
         rows = self._assign_buckets(epoch)
+        if self._rates is not None:
+            rows = rows[self._is_due(rows, epoch)]
         if seen is not None:
             rows = rows[~seen[rows]]
         rows = rows[self._order(rows, epoch, Purpose.SAMPLE_ORDER, shuffle)]
@@ -164,6 +191,12 @@ class Epochs:
         if shuffle:
             return np.argsort(scramble(self.ids[rows], self.seed, epoch, purpose))
         return np.argsort(rows)
+
+    def _is_due(self, rows: np.ndarray, epoch: int) -> np.ndarray:
+        """A sample with a rate of 1/4 is in every fourth epoch, from a start of its own."""
+        assert self._rates is not None
+        rates = self._rates[rows]
+        return (uniform(self.ids[rows], self.seed, Purpose.MIX) + epoch * rates) % 1 < rates
 
     def _assign_buckets(self, epoch: int) -> np.ndarray:
         """For each sample, the first of its rows whose draw keeps it."""

@@ -2,12 +2,14 @@
 
 import functools
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from pipeline_lib.config.phases import Phase
 from pipeline_lib.config.schema import Bucket, Buckets
 from pipeline_lib.console import pluralize
 from pipeline_lib.randomness import ids_of, scramble
@@ -28,6 +30,7 @@ _NUMBER_COLUMNS = (
     "period",
     *CROP_COLUMNS,
 )
+_UNWEIGHTED = "no phase gives a weight to a bucket that it fits (train.phases)"
 _TEXT_COLUMNS = ("source", "path", "sha256", "captions", "split", "corrections", "extra_inputs")
 
 
@@ -63,8 +66,8 @@ class _BucketFit:
     aspects: np.ndarray
 
 
-def plan_samples(clips: pd.DataFrame, buckets: Buckets, grid: Grid) -> Plan:
-    """A row for each sample and each bucket that it can be assigned to."""
+def plan_samples(clips: pd.DataFrame, buckets: Buckets, grid: Grid, phases: Sequence[Phase] = ()) -> Plan:
+    """A row for each sample and each bucket that it can be assigned to, in any phase."""
     # Sorted by content, so that neither ids nor order depend on names. Copies go by their captions.
     # Texts are left out until the end: they are most of the memory.
     every = completed(clips, CLIPS)
@@ -74,7 +77,7 @@ def plan_samples(clips: pd.DataFrame, buckets: Buckets, grid: Grid) -> Plan:
     clips = _in_content_order(clips[every["kept"].to_numpy()], every)
     buckets = _usable(buckets, grid)
     available, fits = _fits(clips, buckets, grid)
-    reach = _reachable_buckets(fits)
+    reach = _reachable_buckets(fits, phases)
     window_frames = (reach * np.array([fit.bucket.frames for fit in fits])).max(1, initial=0)
     as_image = (window_frames == 1) & ~clips["is_image"].to_numpy()
     tiles = np.where(window_frames > 1, available // window_frames.clip(1), window_frames)
@@ -102,11 +105,12 @@ def plan_samples(clips: pd.DataFrame, buckets: Buckets, grid: Grid) -> Plan:
         samples[name] = every[name].array.take(samples["row"].to_numpy())
     samples = samples[SAMPLES.names]
 
-    unplaced = clips.assign(available=available)[window_frames == 0]
+    unplaced = clips.assign(available=available, fits=_fits_any(fits))[window_frames == 0]
     names = every[["source", "path"]].take(unplaced["row"]).itertuples()
     dropped = []
     for name, clip in zip(names, unplaced.itertuples(), strict=True):
-        entry = {"source": name.source, "path": name.path, "reason": why_no_bucket(clip, buckets, grid)}
+        reason = _UNWEIGHTED if clip.fits else why_no_bucket(clip, buckets, grid)
+        entry = {"source": name.source, "path": name.path, "reason": reason}
         if clip.end:
             entry |= {"start": clip.start, "end": clip.end}
         dropped.append(entry)
@@ -129,17 +133,19 @@ def plan_samples(clips: pd.DataFrame, buckets: Buckets, grid: Grid) -> Plan:
     )
 
 
-def clip_buckets(clips: pd.DataFrame, buckets: Buckets, grid: Grid) -> pd.DataFrame:
+def clip_buckets(clips: pd.DataFrame, buckets: Buckets, grid: Grid, phases: Sequence[Phase] = ()) -> pd.DataFrame:
     """For any clip: its `clip_id`, and the `frames`, `height` and `width` of its first bucket, or a `reason`."""
     own = clips[list(_NUMBER_COLUMNS)].assign(has_rate=(clips["corrections"] != FRAME_FOLDER).to_numpy(bool))
     available, fits = _fits(own, buckets, grid)
-    reach = _reachable_buckets(fits)
+    reach = _reachable_buckets(fits, phases)
     shapes = np.stack([np.insert(fit.sizes, 0, fit.bucket.frames, axis=1) for fit in fits], 1)
     found = pd.DataFrame(shapes[np.arange(len(own)), reach.argmax(1)], columns=["frames", "height", "width"])
     found["reason"] = ""
     is_unplaced = ~reach.any(1)
-    unplaced = own.assign(available=available)[is_unplaced].itertuples()
-    found.loc[is_unplaced, "reason"] = [why_no_bucket(clip, _usable(buckets, grid), grid) for clip in unplaced]
+    unplaced = own.assign(available=available, fits=_fits_any(fits))[is_unplaced].itertuples()
+    found.loc[is_unplaced, "reason"] = [
+        _UNWEIGHTED if clip.fits else why_no_bucket(clip, _usable(buckets, grid), grid) for clip in unplaced
+    ]
     # An exact copy of another file has another id, and is given the first one's here.
     start_ms = np.rint(own["start"].to_numpy() * 1000)
     return found.assign(clip_id=scramble(ids_of(clips["sha256"]), start_ms, np.zeros(len(own), np.int64)))
@@ -197,9 +203,28 @@ def _fit(clips: pd.DataFrame, available: np.ndarray, bucket: Bucket, buckets: Bu
     return _BucketFit(bucket, fills.any(1), available >= bucket.frames, sizes[best], aspects)
 
 
-def _reachable_buckets(fits: list[_BucketFit]) -> np.ndarray:
+def _fits_any(fits: list[_BucketFit]) -> np.ndarray:
+    return np.asarray(np.any([fit.large_enough & fit.long_enough for fit in fits], axis=0))
+
+
+def _reachable_buckets(fits: list[_BucketFit], phases: Sequence[Phase]) -> np.ndarray:
     """bool [clips, buckets]: those that a clip fits and can be assigned to. No other is worth encoding."""
     fitting = np.stack([fit.large_enough & fit.long_enough for fit in fits], 1)
+    reach = np.zeros_like(fitting)
+    for weights in [phase.bucket_weights for phase in phases] or [None]:
+        reach |= _reached_by_weight(fitting, fits, weights) if weights else _reached_by_keep_prob(fitting, fits)
+    return reach
+
+
+def _reached_by_weight(
+    fitting: np.ndarray, fits: list[_BucketFit], weights: Mapping[tuple[int, int], float]
+) -> np.ndarray:
+    reach = fitting & np.array([weights[fit.bucket.resolution, fit.bucket.frames] > 0 for fit in fits])
+    is_image = np.array([fit.bucket.frames == 1 for fit in fits])
+    return reach & ~(is_image & (reach & ~is_image).any(1, keepdims=True))
+
+
+def _reached_by_keep_prob(fitting: np.ndarray, fits: list[_BucketFit]) -> np.ndarray:
     keep_prob = np.array([fit.bucket.keep_prob for fit in fits])
     is_last = fitting.cumsum(1) == fitting.sum(1, keepdims=True)
     certain = fitting & (keep_prob == 1)

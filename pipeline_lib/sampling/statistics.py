@@ -1,12 +1,13 @@
 """What training will see in its first epoch, and how long ranks would wait for each other."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from pipeline_lib.config.phases import Phase
 from pipeline_lib.sampling.steps import CostOfShape, Position, Step, StepStream
 
 _WORLD_SIZES = (1, 2, 4, 8, 16, 64)
@@ -20,9 +21,23 @@ def bucket_statistics(
     cost: CostOfShape,
     batches_per_step: int,
     seed: int,
+    phases: Sequence[Phase] = (),
 ) -> dict[str, Any]:
-    """The content of outputs/buckets.json: the first epoch's samples, batches and tokens in each bucket."""
+    """The content of outputs/buckets.json: the first epoch's samples, batches and tokens in each bucket.
+
+    Of several phases, that is the first one's epoch, and `phases` has that of each.
+    """
     stream = StepStream(rows, cost, seed)
+    if not phases:
+        return _of_an_epoch(stream, rows, tokens, batches_per_step)
+    epochs = [_of_an_epoch(stream.of(phase), rows, tokens, batches_per_step) for phase in phases]
+    named = [{"name": phase.name} | epoch for phase, epoch in zip(phases, epochs, strict=True)]
+    return epochs[0] | ({"phases": named} if len(phases) > 1 else {})
+
+
+def _of_an_epoch(
+    stream: StepStream, rows: pd.DataFrame, tokens: Callable[[int, int, int], int], batches_per_step: int
+) -> dict[str, Any]:
     batches = stream.epochs.batches(0)
     table = stream.buckets
     assigned = stream.epochs.buckets[batches.rows]
@@ -50,6 +65,9 @@ def bucket_statistics(
         "by_bucket": summed(["bucket", "shape", "batch_size", "tokens_per_sample"]),
         "by_shape": summed(["shape"]),
         "by_aspect": summed(["aspect"]),
+        "by_source": rows["source"].take(batches.rows).value_counts().sort_index().to_dict()
+        if "source" in rows
+        else {},
         "waiting": [_waiting(stream, world_size, batches_per_step) for world_size in _WORLD_SIZES],
     }
 

@@ -1,13 +1,16 @@
 """The trainer's endless stream of optimizer steps, and how a step's micro-batches are divided among ranks."""
 
-from collections.abc import Callable, Iterator
+import copy
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, islice
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from pipeline_lib.config.phases import Phase
+from pipeline_lib.errors import ReelmillError
 from pipeline_lib.sampling.epochs import Batches, Epochs
 
 CostOfShape = Callable[[int, int, int], float]
@@ -21,6 +24,9 @@ class Position(NamedTuple):
 
     epoch: int = 0
     offset: int = 0  # micro-batches of that epoch that are done
+
+    def at_a_new_epoch(self) -> "Position":
+        return Position(self.epoch + (self.offset > 0))
 
 
 @dataclass(frozen=True)
@@ -63,6 +69,47 @@ class StepStream:
         self.buckets = table
         self._costs = np.array([cost(row.frames, row.height, row.width) for row in table.itertuples()], float)
         self.epochs = Epochs(grouped.ngroup(), table["batch_size"], rows["sample_id"], table["keep_prob"], seed)
+        self._sources = pd.Categorical(rows["source"]) if "source" in rows else None
+
+    def of(self, phase: Phase) -> "StepStream":
+        """With this phase's mix of buckets and sources."""
+        rates = None
+        if phase.source_weights and self._sources is not None:
+            rates = np.array([phase.source_weights.get(each, 1.0) for each in self._sources.categories])
+            rates = rates[self._sources.codes]
+        stream = copy.copy(self)
+        stream.epochs = self.epochs.mixed(self._row_weights(phase) if phase.bucket_weights else None, rates)
+        if stream.epochs.is_empty:
+            raise ReelmillError(
+                f"phase {phase.name} has nothing to train on: no clip of a source with a weight fits a bucket with "
+                "one. Change its weights in train.phases, or data.weights."
+            )
+        return stream
+
+    def run(
+        self, phases: Sequence[Phase], per_step: int, start: Position, steps_done: int = 0
+    ) -> Iterator[tuple[Phase, Step]]:
+        """The steps after `steps_done`, from `start`. Each phase begins a new epoch, and the last has no end."""
+        for phase in phases:
+            if steps_done + 1 == phase.first_step:
+                start = start.at_a_new_epoch()
+            left = None if phase is phases[-1] else max(0, phase.last_step - steps_done)
+            for step in islice(self.of(phase).steps(per_step, start), left) if left != 0 else ():
+                yield phase, step
+                start = step.after
+                steps_done += 1
+
+    def _row_weights(self, phase: Phase) -> np.ndarray:
+        """A video is taken as an image only if it fits none of the phase's buckets for videos."""
+        assert phase.bucket_weights
+        table = self.buckets
+        buckets = self.epochs.buckets
+        keys = zip(table["resolution"], table["frames"], strict=True)
+        weights = np.array([phase.bucket_weights.get(key, 0.0) for key in keys])[buckets]
+        is_image = (table["frames"] == 1).to_numpy()[buckets]
+        videos = self.epochs.ids[~is_image & (weights > 0)]
+        weights[is_image & pd.Index(self.epochs.ids).isin(videos)] = 0
+        return weights
 
     def costs(self, batches: Batches) -> np.ndarray:
         """The cost of each of these batches."""

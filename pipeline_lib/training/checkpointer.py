@@ -54,8 +54,7 @@ def restore(job: TrainingJob, expert: Expert) -> Position:
             source.folder, source.checkpoint, _INIT_FROM_FIX, ema=train.init_ema, optimizer=train.init_optimizer
         )
     if job.continues:  # Its samples may be others, so a new epoch begins.
-        earlier = Position(**job.continues.meta["position"])
-        return Position(earlier.epoch + (earlier.offset > 0))
+        return Position(**job.continues.meta["position"]).at_a_new_epoch()
     return Position()
 
 

@@ -1,5 +1,6 @@
 """The data loader: from rows of the latents table to each step's batches, with every random number already sampled."""
 
+import copy
 import functools
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
@@ -18,6 +19,7 @@ from pipeline_lib.conditioning.captions import draw_caption
 from pipeline_lib.conditioning.control import NONE, trained_controls
 from pipeline_lib.conditioning.masks import MaskGenerator
 from pipeline_lib.conditioning.visual import VisualConditioning, dummy_conditioning, with_padding_frames
+from pipeline_lib.config.phases import Phase, phases_of
 from pipeline_lib.config.schema import Params
 from pipeline_lib.extraction.reader import CacheReader
 from pipeline_lib.models.cost import BatchShape
@@ -117,6 +119,11 @@ class BatchReader:
     def text_key(self, row: int, caption: int = 0) -> str:
         return str(self._text_keys[row][caption])
 
+    def with_masks(self, masks: MaskGenerator) -> "BatchReader":
+        reader = copy.copy(self)
+        reader._masks = masks
+        return reader
+
     def window(self, row: int) -> EncodedWindow:
         frames, height, width = self._sizes[row].tolist()
         extra_inputs = "" if self._extra_inputs is None else self._extra_inputs[row]
@@ -178,6 +185,7 @@ class StepData:
     after: Position
     shapes: list[BatchShape]  # of the micro-batches, over all ranks
     expert: str = ""  # that it trains, where there are two
+    begins_phase: str = ""  # the name of that of train.phases whose first step it is
     load_error: CacheMiss | None = None  # of the next step, known in time to save this one
 
 
@@ -189,6 +197,7 @@ class StepLoader:
     ) -> None:
         self.stream = StepStream(rows, cache.spec.flops, params.seed)
         self._reader = BatchReader(rows, cache, trained_masks(params))
+        self._phases = phases_of(params)
         self._empty_text_key = cache.keys.of_caption("")
         self._controls = trained_controls(params)
         self._spec = cache.spec
@@ -197,7 +206,7 @@ class StepLoader:
         self._device = device
 
     def steps(self, start: Position, number: int, steps_done: int = 0) -> Generator[StepData, None, None]:
-        steps = islice(self.stream.steps(self._params.train.batches_per_step, start), number)
+        steps = islice(self.stream.run(self._phases, self._params.train.batches_per_step, start, steps_done), number)
         with closing(prefetch(self._load, enumerate(steps, steps_done + 1), threads=1)) as loaded:
             current = next(loaded, None)
             while current:
@@ -209,19 +218,21 @@ class StepLoader:
                 yield current
                 current = following
 
-    def _load(self, numbered: tuple[int, Step]) -> StepData:
-        number, step = numbered
+    def _load(self, numbered: tuple[int, tuple[Phase, Step]]) -> StepData:
+        number, (phase, step) = numbered
+        reader = self._reader.with_masks(MaskGenerator(phase.masks))
         experts = list(self._spec.trained_experts)
         expert = experts[expert_at(number) % len(experts)]
         if torch.get_num_threads() > 1:  # For this thread. A second pool of them slowed a CPU's steps by a quarter.
             torch.set_num_threads(1)
         shares = [list(self._passes(share)) for share in step.shares(self._dims.dp_size)]
         batches = [
-            self._reader.read([self._sample(row, epoch, expert) for row in rows]).pinned(self._device)
+            reader.read([self._sample(row, epoch, expert) for row in rows]).pinned(self._device)
             for epoch, rows in shares[self._dims.dp_rank]
         ]
         shapes = [self._reader.shape(micro.rows) for micro in step.batches]
-        return StepData(batches, max(map(len, shares)), step.samples, step.after, shapes, expert)
+        begins_phase = phase.name if number == phase.first_step and len(self._phases) > 1 else ""
+        return StepData(batches, max(map(len, shares)), step.samples, step.after, shapes, expert, begins_phase)
 
     def _passes(self, share: list[MicroBatch]) -> Iterator[tuple[int, np.ndarray]]:
         """The epoch and the rows of each."""

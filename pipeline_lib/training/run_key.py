@@ -11,9 +11,10 @@ import pandas as pd
 
 from pipeline_lib.checkpoint.folders import RECORD, Checkpoints
 from pipeline_lib.checkpoint.lineage import Lineage
-from pipeline_lib.conditioning.masks import is_degraded
+from pipeline_lib.conditioning.masks import MaskGenerator, is_degraded
 from pipeline_lib.config.load import flattened
-from pipeline_lib.config.schema import Train
+from pipeline_lib.config.phases import phases_of
+from pipeline_lib.config.schema import Params, Train
 from pipeline_lib.dataset.extra_inputs import ExtraInputs
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.extraction.cache_keys import text_components
@@ -53,6 +54,7 @@ _CAUSES = {
     "audio": ("the audio VAE's files (model.name)", ("model.name", "buckets.fps")),
     "family_code": ("the code of the model's family (model.name)", ("model.name",)),
     "components": ("the model's other files (model.name)", ("model.name",)),
+    "mix": ("the phases or the weights of the sources", ("train.phases", "data.weights")),
     "loss_code": ("the code of train.loss", ("train.loss",)),
     "custom": ("the section custom", ("custom.",)),
     "recipe": ("this version of Reelmill's training", ()),
@@ -124,6 +126,8 @@ class RunKey:
             parts["family_code"] = digest(identity.family, identity[FAMILY_CODE])
             covered = {FAMILY_CODE, "transformer", *spec.latent_components, *text_components(spec, identity)}
             parts["components"] = digest({name: identity[name] for name in sorted(identity.digests.keys() - covered)})
+        if mix := _mix_digest(params, rows):
+            parts["mix"] = mix
         if project.loss_code:
             parts["loss_code"] = project.loss_code.digest
         if params.custom:
@@ -176,12 +180,27 @@ class RunKey:
         return list(dict.fromkeys(changes))
 
 
+def _mix_digest(params: Params, rows: pd.DataFrame) -> str:
+    """Of the phases and the sources' weights, if there are any. It holds no name, nor the run's length."""
+    phases = phases_of(params)
+    if not (params.train.phases or phases[0].source_weights):
+        return ""
+    described = []
+    for phase in phases:
+        of_rows = None
+        if phase.source_weights:
+            of_rows = hashlib.sha256(rows["source"].map(phase.source_weights).to_numpy(float).tobytes()).hexdigest()
+        buckets = sorted((phase.bucket_weights or {}).items())
+        described.append([phase.first_step, phase.lr, MaskGenerator(phase.masks).probabilities, buckets, of_rows])
+    return digest(described)
+
+
 def _unused(train: Train) -> dict[str, Any]:
     """The keys of `train` that the run's key leaves out, as pydantic's `exclude`.
 
     A key that is added later must be left out at the value that trains as before, or runs would restart.
     """
-    unused: dict[str, Any] = {"masks": True, "degradations": True}  # The key takes them only where they act.
+    unused: dict[str, Any] = {"masks": True, "degradations": True, "phases": True}  # It takes these where they act.
     if train.schedule.name == "constant":
         unused["steps"] = True
     if train.method != "lora":

@@ -102,6 +102,9 @@ class Trainer:
         with closing(self.loader.steps(self.position, left, job.steps_done)) as steps:
             for step, data in enumerate(self.metrics.throughput.timed(steps), job.steps_done + 1):
                 self.experts.use(data.expert)
+                if data.begins_phase:
+                    self.position = self.position.at_a_new_epoch()
+                    self.metrics.note(f"Step {step:,} begins phase {data.begins_phase}", aloud=self.worker.rank == 0)
                 is_new_code = step == job.steps_done + 1 and job.model.code_digest
                 with constant_buffers(self.model) if is_new_code else nullcontext():
                     losses = self.accumulate_with_retries(step, data)

@@ -19,6 +19,7 @@ from pipeline_lib.cli.init import init_project
 from pipeline_lib.cli.presets import PRESETS
 from pipeline_lib.config import Params
 from pipeline_lib.config.load import flattened
+from pipeline_lib.config.phases import phases_of
 from pipeline_lib.config.schema import Data
 from pipeline_lib.dataset.curate import curate
 from pipeline_lib.dataset.extra_inputs import WantedInputs
@@ -28,6 +29,9 @@ from pipeline_lib.sampling.plan import plan_samples
 from pipeline_lib.store import Store
 
 REPOSITORY = Path(__file__).parents[2]
+
+STAGES = ("prepare", "scan", "curate", "caption", "plan", "extract", "preview", "buckets", "train", "evaluate")
+STAGES += ("export", "report")
 
 SMALL = {
     "data.source": "data/raw",
@@ -76,7 +80,7 @@ def planned_samples(project):
     data = Data(default_caption=params.data.default_caption)
     files = scan_sources(project.sources, project.store, data, workers=1, skip=[], wanted=WantedInputs.of(params)).files
     clips = curate(files, params.curate.holdout, params.data.seed)
-    return plan_samples(clips, params.buckets, spec.grid).samples
+    return plan_samples(clips, params.buckets, spec.grid, phases_of(params)).samples
 
 
 def git(folder, *arguments):

@@ -34,11 +34,15 @@ _TIME = re.compile(r"(?:(?:(\d+):)?(\d+):)?(\d+(?:[.,]\d*)?(?:[eE][-+]?\d{1,2})?
 _FRAME = re.compile(r"\s*\d{1,12}(\.0*)?\s*", re.ASCII)
 _LIKE_A_TIME = re.compile(r"(clip|scene)?(start|begin|end|stop)(frame|ms|milli\w*|idx|index|pts|time\w*|sec\w*)?")
 _LIKE_AN_ORDER = re.compile(r"keep|skip|exclude|use|split|cut|crop(top|bottom|left|right)?|(num)?repeats?|weight")
-_NO_TIME = ("", "na", "n/a", "nan", "none", "null")
+_NO_VALUE = ("", "na", "n/a", "nan", "none", "null")
 
 
 class NotAManifest(ReelmillError):
     """Raised before a file's first row. In a folder, such a file is only something else."""
+
+
+class ChosenColumns(Columns):
+    others: tuple[str, ...] = ()  # the plain names of further columns whose values are wanted
 
 
 class Row(NamedTuple):
@@ -50,6 +54,7 @@ class Row(NamedTuple):
     in_frames: bool = False  # whether `start` and `end` count frames
     cells: tuple[str, ...] = ()  # the names, within the manifest, of those that may hold the file itself
     inputs: tuple[ExtraInput, ...] = ()  # with their paths as written
+    values: dict[str, str] | None = None  # of `ChosenColumns.others`
 
 
 def plain(name: object) -> str:
@@ -77,6 +82,7 @@ class Layout:
     other_media: tuple[int, ...] = ()  # for the rows whose `media` is empty, as where videos and images are mixed
     remark: str = ""
     inputs: tuple[tuple[int, ExtraInput], ...] = ()  # the columns of extra inputs, each with what its cells are
+    others: tuple[tuple[int, str], ...] = ()  # the columns of `Row.values`, each with its plain name
 
     @classmethod
     def of(cls, header: Sequence[object], chosen: Columns) -> "Layout | None":
@@ -143,12 +149,14 @@ class Layout:
         inputs, about_inputs = _input_columns(header, chosen)
         remark = "; ".join(filter(None, [remark, *about_inputs]))
         times = start, end, folder, length, place("timestamp"), cut, first_frame, end_frame
-        return cls(media, caption, *times, others, remark, inputs)
+        further = chosen.others if isinstance(chosen, ChosenColumns) else ()
+        valued = tuple((names.index(name), name) for name in further if name in names)
+        return cls(media, caption, *times, others, remark, inputs, valued)
 
     @property
     def places(self) -> list[int]:
         single = (each for each in vars(self).values() if isinstance(each, int))
-        return sorted({*self.other_media, *single, *(place for place, _ in self.inputs)})
+        return sorted({*self.other_media, *single, *(place for place, _ in (*self.inputs, *self.others))})
 
     def rows(self, cells: Sequence[Any], decimal_comma: bool = False) -> Iterator[Row]:
         """The rows that one line's cells give. Raises `ValueError`, with the cause and the fix."""
@@ -159,8 +167,9 @@ class Layout:
             for cell in _listed(cells[place])
             if (path := _path(cell)) and path.lower() != "nan"
         )
+        values = {name: cell_text(cells[place], decimal_comma) for place, name in self.others if place < len(cells)}
         for row in self._rows(cells, decimal_comma):
-            yield row._replace(inputs=inputs) if inputs else row
+            yield row._replace(inputs=inputs, values=values) if inputs or values else row
 
     def _rows(self, cells: Sequence[Any], decimal_comma: bool) -> Iterator[Row]:
         def cell(place: int | None) -> Any:
@@ -181,7 +190,7 @@ class Layout:
             cut = _listed(cell(self.cut))
         elif self.first_frame is not None:
             cut = [cell(self.first_frame), cell(self.end_frame)]
-        if cut and any(str(each).strip().lower() not in _NO_TIME for each in cut):
+        if cut and any(str(each).strip().lower() not in _NO_VALUE for each in cut):
             if len(cut) == 2 and all(_FRAME.fullmatch(str(each)) for each in cut) and float(cut[0]) < float(cut[1]):
                 yield Row(media, texts(cell(self.caption)), float(cut[0]), float(cut[1]), self.remark, in_frames=True)
             else:
@@ -246,6 +255,14 @@ def texts(value: Any) -> list[str]:
     return [str(value)]
 
 
+def cell_text(value: Any, decimal_comma: bool = False) -> str:
+    """For a rule to compare. Empty if the cell has no value."""
+    text = str(value).strip()
+    if decimal_comma and re.fullmatch(r"-?\d+,\d+", text):
+        return text.replace(",", ".")
+    return "" if text.lower() in _NO_VALUE else text
+
+
 def no_media_column(header: Iterable[object]) -> NotAManifest:
     return NotAManifest(
         f"it has no column of files, such as path or file_name, but {_shown(header)}. Name one in data.columns.media"
@@ -296,7 +313,7 @@ def parse_time(value: Any, decimal_comma: bool) -> float | None:
     if hasattr(value, "total_seconds"):
         return float(value.total_seconds())
     text = str(value).strip()
-    if value is None or value != value or text.lower() in _NO_TIME:
+    if value is None or value != value or text.lower() in _NO_VALUE:
         return None
     if not (match := _TIME.fullmatch(text)):
         raise ValueError(f"{text[:40]!r} is not a time. Write seconds, such as 75.5, or h:mm:ss, such as 0:01:15.5")

@@ -6,6 +6,7 @@ from collections.abc import Collection
 import torch
 
 from pipeline_lib.checkpoint.shard import FlatShards
+from pipeline_lib.config.phases import peak_lr
 from pipeline_lib.config.schema import OptimizerConfig, Train
 from pipeline_lib.parallel.optimizer import ShardedOptimizer
 
@@ -61,7 +62,7 @@ def learning_rate(step: int, train: Train) -> float:
     """The learning rate of this step, counted from 1. No step gets a rate of zero."""
     warmup = train.schedule.warmup_steps
     if step <= warmup:
-        return train.optimizer.lr * step / warmup
+        return peak_lr(step, train) * step / warmup
     done = (step - warmup - 1) / (train.steps - warmup)
     share = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
-    return train.optimizer.lr * share[train.schedule.name]
+    return peak_lr(step, train) * share[train.schedule.name]
