@@ -54,7 +54,11 @@ def init_from_problems(params: Params, root: Path, model: LocatedModel | None) -
             f"train.init_step counts on from step {first:,}, which leaves none to take. Nearest valid: {first + 1}"
         )
         found.append(Problem(("train", "steps"), message))
-    return found + (list(lora_problems(source.lora_file, params.train, model.spec)) if source.lora_file else [])
+    found += source.pairing_problems(params.model.expert)
+    for each in filter(None, (source, source.low_noise)):
+        if each.lora_file:
+            found += lora_problems(each.lora_file, params.train, model.spec)
+    return found
 
 
 def store_problems(params: Params, root: Path) -> list[Problem]:

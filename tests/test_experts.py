@@ -6,6 +6,7 @@ from itertools import groupby
 import pandas as pd
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from pipeline_lib.cli.main import main
@@ -130,6 +131,18 @@ def test_a_run_of_both_goes_on_from_one_of_both_and_not_from_one_experts(bench):
     }
     with pytest.raises(ParamsError, match=r"model\.expert: .*trained both experts.*Nearest valid: both"):
         bench.project(LORA | source | {"train.steps": 8})
+
+
+def test_it_starts_from_a_lora_file_for_each_and_not_from_one_for_both(bench):
+    earlier = bench.export(LORA | BOTH, bench.train(LORA | BOTH))
+    settings = LORA | BOTH | {"train.init_from": earlier, "train.optimizer.lr": 1e-30}
+    again = bench.export(settings, bench.train(settings))
+    for expert in EXPERTS:
+        assert_close(*(load_file(each / expert / "comfyui/lora.safetensors") for each in (earlier, again)))
+    with pytest.raises(ParamsError, match=r"it is one LoRA file, and model\.expert is both"):
+        bench.project(settings | {"train.init_from": earlier / "high_noise"})
+    with pytest.raises(ParamsError, match="Give its folder high_noise or low_noise"):
+        bench.project(settings | {"model.expert": "low_noise"})
 
 
 @pytest.mark.slow

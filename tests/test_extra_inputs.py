@@ -15,11 +15,12 @@ from torch.testing import assert_close
 from pipeline_lib.conditioning import MaskGenerator
 from pipeline_lib.conditioning.cached_inputs import draw_kind
 from pipeline_lib.conditioning.control import GREY, Control
+from pipeline_lib.conditioning.extra import loss_weights
 from pipeline_lib.dataset.extra_inputs import ExtraInputs
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.extraction.extract import extract
 from pipeline_lib.footage import scan_project
-from pipeline_lib.media.read import read_window
+from pipeline_lib.media.read import read_fitted, read_window
 from pipeline_lib.models.precision import CPU
 from pipeline_lib.models.registry import open_family
 from pipeline_lib.randomness import Draws
@@ -64,8 +65,19 @@ def scanned(raw, zoo, settings=None):
         ("videos/a.mp4", ["control control_videos/a.mp4", "reference references/a_0.png"]),
         ("videos/cats/a.mp4", ["control control/cats/a.mp4", "loss_mask videos/cats/a-masklabel.png"]),
         ("a.mp4", ["mask ../masks/a.png"]),
+        ("images/a.png", ["control control/a_0.png"]),
+        ("a.mp4", ["control a.control.mp4"]),
     ],
-    ids=["LTX's trainer", "endings", "folders within", "folders beside", "a mirrored tree", "beside the source"],
+    ids=[
+        "LTX's trainer",
+        "endings",
+        "folders within",
+        "folders beside",
+        "a mirrored tree",
+        "beside the source",
+        "numbered",
+        "dotted",
+    ],
 )
 def test_files_and_folders_beside_a_clip_are_its_inputs_and_no_clips(raw, zoo, clip, inputs):
     add_clip(raw, clip, 9)
@@ -248,3 +260,55 @@ def test_the_mask_of_ltxs_trainer_is_white_where_the_clip_is_kept(raw, zoo):
     (raw / "rows.csv").write_text("media_path,caption,video_mask\na.mp4,a cat,keep.png\n")
     project = load_project(raw.parents[1], zoo.settings("vace") | {"train.control.file": 1})
     assert ExtraInputs.parse(scan_project(project).files.extra_inputs[0]).mask.is_inverted
+
+
+def test_files_that_are_named_as_inputs_never_become_footage_and_captioned_ones_never_inputs(raw, zoo):
+    for seed, name in enumerate(["a.mp4", "a_seg_001.mp4", "a_mask.mp4"]):
+        add_clip(raw, name, seed)
+    add(raw, "a_control.mp4", "control/a.mp4", "control/stray.mp4", "a_seg_002.mp4")
+    derived = {"train.control.file": 0, "train.control.edges": 1, "data.default_caption": "a cat"}
+    found = scanned(raw, zoo, derived)
+    assert [path for path, inputs in found.items() if inputs == []] == [
+        "a.mp4",
+        "a_mask.mp4",
+        "a_seg_001.mp4",
+        "a_seg_002.mp4",
+    ]
+    assert sum("no clip uses it" in each for each in found.values()) == 3
+
+
+def test_one_control_for_clips_of_one_name_in_two_folders_is_refused(raw, zoo):
+    for seed, name in enumerate(["cats/1.mp4", "dogs/1.mp4", "dogs/2.mp4"]):
+        add_clip(raw, name, seed)
+    add(raw, "control/1.mp4", "control/2.mp4")
+    found = scanned(raw, zoo)
+    assert found.pop("dogs/2.mp4") == ["control control/2.mp4"]
+    assert ["has the name of both cats/1.mp4 and dogs/1.mp4" in each for each in found.values()] == [True, True]
+
+
+def test_a_clip_with_only_a_mask_among_controlled_ones_is_warned_of(raw, zoo, capsys):
+    for seed, name in enumerate("ab"):
+        add_clip(raw, f"{name}.mp4", seed)
+    add(raw, "control/a.mp4", "b_mask.png")
+    scanned(raw, zoo)
+    assert "1 clip only a mask, such as b.mp4" in "".join(capsys.readouterr())
+
+
+def test_a_mask_may_be_of_any_colour_and_one_that_marks_nothing_is_listed(raw):
+    for seed, (name, colour) in enumerate({"black": (0, 0, 0), "labels": (1, 1, 1), "red": (255, 0, 0)}.items()):
+        add_clip(raw, f"{name}.mp4", seed)
+        Image.new("RGB", (32, 32), colour).save(raw / f"{name}_loss_mask.png")
+    project = load_project(raw.parents[1], {"train.loss_mask.enabled": True, "curate.holdout": 0})
+    latents, _ = extract(project, planned_samples(project))
+    assert set(latents.path[latents.reason.str.contains("marks nothing")]) == {"black.mp4", "labels.mp4"}
+    red = read_window(raw / "red_loss_mask.png", Window("frames", 0, 1, 1, 32, 32))
+    assert Control("file").pixels(red, mask=red)[1].all()
+    assert (loss_weights(red, project.model.spec) == 1).all()
+
+
+def test_a_cut_out_reference_image_is_on_white(tmp_path):
+    pixels = np.zeros((32, 16, 4), np.uint8)
+    pixels[8:24, 4:12] = 200, 0, 0, 255
+    Image.fromarray(pixels).save(tmp_path / "a.png")
+    [canvas] = read_fitted(tmp_path / "a.png", (32, 32))
+    assert [canvas[16, column].tolist() for column in (0, 9, 16)] == [[255] * 3, [255] * 3, [200, 0, 0]]

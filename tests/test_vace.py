@@ -136,16 +136,13 @@ def test_the_comfyui_file_has_wans_own_names_for_every_layer(vace):
     family, spec, file = open_family(project.model), project.model.spec, folder / "comfyui/lora.safetensors"
     layers = [f"{attention}_attn.{each}" for attention in ("self", "cross") for each in "qkvo"]
     expected = {f"{block}.{layer}" for block in (0, 1) for layer in (*layers, "ffn.0", "ffn.2", "after_proj")}
-    found = {
-        re.fullmatch(r"diffusion_model\.vace_blocks\.(.+)\.(lora_.\.weight|alpha)", key)[1] for key in load_file(file)
-    }
+    found = {re.fullmatch(r"diffusion_model\.vace_blocks\.(.+)\.lora_.\.weight", key)[1] for key in load_file(file)}
     assert found == expected | {"0.before_proj"}
 
     own, comfyui = load_file(own_file := folder / "pytorch_lora_weights.safetensors"), load_file(file)
     theirs = read_adapters(file, spec)
     for layer, ours in read_adapters(own_file, spec).items():
         assert_close((own[ours.down], own[ours.up]), (comfyui[theirs[layer].down], comfyui[theirs[layer].up]))
-        assert comfyui[theirs[layer].alpha] == 6
     inputs = probe_inputs(spec, family)
     merged = family.load_export(folder / "merged", is_lora=False)(inputs)
     assert_close(merged, family.load_export(folder, is_lora=True)(inputs), atol=1e-5, rtol=0)
@@ -213,6 +210,10 @@ def test_generate_gives_the_model_what_training_does(vace, tmp_path, monkeypatch
     options[5] = f"--output={tmp_path / 'c.mp4'}"
     with pytest.raises(SystemExit, match=r"tall-0.mp4 \(--control\) has 9 frames .* Lower --frames"):
         main([*options, f"--control={raw / 'tall-0.mp4'}"])
+    for size, message in {(8, 32): "the same aspect ratio", (48, 32): "marks nothing to generate"}.items():
+        Image.new("L", size).save(tmp_path / "mask.png")
+        with pytest.raises(SystemExit, match=message):
+            main([*options, f"--control={raw / row.path}", f"--mask={tmp_path / 'mask.png'}"])
 
 
 def test_evaluate_compares_controls_and_shows_each_beside_its_clip(vace):

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from pipeline_lib.store.store import Store
 from pipeline_lib.utils.hashing import digest
 
 _KINDS = "Give a run's key or folder, one of its checkpoints, a copy of outputs/train/weights, or a LoRA file"
+_EXPERTS = ("high_noise", "low_noise")
 _OWN_WEIGHTS = re.compile(r"\d{5}-of-\d{5}\.safetensors")
 
 
@@ -24,6 +25,7 @@ class InitSource:
     folder: Path
     checkpoint: Checkpoint | None  # None for a folder of weights
     lora_file: Path | None = None  # in that folder, as any trainer exports one
+    low_noise: "InitSource | None" = None  # where this is the high-noise one of a pair of LoRA files
 
     @classmethod
     def find(cls, name: str, root: Path, store: Store) -> "InitSource":
@@ -44,6 +46,10 @@ class InitSource:
                 f"there is no folder or file {folder}, and no such run in {store.runs}. {_KINDS}. Another machine's "
                 "run comes with `reelmill store push --runs` there and `reelmill store pull --runs` here"
             )
+        if all((folder / each).is_dir() for each in _EXPERTS):
+            high, low = (cls.find(str(folder / each), root, store) for each in _EXPERTS)
+            if high.lora_file and low.lora_file:
+                return replace(high, low_noise=low)
         checkpoints = Checkpoints(folder)
         if steps := checkpoints.steps():
             folder = checkpoints.folder_of(steps[0])
@@ -62,6 +68,18 @@ class InitSource:
             raise ReelmillError(f"{folder} holds several .safetensors files. Give one, such as {min(files)}")
         return cls(folder, None, files[0])
 
+    def of_expert(self, name: str) -> "InitSource":
+        return self.low_noise if self.low_noise and name == _EXPERTS[1] else self
+
+    def pairing_problems(self, expert: str) -> Iterator[Problem]:
+        """Each expert needs a LoRA file of its own. `expert` is model.expert."""
+        if expert == "both" and self.lora_file and not self.low_noise:
+            fix = "Give a folder with each one's file in high_noise/ and low_noise/, as an export has them"
+            yield Problem(("train", "init_from"), f"it is one LoRA file, and model.expert is both. {fix}")
+        elif expert != "both" and self.low_noise:
+            cause = "it has a LoRA for each expert, and model.expert is not both"
+            yield Problem(("train", "init_from"), f"{cause}. Give its folder high_noise or low_noise")
+
     def first_step(self, train: Train) -> int:
         """The steps that a run which starts from this counts as done."""
         return self.checkpoint.step if self.checkpoint and train.init_step else 0
@@ -76,6 +94,8 @@ class InitSource:
         """The hash of its content, wherever that lies."""
         if self.checkpoint:
             return digest(self.checkpoint.meta["files"])
+        if self.low_noise:
+            return digest(replace(self, low_noise=None).digest(store), self.low_noise.digest(store))
         cache = store.file_cache("weights", self.folder)
         if self.lora_file:
             files = [self.lora_file, *filter(None, [peft_config_of(self.lora_file)])]
@@ -115,7 +135,7 @@ def mismatches(
     was_both = earlier.get("model.expert") == "both"
     if was_both != (params.model.expert == "both"):
         cause = f"the run of train.init_from trained {'both experts' if was_both else 'one transformer'}"
-        fix = f"Give the LoRA file of its export instead. Nearest valid: {earlier.get('model.expert', 'auto')}"
+        fix = f"Start from its exported LoRA instead. Nearest valid: {earlier.get('model.expert', 'auto')}"
         yield Problem(("model", "expert"), f"{cause}. {fix}")
     # Weights mean something else under another alpha or number of heads, even where their shapes fit.
     shared = ["train.method"]

@@ -74,7 +74,7 @@ class Control:
         if self.kind == HOLES:
             generated = _holes(clip.shape[:3], np.random.Generator(np.random.Philox(key=self.seed)))
         elif self.kind == FILE and mask is not None:
-            generated = mask.mean(-1) > GREY
+            generated = mask.max(-1) > GREY  # in any colour
 
         if self.kind in FILTERS:
             video = np.stack([FILTERS[self.kind](np.ascontiguousarray(frame)) for frame in clip]).astype(np.float16)

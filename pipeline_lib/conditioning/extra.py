@@ -62,7 +62,9 @@ def control_conditioning(
 def loss_weights(mask_thwc: np.ndarray, spec: ModelSpec) -> Tensor:
     """[1, T, H, W] from 0 to 1: the mean level of the pixels that each latent stands for."""
     side = spec.spatial_compression
-    levels = [reduce(frame / np.float32(255), "(h y) (w x) c -> h w", "mean", y=side, x=side) for frame in mask_thwc]
+    levels = [
+        reduce(frame.max(-1) / np.float32(255), "(h y) (w x) -> h w", "mean", y=side, x=side) for frame in mask_thwc
+    ]
     # The first latent frame has one frame, which is repeated here to make up a whole span.
     span = spec.temporal_compression
     spans = np.stack([*levels[:1] * (span - 1), *levels])

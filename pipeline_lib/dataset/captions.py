@@ -22,7 +22,7 @@ from pipeline_lib.dataset.extra_inputs import ExtraInput, Role, WantedInputs
 from pipeline_lib.dataset.manifests.columns import ChosenColumns, NotAManifest, Row, caption_of
 from pipeline_lib.dataset.manifests.formats import parse_json, read_manifest
 from pipeline_lib.dataset.manifests.paths import Resolver
-from pipeline_lib.dataset.reasons import MASK_FILE, ReasonCode
+from pipeline_lib.dataset.reasons import MASK_FILE, SPARE_INPUT, ReasonCode
 from pipeline_lib.dataset.row_filters import RowFilters
 from pipeline_lib.dataset.text_encoding import Decoder, Undecodable, clean_caption
 from pipeline_lib.errors import ReelmillError, first_line
@@ -222,6 +222,10 @@ class _EntryLister:
         used = {each.path for found in self.inputs.values() for each in found}
         # An input may be a folder of frames.
         self._unlisted = {name for name in self._unlisted if used.isdisjoint((name, posixpath.dirname(name)))}
+        spare = {name for name in self._unlisted - self._found.sidecars.keys() if finder.is_named_as_one(name)}
+        for name in spare - self.inputs.keys():
+            self._add(name, Row(name, []), SPARE_INPUT)
+            self._unlisted.remove(name)
         self._input_problems = finder.problems
 
     def _add_captioned_folders(self) -> None:

@@ -1,6 +1,5 @@
 """Find each clip's extra inputs among the files and folders beside it, and check that they fit the clip."""
 
-import math
 import posixpath
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -12,7 +11,7 @@ import pyarrow.compute as pc
 from pipeline_lib.config.schema import Folders
 from pipeline_lib.console import pluralize
 from pipeline_lib.dataset.discover import Found
-from pipeline_lib.dataset.extra_inputs import ExtraInput, ExtraInputs, Role, WantedInputs
+from pipeline_lib.dataset.extra_inputs import ExtraInput, ExtraInputs, Role, WantedInputs, has_other_aspect
 from pipeline_lib.dataset.reasons import NO_CONTROL, ReasonCode
 from pipeline_lib.utils.archives import PICTURE_SUFFIXES
 
@@ -32,9 +31,8 @@ _ENDINGS = {
     "loss_mask": Role.LOSS_MASK,
     "masklabel": Role.LOSS_MASK,
 }
-_WITH_ENDING = re.compile(rf"(.+?)[-_]({'|'.join(_ENDINGS)})(?:[-_]?\d+)?", re.IGNORECASE)
+_WITH_ENDING = re.compile(rf"(.+?)[-_.]({'|'.join(_ENDINGS)})([-_]?\d+)?", re.IGNORECASE)
 _NUMBERED = re.compile(r"(.+)[-_]\d+")
-_ASPECT_TOLERANCE = 0.05  # Depth and pose models round a picture's sides to their own multiples.
 
 
 class ExtraFinder:
@@ -44,13 +42,17 @@ class ExtraFinder:
         """`listing` gives the names within a folder, and none if there is no such folder."""
         self._wanted = wanted
         self._listing = listing
-        self._folders = {role: [name] if (name := getattr(folders, role)) else _FOLDERS[role] for role in wanted.most}
-        self._own_folders = {posixpath.basename(name.rstrip("/")) for each in self._folders.values() for name in each}
+        self._folders = {role: [name] if (name := getattr(folders, role)) else _FOLDERS[role] for role in Role}
+        names = {role: {posixpath.basename(name.rstrip("/")) for name in each} for role, each in self._folders.items()}
+        self._any_folders = set().union(*names.values())
+        self._own_folders = set().union(*(names[role] for role in wanted.most))
+        self._captioned: set[str] = set()
+        self._owners: dict[str, str] = {}  # the first clip that each file of a folder was found for
         self._by_stem: dict[str, dict[str, list[str]]] = {}
         self._beside: dict[str, dict[tuple[Role, str], list[str]]] = {}
         self._places: dict[tuple[Role, str], list[str]] = {}
         self._named: dict[str, dict[Role, list[ExtraInput]]] = {}
-        self.problems: dict[str, str] = {}  # by clip, of the inputs that a manifest names
+        self.problems: dict[str, str] = {}  # by clip, of the inputs that are missing or ambiguous
 
     def add_named(self, clip: str, inputs: Sequence[tuple[ExtraInput, str]]) -> bool:
         """Those that a manifest's row names, each with why it is missing. False if an earlier row named others."""
@@ -73,6 +75,15 @@ class ExtraFinder:
             found += [each for each in inputs if each.path != clip or role is Role.REFERENCE][:most]
         return found
 
+    def is_named_as_one(self, file: str) -> bool:
+        """Whether a file lies in a folder of inputs, or has the name of a file beside it and an input's ending."""
+        folder, name = posixpath.split(file)
+        match = _WITH_ENDING.fullmatch(_stem(name))
+        is_beside = False
+        if match and (_ENDINGS[match[2].lower()] is Role.REFERENCE or not match[3]):
+            is_beside = match[1] in self._files_by_stem(folder)
+        return is_beside or not self._any_folders.isdisjoint(folder.split("/"))
+
     def _search(self, role: Role, clip: str) -> list[str]:
         folder, name = posixpath.split(clip)
         stem = _stem(name)
@@ -81,12 +92,22 @@ class ExtraFinder:
         for place in self._places_of(role, folder):
             by_stem = self._files_by_stem(place)
             names = by_stem.get(stem, [])
-            if role is Role.REFERENCE:  # a_1.png is a's, unless there is a clip a_1.
+            if role in (Role.REFERENCE, Role.CONTROL):  # a_1.png is a's, unless there is a clip a_1.
                 clips = self._files_by_stem(folder)
-                names = names + [each for each in by_stem.get(f"{stem}/", []) if _stem(each) not in clips]
-            if names:
-                return [posixpath.join(place, each) for each in names]
+                numbered = [each for each in by_stem.get(f"{stem}/", []) if _stem(each) not in clips]
+                names = names + [each for each in numbered if each.lower().endswith(PICTURE_SUFFIXES)]
+            if paths := [posixpath.join(place, each) for each in names]:
+                if role is not Role.REFERENCE:
+                    self._claim(ExtraInput(role, paths[0]), clip)
+                return paths
         return []
+
+    def _claim(self, extra: ExtraInput, clip: str) -> None:
+        """Clips of one name in two folders cannot both have this file, and nothing tells which does."""
+        first = self._owners.setdefault(extra.path, clip)
+        if posixpath.dirname(first) != posixpath.dirname(clip):
+            cause = f"has the name of both {first} and {clip}; put it in a subfolder that is named like its clip's"
+            self.problems |= dict.fromkeys((first, clip), _reason(extra, cause))
 
     def _places_of(self, role: Role, folder: str) -> list[str]:
         """Folders within the clip's own and beside it, and those that mirror the source's tree."""
@@ -112,6 +133,8 @@ class ExtraFinder:
             found = Found()
             found.add_folder("", (name for name in self._listing(folder) if not name.startswith(".")))
             by_stem = self._by_stem[folder] = {}
+            captioned = (name for name, sidecar in found.sidecars.items() if not sidecar.lower().endswith(".json"))
+            self._captioned.update(posixpath.join(folder, name) for name in captioned)
             for name in found.media:
                 by_stem.setdefault(_stem(name), []).append(name)
                 if numbered := _NUMBERED.fullmatch(_stem(name)):
@@ -123,11 +146,13 @@ class ExtraFinder:
             beside = self._beside[folder] = {}
             for stem, names in self._files_by_stem(folder).items():
                 if match := _WITH_ENDING.fullmatch(stem):
-                    for name in names:
+                    for path in (posixpath.join(folder, name) for name in names):
                         role = _ENDINGS[match[2].lower()]
-                        if role is Role.REFERENCE and not name.lower().endswith(PICTURE_SUFFIXES):
+                        if role is Role.REFERENCE and not path.lower().endswith(PICTURE_SUFFIXES):
                             role = Role.CONTROL
-                        beside.setdefault((role, match[1]), []).append(posixpath.join(folder, name))
+                        # Only references are numbered: a_seg_1.mp4 is a part of a film. So is any file with a caption.
+                        if path not in self._captioned and (role is Role.REFERENCE or not match[3]):
+                            beside.setdefault((role, match[1]), []).append(path)
         return self._beside[folder]
 
 
@@ -170,7 +195,7 @@ def _misfit(extra: ExtraInput, own: Mapping[str, Any], clip: Mapping[str, Any]) 
         return ""
     if own["frames"] != clip["frames"] and (extra.role is Role.CONTROL or not own["is_image"]):
         return f"has {pluralize(own['frames'], 'frame')}, and the clip {clip['frames']:,}; give both the same frames"
-    if abs(math.log(own["width"] / own["height"] * clip["height"] / clip["width"])) > _ASPECT_TOLERANCE:
+    if has_other_aspect((own["height"], own["width"]), (clip["height"], clip["width"])):
         sizes = f"is {own['width']}×{own['height']}, and the clip {clip['width']}×{clip['height']}"
         return f"{sizes}; give both the same aspect ratio"
     return ""

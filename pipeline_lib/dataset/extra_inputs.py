@@ -1,6 +1,7 @@
 """A clip's extra inputs: its control video, masks and reference images, as the tables hold them."""
 
 import json
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -8,6 +9,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from pipeline_lib.config.schema import Params
+
+_ASPECT_TOLERANCE = 0.05  # Depth and pose models round a picture's sides to their own multiples.
 
 
 class Role(StrEnum):
@@ -77,6 +80,7 @@ class WantedInputs:
 
     most: Mapping[Role, int] = field(default_factory=dict)  # of each role, for one clip
     needs_control: bool = False  # whether a clip with neither a control video nor a mask is left out
+    has_control: bool = False  # of any kind, so that a file that is named as an input is no footage
 
     @classmethod
     def of(cls, params: Params) -> "WantedInputs":
@@ -88,10 +92,11 @@ class WantedInputs:
             Role.REFERENCE: control.references,
             Role.LOSS_MASK: int(has_loss_mask),
         }
-        return cls({role: number for role, number in most.items() if number}, control.file > 0)
+        has_control = any(control.probabilities.values())
+        return cls({role: number for role, number in most.items() if number}, control.file > 0, has_control)
 
     def __bool__(self) -> bool:
-        return bool(self.most)
+        return bool(self.most) or self.has_control
 
 
 def counted(texts: Iterable[str]) -> dict[Role, int]:
@@ -101,3 +106,8 @@ def counted(texts: Iterable[str]) -> dict[Role, int]:
         for role in {each.role for each in ExtraInputs.parse(text).every}:
             counts[role] += 1
     return {role: number for role, number in counts.items() if number}
+
+
+def has_other_aspect(own: tuple[int, int], clip: tuple[int, int]) -> bool:
+    """Whether an input of this height and width could not be resized to its clip's without stretching."""
+    return abs(math.log(own[1] / own[0] * clip[0] / clip[1])) > _ASPECT_TOLERANCE

@@ -12,12 +12,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline_lib.config.schema import Data
-from pipeline_lib.console import listing, pluralize, say
+from pipeline_lib.console import listing, pluralize, printable, say, warn
 from pipeline_lib.dataset.captions import Notes, as_text, list_with_inputs
 from pipeline_lib.dataset.edits import captioned_paths
 from pipeline_lib.dataset.edits_file import EditsFile
 from pipeline_lib.dataset.extra_files import with_extra_inputs
-from pipeline_lib.dataset.extra_inputs import WantedInputs, counted
+from pipeline_lib.dataset.extra_inputs import ExtraInputs, Role, WantedInputs, counted
 from pipeline_lib.dataset.probe_cache import UNKNOWN, Probes
 from pipeline_lib.dataset.reasons import NO_CAPTION, ReasonCode, has_code
 from pipeline_lib.dataset.spans import FrameClock, spans_of, uncovered
@@ -106,7 +106,7 @@ def scan_sources(
         tables.append(rows)
         read += newly_read
     result = Scan(to_frame(pa.concat_tables(tables)), notes)
-    _announce(result, read, sources, data)
+    _announce(result, read, sources, data, bool(wanted and wanted.needs_control))
     return result
 
 
@@ -164,7 +164,7 @@ def _accept_uncaptioned(rows: pa.Table, source: str, captioned_later: bool | Edi
     return rows
 
 
-def _announce(result: Scan, read: int, sources: Mapping[str, Path], data: Data) -> None:
+def _announce(result: Scan, read: int, sources: Mapping[str, Path], data: Data, needs_control: bool) -> None:
     files = result.files
     summary = result.summary()
     notes = result.notes
@@ -207,8 +207,13 @@ def _announce(result: Scan, read: int, sources: Mapping[str, Path], data: Data) 
     say(f"{line} ({read:,} read, the rest unchanged){_listed(rejected, 'data/files.parquet')}{hints}")
     with_inputs = files["extra_inputs"][(files["status"] == "ok") & (files["extra_inputs"] != "")]
     if counts := counted(with_inputs):
-        say(
-            f"Files with extra inputs: {', '.join(f'{number:,} with a {role.noun}' for role, number in counts.items())}"
+        kinds = ", ".join(f"{number:,} with a {role.noun}" for role, number in counts.items())
+        say(f"Files with extra inputs: {kinds}")
+    if 0 < counts.get(Role.CONTROL, 0) < len(with_inputs) and needs_control:
+        lacking = files.loc[with_inputs.index[[not ExtraInputs.parse(each).control for each in with_inputs]], "path"]
+        warn(
+            f"others have a control video, but {pluralize(len(lacking), 'clip')} only a mask, such as "
+            f"{printable(lacking.iloc[0])}. Those teach inpainting. If that is not meant, add their control videos."
         )
     for name, title in _NOTE_TITLES.items():
         if notes[name]:

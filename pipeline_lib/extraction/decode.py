@@ -24,6 +24,8 @@ from pipeline_lib.window import Window
 
 _PIPED_BYTES = 2**20  # Through a pipe, a long clip would take as long as a GPU does to encode it.
 
+_DARKEST_MARK = {Role.MASK: 128, Role.LOSS_MASK: 8}
+
 FRAMES = "frames"
 AUDIO = "audio"
 
@@ -80,6 +82,13 @@ def read_input(extra: ExtraInput, path: Path, clip: Path, window: Window) -> np.
     return 255 - frames if extra.is_inverted else frames
 
 
+def _usable_input(extra: ExtraInput, path: Path, clip: Path, window: Window) -> np.ndarray | str:
+    pixels = read_input(extra, path, clip, window)
+    if extra.role in (Role.MASK, Role.LOSS_MASK) and pixels.max() < _DARKEST_MARK[extra.role]:
+        return "it marks nothing in this window; paint white on black, without transparency"
+    return pixels
+
+
 def _seconds(wanted: _Wanted) -> float:
     """A file without usable timestamps is decoded from its start."""
     window = wanted[1]
@@ -95,7 +104,7 @@ def _decode(wanted: _Wanted) -> dict[str | ExtraInput, np.ndarray | str | Path]:
         if probe(path).corrections != job.window.corrections:  # Its key would stand for other pixels.
             raise ReelmillError(f"{path} was scanned by a release that read it otherwise. Run `dvc repro`, without -s.")
         for extra, file in job.inputs.items():
-            decoded[extra] = _confirmed(file, partial(read_input, extra, file.path, path, job.window))
+            decoded[extra] = _confirmed(file, partial(_usable_input, extra, file.path, path, job.window))
         if job.audio:
             decoded[AUDIO] = _confirmed(job.file, partial(_samples, path, job.window, job.audio))
     return {

@@ -165,7 +165,7 @@ class _ClipEncoder:
 
         for condition in clip.conditions:
             if failed := [each for each in clip.inputs_of(condition) if isinstance(decoded[each], str)]:
-                self._fail(condition.key, f"its {failed[0].role.noun} cannot be read: {decoded[failed[0]]}")
+                self._fail(condition.key, f"its {failed[0].role.noun} cannot be used: {decoded[failed[0]]}")
             elif condition.control:
                 self._encode_control(clip, condition, *pixels_of(condition.control))
             else:

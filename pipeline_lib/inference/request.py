@@ -10,6 +10,7 @@ import numpy as np
 from pipeline_lib.conditioning.captions import has_trigger
 from pipeline_lib.conditioning.control import FILE, FILTERS, NONE, Control
 from pipeline_lib.console import pluralize
+from pipeline_lib.dataset.extra_inputs import has_other_aspect
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.inference.manifest import ExportManifest
 from pipeline_lib.media import probe
@@ -119,7 +120,13 @@ def _read_control(request: GenerationRequest, fps: float, shape: tuple[int, int,
     if (mask := probe(request.mask)).frames not in (1, info.frames):
         cause = f"has {mask.frames:,} frames, and {request.control} {info.frames:,}"
         raise ReelmillError(f"{request.mask} (--mask) {cause}. Give it as many, or one image for all.")
-    return Control(FILE).pixels(video, mask=read_window(request.control, window, aligned=request.mask))
+    if has_other_aspect((mask.height, mask.width), (info.height, info.width)):
+        cause = f"is {mask.width}×{mask.height}, and {request.control} {info.width}×{info.height}"
+        raise ReelmillError(f"{request.mask} (--mask) {cause}. Give both the same aspect ratio.")
+    control, generated = Control(FILE).pixels(video, mask=read_window(request.control, window, aligned=request.mask))
+    if not generated.any():
+        raise ReelmillError(f"{request.mask} (--mask) marks nothing to generate. Paint that white, on black.")
+    return control, generated
 
 
 def advice(request: GenerationRequest, manifest: ExportManifest, spec: ModelSpec) -> Iterator[str]:
@@ -129,10 +136,8 @@ def advice(request: GenerationRequest, manifest: ExportManifest, spec: ModelSpec
         yield f"This model always had conditioning frames in training ({', '.join(manifest.masks)}), and has none now."
     if not request.control and NONE not in manifest.controls:
         yield f"This model always had a control in training ({', '.join(manifest.controls)}), and has no --control now."
-    elif request.control and not request.derive and not request.mask and set(manifest.controls) <= {NONE, *FILTERS}:
-        kinds = [each for each in manifest.controls if each != NONE]
-        if kinds:
-            yield f"This model was trained on {', '.join(kinds)}. For an ordinary video, add --derive {kinds[0]}."
+    elif request.control:
+        yield from _advice_on_control(request, [each for each in manifest.controls if each != NONE], spec)
     masks_by_flag = {
         "--first-image": ("image_head", "image_head_tail", "image_random", *_TEACH_QUARTER, "other"),
         "--last-image": ("image_tail", "image_head_tail", "image_random", "quarter_tail", "quarter_head_tail", "other"),
@@ -143,6 +148,15 @@ def advice(request: GenerationRequest, manifest: ExportManifest, spec: ModelSpec
     for (flag, masks), used in zip(masks_by_flag.items(), in_use, strict=True):
         if used and spec.control is not ControlInput.CHANNELS and not set(masks) & set(manifest.masks):
             yield f"This model was not trained for {flag}, and may ignore it. train.masks.{masks[0]} teaches it."
+
+
+def _advice_on_control(request: GenerationRequest, trained: list[str], spec: ModelSpec) -> Iterator[str]:
+    if not trained and spec.control is ControlInput.TOKENS:
+        yield "This model was not trained for --control, and may ignore it. train.control teaches it."
+    elif trained and request.derive and request.derive not in trained:
+        yield f"This model was trained with these controls, and not with {request.derive}: {', '.join(trained)}."
+    elif trained and not (request.derive or request.mask) and set(trained) <= set(FILTERS):
+        yield f"This model was trained on {', '.join(trained)}. For an ordinary video, add --derive {trained[0]}."
 
 
 def _shape(request: GenerationRequest, manifest: ExportManifest, spec: ModelSpec) -> tuple[int, int, int]:

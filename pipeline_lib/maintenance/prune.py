@@ -215,7 +215,7 @@ def _prune_items(store: Store, used: Referenced, delete: bool) -> int:
     keys = np.sort(np.concatenate([np.empty(0, ENTRY["key"]), *used.keys]))
     freed = 0
     to_compact = []
-    markers = []
+    markers: list[Path] = []
     for pack_store in (store.latents, store.text):
         packs = list(_to_rewrite(pack_store, keys))
         leftovers = list(abandoned(pack_store.folder))

@@ -53,6 +53,13 @@ def read_image(path: Path, size: Size) -> np.ndarray:
         return _shown(image, size)
 
 
+def read_transparency(path: Path, size: Size) -> np.ndarray:
+    """uint8 [H, W, 1]: 255 where an image is transparent, and 0 where it is opaque."""
+    with _opened(path) as image:
+        alpha = ImageOps.exif_transpose(image).convert("RGBA").getchannel("A")
+        return 255 - np.asarray(alpha.resize((size[1], size[0]), Image.Resampling.BICUBIC))[..., None]
+
+
 class Picture:
     """An image, or an animated one."""
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from pipeline_lib.errors import first_line
 from pipeline_lib.media.info import MediaError, MediaInfo, Size
-from pipeline_lib.media.picture import FrameFolder, Picture, is_picture
+from pipeline_lib.media.picture import FrameFolder, Picture, is_picture, read_transparency
 from pipeline_lib.media.video import Video
 from pipeline_lib.utils.archives import open_source, source_signature
 from pipeline_lib.window import ON_SHOW, Window, frames_taken, on_show
@@ -88,7 +88,10 @@ def read_fitted(path: Path, size: Size) -> np.ndarray:
         canvas = np.full((1, *size, 3), 255, np.uint8)
         top = (size[0] - height) // 2
         left = (size[1] - width) // 2
-        canvas[0, top : top + height, left : left + width] = next(media.pictures([0], (height, width)))
+        picture = next(media.pictures([0], (height, width)))
+        if isinstance(media, Picture):  # It was read on black.
+            picture = picture + np.minimum(read_transparency(path, (height, width)), 255 - picture)
+        canvas[0, top : top + height, left : left + width] = picture
         return canvas
 
 

@@ -61,9 +61,8 @@ class Results:
             f"{name.replace('_', ' ')} (outputs/scan.json)": len(scan[name]) for name in _SCAN_NOTES if scan.get(name)
         }
         for cause, number in audio_counts(latents).items():
-            notes["windows with sound" if cause == HAS_AUDIO else f"windows that train no sound weights ({cause})"] = (
-                number
-            )
+            note = "windows with sound" if cause == HAS_AUDIO else f"windows that train no sound weights ({cause})"
+            notes[note] = number
         validation = _optional_csv(outputs / "progress/held_out.csv")
         return cls(
             outputs=outputs,

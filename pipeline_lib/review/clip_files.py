@@ -68,6 +68,8 @@ def write_clips(root: Path, folder: Path) -> None:
                 failures[file.target.name] = problem.reason if isinstance(problem, Lost) else problem
             bar.update()
     say(f"Wrote {pluralize(len(files) - len(failures), 'clip')} with their captions to {folder}")
+    if (clips["extra_inputs"] != "").any():
+        say("Their control videos, masks and reference images are not written, and the originals are not cut to match.")
     if failures:
         say(f"Left out: {len(failures):,}{listing(list(failures), list(failures.values()), '')}")
 

@@ -39,7 +39,7 @@ _INIT_FROM_FIX = "Give train.init_from a run of the same model, train.method and
 def restore(job: TrainingJob, expert: Expert) -> Position:
     """Resume from the run's last checkpoint, or else take what `train.init_from` names. Returns where the data is."""
     train = job.params.train
-    source = job.init_from
+    source = job.init_from and job.init_from.of_expert(expert.name)
     parallel = expert.parallel
     restore_from = functools.partial(parallel.restore, expert=expert.name)
     if job.resume:
