@@ -47,7 +47,8 @@ def test_it_gives_what_stock_diffusers_does(part, setting, path):
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 32, 32), (2, 9, 64, 32), (1, 33, 32, 96), (1, 73, 32, 64)], ids=str)
-def test_ltx_2s_gives_in_chunks_what_stock_diffusers_does_at_once(shape):
+def test_ltx_2s_gives_in_chunks_what_stock_diffusers_does_at_once(shape, monkeypatch):
+    monkeypatch.setattr("pipeline_lib.models.optimizations.channels_last._CHANNELS_WORTH_PACKING", 64)
     codec, name = codec_of("vae-ltx", "auto")
     assert name == "tuned"
     assert_close(

@@ -20,6 +20,8 @@ from pipeline_lib.models.latents import to_signed
 from pipeline_lib.models.optimizations.compile import Compiler, vary
 
 _CHANNEL_MULTIPLE = 8  # Tensor cores take no convolution of other channel counts.
+# On a CPU, putting weights this wide into oneDNN's layout takes longer than the convolution, so it is done once.
+_CHANNELS_WORTH_PACKING = 1024
 # Write each part of a concatenation to its place. Fused into one kernel, it needs a full-size fp32 temporary.
 _INDUCTOR_OPTIONS = {"max_pointwise_cat_inputs": 0, "max_complex_pointwise_cat_inputs": 0}
 
@@ -187,7 +189,14 @@ class ChannelsLastEncoder(ABC):
         axes = x.ndim - 2
         stride = stride[-axes:]
         padding = padding[-axes:]
-        if x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        uses_onednn = x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available()
+        if uses_onednn and x.shape[1] >= _CHANNELS_WORTH_PACKING:
+            geometry = padding, stride, (1,) * axes, 1
+            if not weight.is_mkldnn:
+                weight = torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry, x.shape)
+                self._weights[convolution] = weight
+            product = torch.ops.mkldnn._convolution_pointwise(x, weight, None, *geometry, "none", [], "")
+        elif uses_onednn:
             # For one clip, torch would mostly choose a fallback that unfolds the whole input first.
             product = torch.mkldnn_convolution(x, weight, None, padding, stride, (1,) * axes, 1)
         else:
