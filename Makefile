@@ -54,7 +54,7 @@ test-newest: RESOLUTION = highest
 test-oldest test-newest:
 	uv venv --quiet --clear --python $(VERSION) .venv/$@
 	uv pip install --quiet --python .venv/$@ --resolution $(RESOLUTION) --editable '.[tensorboard,wandb]'
-	uv pip install --quiet --python .venv/$@ --editable '.[dev]' pip
+	uv pip install --quiet --python .venv/$@ --editable '.[dev,ray,s3]' pip
 	uv pip install --quiet --python .venv/$@ --no-deps $(COLOSSALAI)
 	PATH="$(CURDIR)/.venv/$@/bin:$$PATH" CUDA_VISIBLE_DEVICES= pytest $(TWO_AT_ONCE) $(CPU_TESTS) -m "not slow"
 
@@ -77,7 +77,7 @@ browser:
 
 .venv/.installed: pyproject.toml constraints.txt Makefile
 	$(PYTHON) -m venv .venv
-	.venv/bin/python -m pip install --quiet --no-compile -c constraints.txt --editable '.[dev,tensorboard,wandb]'
+	.venv/bin/python -m pip install --quiet --no-compile -c constraints.txt --editable '.[dev,ray,s3,tensorboard,wandb]'
 ifeq ($(shell uname),Linux)
 	.venv/bin/python -m pip install --quiet --no-compile -c constraints.txt --no-deps $(COLOSSALAI)
 endif

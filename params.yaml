@@ -3,7 +3,7 @@
 # The docs/ that are named here are in Reelmill's repository.
 
 data:
-  source: demo            # demo, a folder, a manifest, a WebDataset tar, or a list of those; see docs/datasets.md
+  source: demo            # demo, or a list of folders, manifests, tars, globs and URLs; see docs/datasets.md
   repeats: 1              # repeats per epoch (num_repeats): one number, or a list with one per source
   weights: 1              # how often each source's clips are drawn, relative to the others': a list, such as [1, 0.25]
   filters: []             # rules on a manifest's own columns that a clip must meet, such as ["aesthetic >= 4.5"]
@@ -221,7 +221,7 @@ runtime:                  # hardware, speed and logging: these do not change the
   plugin: auto            # the parallel strategy: auto, single, ddp, fsdp2, zero1 or zero2; see docs/scaling.md.
                           # Adding -seq to one of the last four makes it require an sp_size above 1
   sp_size: 1              # Ulysses sequence parallelism: GPUs that share one sample; for any plugin but single
-  nodes: auto             # a list of hosts to reach by ssh; auto is this machine, or the nodes of its Slurm job
+  nodes: auto             # auto (this machine, or its Slurm job's nodes), ray, or a list of hosts to reach by ssh
   zero:
     reduce_bucket_size: 20000000  # ZeRO's communication bucket, in gradient elements
     overlap_communication: true   # on a GPU, overlap gradient reduction with the backward pass

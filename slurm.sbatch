@@ -2,9 +2,10 @@
 # Runs `dvc repro` on every node of a Slurm job. Before the time limit it saves and goes back into the queue.
 # With the environment active, in the project's folder:
 #
-#     sbatch slurm.sbatch                                    # options for sbatch replace those below
-#     sbatch --nodes=8 --partition=gpu slurm.sbatch train    # what follows the name goes to `dvc repro`
+#     bash slurm.sbatch submit --nodes=8 --partition=gpu     # scans and curates in a job without GPUs, then the rest
+#     sbatch --nodes=8 --partition=gpu slurm.sbatch train    # one job; what follows the name goes to `dvc repro`
 #
+# Options for sbatch replace those below. For the job without GPUs, give them as CPU_OPTIONS="--partition=cpu".
 # Leave runtime.nodes and runtime.processes at auto. Raise the 600 seconds if a step and a checkpoint take longer.
 
 #SBATCH --job-name=reelmill
@@ -19,6 +20,20 @@
 #SBATCH --open-mode=append
 
 set -u
+
+if [[ ${1-} == submit ]]; then
+    shift
+    without_gpus=$(mktemp) || exit
+    trap 'rm -f "$without_gpus"' EXIT
+    grep -vE '^#SBATCH +(--gpus|--gres|-G)' "$0" >"$without_gpus"
+    read -ra cpu_options <<<"${CPU_OPTIONS-}"
+    curation=$(sbatch --parsable --nodes=1 ${cpu_options[@]+"${cpu_options[@]}"} "$without_gpus" curate) || exit
+    curation=${curation%%;*}
+    echo "Job $curation scans and curates. The GPUs are taken once it has succeeded."
+    sbatch --dependency="afterok:$curation" --kill-on-invalid-dep=yes "$@" "$0" && exit
+    scancel "$curation"
+    exit 1
+fi
 
 # The pipe stays open until the last worker has saved and gone, which may be after DVC itself.
 exec {output}> >(trap '' TERM; cat)

@@ -13,6 +13,14 @@ class ReelmillError(Exception):
     """Its message names the file or key, the cause and the fix. It is shown without a traceback."""
 
 
+class StorageError(ReelmillError):
+    """Object storage refused a request or could not be reached, which says nothing about any file."""
+
+
+class NodeLost(ReelmillError):
+    """A node of a Ray cluster has gone. The same work may succeed on the others."""
+
+
 class UnreadableCell(OSError):
     """A file that is embedded in Parquet. `strerror` has the cause and the fix."""
 

@@ -29,11 +29,6 @@ def user_path(text: str, root: Path) -> Path:
     return root / os.path.expanduser(text)  # noqa: PTH111
 
 
-def folder_of(source: Path) -> Path:
-    """What the paths of a source's files are relative to: the source itself, or the folder of a manifest or tar."""
-    return source.parent if source.is_file() else source
-
-
 def partial_path(target: Path) -> Path:
     """A name beside `target` that no other writer, on any machine, will choose."""
     target.parent.mkdir(parents=True, exist_ok=True)

@@ -38,7 +38,7 @@ def scan_project(project: Project, needs_captions: bool = True) -> Scan:
     captioned_later = bool(params.caption.model) or not needs_captions or edits_of(project)
     retry = params.runtime.retry_failed
     wanted = WantedInputs.of(params)
-    return scan_sources(sources, store, params.data, project.workers, own_folders, retry, captioned_later, wanted)
+    return scan_sources(sources, store, params.data, project.file_workers, own_folders, retry, captioned_later, wanted)
 
 
 def edits_of(project: Project) -> EditsFile:
@@ -49,7 +49,7 @@ def edits_of(project: Project) -> EditsFile:
 
 def measurer_of(project: Project, retry: bool) -> Measurer:
     """With `retry`, it reads again the files that failed to decode."""
-    return Measurer(project.sources, project.store, project.workers, retry).under(project.params.curate)
+    return Measurer(project.sources, project.store, project.file_workers, retry).under(project.params.curate)
 
 
 def curate_project(project: Project, files: pd.DataFrame, measurer: Measurer | None) -> pd.DataFrame:

@@ -10,13 +10,15 @@ from pipeline_lib.config.load import ParamsError, read_params
 from pipeline_lib.config.phases import phases_of
 from pipeline_lib.config.schema import BUILTIN, BUILTIN_VAES, DEMO, Params, Runtime
 from pipeline_lib.dataset.discover import MANIFEST_SUFFIXES
-from pipeline_lib.errors import KeyProblem, Problem, ReelmillError, closest_match
+from pipeline_lib.errors import KeyProblem, Problem, ReelmillError, StorageError, closest_match
 from pipeline_lib.fileio import user_path
 from pipeline_lib.models.constraints import model_warnings
 from pipeline_lib.models.locate import LocatedModel
 from pipeline_lib.models.lora.load import lora_problems
 from pipeline_lib.models.optimizations.policy import BLOCKS_AT_ONCE
 from pipeline_lib.store import Store
+from pipeline_lib.utils.object_storage import RemotePath, is_url
+from pipeline_lib.utils.source_patterns import split_pattern
 from pipeline_lib.utils.user_code import UserCode
 
 SOURCE_FILES = (*MANIFEST_SUFFIXES, ".txt", ".tar")
@@ -34,6 +36,9 @@ def store_of(root: Path) -> Store:
 
 
 def source_place(source: str, root: Path) -> Path:
+    source = source.removeprefix("file://")
+    if is_url(source):
+        return RemotePath(source)
     return root / "data" / "demo" if source == DEMO else user_path(source, root)
 
 
@@ -79,12 +84,17 @@ def source_problems(params: Params, root: Path, may_be_absent: Collection[str] =
         place = source_place(source, root)
         if (first := first_named.setdefault(place.resolve(), source)) != source:
             messages.append(f"{source} is the same folder or file as {first}. Remove one of them")
-        if source == DEMO or place.is_dir() or (place.is_file() and place.name.lower().endswith(SOURCE_FILES)):
+        if is_url(place):
+            if source not in may_be_absent and (message := remote_source_problem(place)):
+                messages.append(message)
+            continue
+        folder, _ = split_pattern(place)
+        if source == DEMO or folder.is_dir() or (place.is_file() and place.name.lower().endswith(SOURCE_FILES)):
             continue
         if place.exists():
             messages.append(f"{place} is a file, but no manifest or .tar. Give the folder that holds the videos")
         elif "://" in source:
-            messages.append(f"{source} is a URL, and none is opened. Download it, and give its folder")
+            messages.append(f"{source} is not a plain URL. Write it as s3://bucket/folder, in lower case up to the ://")
         elif source not in may_be_absent and place.with_name(f"{place.name}.dvc").is_file():
             messages.append(f"there is no folder or file {place}, which DVC tracks. Fetch it with `dvc pull`")
         elif source not in may_be_absent:
@@ -94,6 +104,18 @@ def source_problems(params: Params, root: Path, may_be_absent: Collection[str] =
             near = closest_match(source, [DEMO, *(str(Path(source).with_name(path.name)) for path in others)])
             messages.append(f"there is no folder or file {place}. Nearest valid: {near}")
     return [Problem(("data", "source"), message) for message in messages]
+
+
+def remote_source_problem(place: Path) -> str | None:
+    try:
+        folder, _ = split_pattern(place)
+        if not folder.exists():
+            return f"there is no bucket, folder or object {folder}. Check the name, and which endpoint is set"
+        if folder.is_file() and not folder.name.lower().endswith(SOURCE_FILES):
+            return f"{folder} is a file, but no manifest or .tar. Give the folder that holds the videos"
+    except StorageError as error:
+        return str(error).replace(" (data.source)", "").rstrip(".")
+    return None
 
 
 def find_loss(name: str, folders: Sequence[Path]) -> UserCode:

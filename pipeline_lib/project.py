@@ -11,7 +11,7 @@ from pipeline_lib.config.checks import missing_packages
 from pipeline_lib.config.load import ParamsError, read_params
 from pipeline_lib.config.schema import Params
 from pipeline_lib.errors import KeyProblem, Problem
-from pipeline_lib.fileio import check_project_path, folder_of, user_path
+from pipeline_lib.fileio import check_project_path, user_path
 from pipeline_lib.models.constraints import model_problems
 from pipeline_lib.models.loading.side_model import SideModel
 from pipeline_lib.models.locate import LocatedModel, locate
@@ -25,7 +25,10 @@ from pipeline_lib.preflight import (
     store_problems,
 )
 from pipeline_lib.store import Store
+from pipeline_lib.utils import object_storage
 from pipeline_lib.utils.hardware import worker_processes
+from pipeline_lib.utils.ray_tasks import OnRay, Workers
+from pipeline_lib.utils.source_patterns import folder_of
 from pipeline_lib.utils.user_code import UserCode
 
 EDITS = "edits.csv"
@@ -70,6 +73,8 @@ class Project:
         problems += loss_problems(params, (params_folder, root))
         if problems or model is None:
             raise ParamsError(params_file, problems + source_problems(params, root))
+        if any(map(object_storage.is_url, params.data.source)):
+            object_storage.cache_in(Store(user_path(params.runtime.store, root)).objects)
         return cls(params, root, model, params_folder)
 
     @cached_property
@@ -120,6 +125,14 @@ class Project:
     @property
     def workers(self) -> int:
         return worker_processes(self.params.runtime.workers)
+
+    @property
+    def file_workers(self) -> Workers:
+        """Who reads every file: processes on this machine, or the Ray cluster."""
+        runtime = self.params.runtime
+        if runtime.nodes != "ray":
+            return self.workers
+        return OnRay(None if runtime.workers == "auto" else runtime.workers)
 
     @cached_property
     def masks(self) -> MaskGenerator:

@@ -50,6 +50,7 @@ _QUICK = {
 # These launch DVC or several ranks in most tests. The longest come first, so that both test processes end together.
 _SLOW = (
     "dvc_experiments",
+    "ray",
     "dvc_wan",
     "dvc_tasks",
     "demo",

@@ -1,6 +1,7 @@
 """Two nodes, as two real torchrun agents on loopback. Shell scripts stand in for ssh and Slurm's commands."""
 
 import os
+import re
 import signal
 
 import pandas as pd
@@ -33,6 +34,11 @@ STAND_INS = {
         while [[ $1 == -* ]]; do shift; done
         exec 3>&1
         exec tee --output-error=warn >(SLURM_PROCID=0 "$@" >&3) >(SLURM_PROCID=1 "$@" >&3) >/dev/null 2>&1
+    """,
+    "sbatch": """
+        for each; do [[ -f $each ]] && script=$each; done
+        echo "$@" $(grep '^#SBATCH.*gpus' "$script") >>submitted
+        echo '41;a-cluster'
     """,
     "scontrol": 'echo "scontrol $*"',
 }
@@ -92,6 +98,16 @@ def test_two_nodes_extract_and_train_over_ssh_then_under_slurm_to_the_result_of_
     assert_same_run(workspace.root / "outputs/train", alone.root / "outputs/train", 1e-4)
     assert pd.read_csv(workspace.root / "outputs/train/log.csv").step.is_unique
     assert [path.name for path in workspace.root.glob("data/store/launches/*")] == [".gitignore"]
+
+
+def test_submit_curates_in_a_job_without_gpus_which_the_other_waits_for(tmp_path):
+    workspace = Workspace(tmp_path / "project")
+    workspace.run("env", "CPU_OPTIONS=-p cpu", "bash", "slurm.sbatch", "submit", "--nodes=8")
+    curation, training = (workspace.root / "submitted").read_text().splitlines()
+    assert re.fullmatch(r"--parsable --nodes=1 -p cpu \S+ curate", curation)
+    assert (
+        training == "--dependency=afterok:41 --kill-on-invalid-dep=yes --nodes=8 slurm.sbatch #SBATCH --gpus-per-node=8"
+    )
 
 
 def test_a_job_that_fails_is_not_requeued(tmp_path):

@@ -161,7 +161,7 @@ def test_one_mistake_gives_one_error_under_its_key(tmp_path, settings, key):
         ("~no_such_user/raw", "no folder"),
         ([".", "./"], "same folder"),
         ("params.yaml", "is a file"),
-        ("https://example.org/a.csv", "is a URL"),
+        ("simplecache::s3://bucket", "is not a plain URL"),
     ],
 )
 def test_a_bad_source_is_refused(tmp_path, source, cause):

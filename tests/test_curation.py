@@ -150,7 +150,7 @@ def test_each_filter_drops_its_own_clip_and_has_a_switch_and_a_threshold(footage
 
 
 def test_a_new_threshold_decodes_nothing_and_the_terminal_sums_up(footage, capsys, monkeypatch):
-    monkeypatch.delattr("pipeline_lib.dataset.measurer.isolated")
+    monkeypatch.delattr("pipeline_lib.dataset.measurer.on_workers")
     clips = footage.clips(min_motion=0.002, cut_threshold=3.5, min_bar=0.02, duplicate_distance=3.9)
     line = f"17 files → {clips.kept.sum()} clips; {(~clips.kept).sum()} dropped: 2 duplicate (curate.drop_duplicates), "
     assert line in (said := capsys.readouterr().out)

@@ -28,8 +28,9 @@ COMMANDS = list(dict.fromkeys(command for page in PAGES for command in commands(
 # test_dvc_experiments.py runs these.
 UNDER_DVC = {*commands("docs/training.md")[:5], *commands("docs/store.md"), "dvc repro", "dvc repro caption"}
 UNDER_DVC |= {"reelmill status"}
-# These install, or need a cluster or a browser. Slurm's script has a test of its own.
+# These install, or need a cluster or a browser. Slurm's script and Ray have tests of their own.
 NOT_RUN = ("make ", "python -m pip ", "python3 -m venv ", "source ", "cd ", "sbatch ", "tensorboard ")
+NOT_RUN += ("bash slurm.sbatch ", "ray start ")
 
 
 def test_the_reference_is_what_the_schema_gives():

@@ -91,7 +91,7 @@ def test_spans_in_frames_follow_a_variable_rate_and_are_read_once(raw, monkeypat
     result = scanned(raw)
     assert spans(result) == right
     assert [each["path"] for each in result.notes["already_cut"]] == ["cut.mp4"]
-    monkeypatch.delattr("pipeline_lib.dataset.spans.isolated")
+    monkeypatch.delattr("pipeline_lib.dataset.spans.on_workers")
     assert spans(scanned(raw)) == right
 
 

@@ -94,12 +94,13 @@ def _run_others(
     make_project: Callable[[Path], object],
     figures: dict[str, Any],
 ) -> None:
-    from pipeline_lib.bench import loader, reading, repro, review, scale, schedule, stages
+    from pipeline_lib.bench import loader, on_ray, reading, repro, review, scale, schedule, stages
 
     comparisons: dict[str, Callable[[], Comparison]] = {
         "extract": lambda: stages.bench_extract(folder, setting),
         "loop": lambda: stages.bench_loop(folder, setting),
         "scan": lambda: reading.bench_scan(folder),
+        "ray": lambda: on_ray.bench_ray(folder),
         "decode": lambda: reading.bench_decode(folder, setting.repeats),
         "repro": lambda: repro.bench_repro(folder, setting.repeats, make_project),
     }

@@ -43,7 +43,7 @@ def _comparison(row: Any) -> list[str]:
     ratio = row.seconds / row.baseline_seconds
     if ratio > 2:
         verdict = f"{ratio:.1f}× as long"
-    elif ratio > 0.5:
+    elif ratio > 0.8:
         verdict = f"{1 / ratio:.0%} of its rate"
     else:
         verdict = f"{1 / ratio:.1f}× as fast"

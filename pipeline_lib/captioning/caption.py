@@ -11,6 +11,7 @@ from pipeline_lib.errors import ReelmillError
 from pipeline_lib.project import CAPTIONER, Project
 from pipeline_lib.store.reservations import reserved
 from pipeline_lib.tables import CaptionFrom
+from pipeline_lib.utils.ray_cluster import despite_lost_nodes
 
 _TABLE = "data/captioned.parquet"
 _UNREAD = Answer("its frames could not be read this time", failed=True)
@@ -46,11 +47,22 @@ def _answers(project: Project, clips: pd.DataFrame) -> dict[int, Answer]:
             store.captions.refresh()
             found |= stored.answers(missing, retry)
             missing = missing[~missing.isin(list(found))]
-            found |= _ask(project, _jobs(project, clips.loc[missing.index].assign(key=missing)))
+            found |= _ask_until_answered(project, stored, clips, missing)
             store.captions.refresh()
             found = stored.answers(missing) | found
     say(f"Captions: asked for {len(missing):,}, reused {keys.nunique() - len(missing):,}")
     return {index: found.get(key, _UNREAD) for index, key in keys.items()}
+
+
+def _ask_until_answered(
+    project: Project, stored: StoredCaptions, clips: pd.DataFrame, keys: pd.Series
+) -> dict[str, Answer]:
+    def ask_for_the_rest() -> dict[str, Answer]:
+        project.store.captions.refresh()
+        rest = keys[~keys.isin(list(stored.answers(keys, project.params.runtime.retry_failed)))]
+        return _ask(project, _jobs(project, clips.loc[rest.index].assign(key=rest)))
+
+    return despite_lost_nodes(ask_for_the_rest)
 
 
 def _jobs(project: Project, clips: pd.DataFrame) -> list[CaptionJob]:
@@ -72,7 +84,7 @@ def _ask(project: Project, jobs: list[CaptionJob]) -> dict[str, Answer]:
     if params.caption.url:
         from pipeline_lib.captioning.server import caption_on_server  # Only now, since its client is slow to import.
 
-        return caption_on_server(params.caption, project.store, jobs, project.workers)
+        return caption_on_server(params.caption, project.store, jobs, project.file_workers)
     repository = project.side_models[CAPTIONER].download()
 
     from pipeline_lib.captioning.local import caption_on_devices  # Only now, since it needs torch.

@@ -39,7 +39,7 @@ class _Share:
 
 def caption_on_devices(params: Params, repository: Repository, store: Store, jobs: Sequence[CaptionJob]) -> None:
     """Stores the answers."""
-    with claim_workers(params.runtime, store, len(jobs)) as launcher:
+    with claim_workers(params.runtime, store, len(jobs), is_independent=True) as launcher:
         say(f"Captioning {pluralize(len(jobs), 'clip')} with {repository.name} on {launcher.description}")
         shares = [_Share(params, repository, store, jobs[rank :: launcher.size]) for rank in range(launcher.size)]
         launcher.run(_caption_share, shares)

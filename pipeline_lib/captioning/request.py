@@ -15,6 +15,7 @@ from pipeline_lib.dataset.text_encoding import clean_caption
 from pipeline_lib.models.spec import ModelSpec
 from pipeline_lib.store.pack import PackWriter
 from pipeline_lib.utils.hashing import digest
+from pipeline_lib.utils.ray_tasks import Workers
 from pipeline_lib.window import ON_SHOW, Window
 
 # They say what to write, and not what to leave out: a small model answers "Do not describe…" with those very words.
@@ -103,7 +104,9 @@ class CaptionJob:
         writer.add(key, answer.text.encode(errors="replace"), failed=answer.failed)
 
 
-def decoded(jobs: Sequence[CaptionJob], workers: int) -> Generator[tuple[CaptionJob, np.ndarray | Answer], None, None]:
+def decoded(
+    jobs: Sequence[CaptionJob], workers: Workers
+) -> Generator[tuple[CaptionJob, np.ndarray | Answer], None, None]:
     """As each is ready: a job with its frames, or with the reason why it has none."""
     from pipeline_lib.extraction.decode import decode_all  # Where all is stored, no decoder is needed.
 

@@ -18,6 +18,7 @@ from pipeline_lib.config.schema import Caption
 from pipeline_lib.console import pluralize, printable, progress, say
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.store import Store
+from pipeline_lib.utils.ray_tasks import Workers
 
 _KEY_VARIABLE = "OPENAI_API_KEY"
 _NO_KEY = "none"  # The client insists on one, and a local server ignores it.
@@ -34,7 +35,9 @@ class _Rejected(Exception):
     """The server will not take this request. Its set-up may be the cause, so this is not stored as the clip's."""
 
 
-def caption_on_server(settings: Caption, store: Store, jobs: Sequence[CaptionJob], workers: int) -> dict[str, Answer]:
+def caption_on_server(
+    settings: Caption, store: Store, jobs: Sequence[CaptionJob], workers: Workers
+) -> dict[str, Answer]:
     """Stores the answers. Returns the requests that the server rejected, by key."""
     say(f"Sending frames of {pluralize(len(jobs), 'clip')} to {settings.url} (caption.url)")
     rejected = {}

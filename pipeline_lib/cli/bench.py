@@ -22,7 +22,7 @@ _OTHER_PARTS = (
     "schedule",
     "loader",
 )
-_LARGE_PARTS = ("scale", "review", "learn")
+_LARGE_PARTS = ("scale", "ray", "review", "learn")
 # The most important first.
 PROOF_PARTS = (
     "checks",

@@ -13,13 +13,15 @@ from pipeline_lib.cli.template import IGNORE_FILES, project_files
 from pipeline_lib.console import listing, pluralize, say
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.fileio import check_project_path, user_path
+from pipeline_lib.utils.object_storage import is_url
+from pipeline_lib.utils.source_patterns import split_pattern
 
 
 def init_project(folder: Path, preset: str = "demo", source: str | None = None, all_keys: bool = False) -> None:
     """`reelmill init`: make the project, and say what footage it has and which commands come next."""
     is_committed = make_project(folder, preset, source, all_keys)
     captioner = PRESETS[preset].get("caption.model")
-    if source:
+    if source and not is_url(source):  # Listing a bucket can take long, and `scan` keeps what it reads.
         say(_describe_footage(_find_source(source, folder), captioner))
     is_demo = preset == "demo" and not source
     commands = []
@@ -82,7 +84,9 @@ def make_project(folder: Path, preset: str = "demo", source: str | None = None, 
     place = None  # of the footage
     inner = None  # the same from the project's folder, if it is within that
     name = None  # for data.source
-    if source:
+    if source and is_url(source):
+        name = _checked_url(source)
+    elif source:
         place = _find_source(source, folder)
         if folder.resolve() in place.parents:
             inner = place.relative_to(folder.resolve())
@@ -106,11 +110,24 @@ def make_project(folder: Path, preset: str = "demo", source: str | None = None, 
     return start_tracking(folder, list(files))
 
 
+def _checked_url(source: str) -> str:
+    from pipeline_lib.config.schema import without_secret  # The benchmark's model parts run without pydantic.
+    from pipeline_lib.preflight import remote_source_problem, source_place
+
+    try:
+        problem = remote_source_problem(source_place(without_secret(source), Path.cwd()))
+    except ValueError as error:
+        problem = str(error)
+    if problem:
+        raise ReelmillError(f"--source: {problem}. Nothing was made.")
+    return source
+
+
 def _find_source(source: str, folder: Path) -> Path:
     from pipeline_lib.preflight import SOURCE_FILES  # The benchmark's model parts run without what that imports.
 
     place = user_path(source, Path.cwd()).resolve()
-    if not place.exists():
+    if not split_pattern(place)[0].exists():
         raise ReelmillError(f"there is no folder or file {place} (--source). Check the path; nothing was made.")
     if place.is_file() and not place.name.lower().endswith(SOURCE_FILES):
         raise ReelmillError(f"{place} (--source) is no manifest or .tar. Give the folder that holds the videos.")

@@ -190,6 +190,8 @@ def missing_packages(params: Params) -> Iterator[Problem]:
     if optimizer.endswith("8bit") and not find_spec("bitsandbytes"):
         message = f"{optimizer} needs bitsandbytes. Install it: python -m pip install {BITSANDBYTES}"
         yield Problem(("train", "optimizer", "name"), message)
+    if runtime.nodes == "ray" and not find_spec("ray"):
+        yield Problem(("runtime", "nodes"), "Ray is not installed. Install it: python -m pip install ray")
     for logger in runtime.loggers:
         if not find_spec(logger):
             yield Problem(("runtime", logger), f"{logger} is not installed. Install it: python -m pip install {logger}")

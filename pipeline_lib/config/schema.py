@@ -49,6 +49,10 @@ def _auto_or_list(value: Any) -> Any:
     return value if value == "auto" else _as_list(value)
 
 
+def _word_or_hosts(value: Any) -> Any:
+    return value if value in ("auto", "ray") else _as_list(value)
+
+
 def _host(text: str) -> str:
     if not re.fullmatch(r"\w[\w.@:-]*", text):
         raise ValueError("should be a host name as ssh takes it, such as gpu-01 or me@gpu-01")
@@ -69,6 +73,13 @@ def _no_url(text: str) -> str:
             "should be a folder. To share a store through that place, use `reelmill store push` and `pull`"
         )
     return text
+
+
+def without_secret(source: str) -> str:
+    """Params are committed and kept in checkpoints, and every table names its sources."""
+    if re.match(r"[\w+.-]+://([^/]*:[^/]*@|.*\?.*=)", source):
+        raise ValueError("should be a URL with no password or query. Set credentials as docs/object-storage.md says")
+    return source
 
 
 def _server(text: str) -> str:
@@ -142,6 +153,8 @@ Probability = Annotated[float, Field(ge=0, le=1), _NUMBER]
 BelowOne = Annotated[float, Field(ge=0, lt=1), _NUMBER]
 Name = Annotated[str, Field(min_length=1)]
 Names = Annotated[list[Name], Field(min_length=1), BeforeValidator(_as_list), AfterValidator(_distinct)]
+Source = Annotated[Name, AfterValidator(without_secret)]
+Sources = Annotated[list[Source], Field(min_length=1), BeforeValidator(_as_list), AfterValidator(_distinct)]
 Hosts = Annotated[list[Annotated[str, AfterValidator(_host)]], Field(min_length=1)]
 Strengths = Annotated[tuple[Probability, Probability], BeforeValidator(_as_range), AfterValidator(_low_to_high)]
 Weights = Annotated[list[Amount], Field(min_length=1), BeforeValidator(_as_numbers), AfterValidator(_not_all_zero)]
@@ -183,7 +196,7 @@ class Folders(Section):
 
 
 class Data(Section):
-    source: Names = [DEMO]
+    source: Sources = [DEMO]
     repeats: Annotated[
         list[Annotated[int, Field(ge=1, le=10_000), _NUMBER]], Field(min_length=1), BeforeValidator(_as_numbers)
     ] = [1]
@@ -465,7 +478,7 @@ class Runtime(Section):
         "auto", "single", "ddp", "fsdp2", "zero1", "zero2", "ddp-seq", "fsdp2-seq", "zero1-seq", "zero2-seq"
     ] = "auto"
     sp_size: Positive = 1
-    nodes: Annotated[Auto | Hosts, BeforeValidator(_auto_or_list)] = "auto"
+    nodes: Annotated[Literal["auto", "ray"] | Hosts, BeforeValidator(_word_or_hosts)] = "auto"
     zero: ZeroConfig = ZeroConfig()
     store: Annotated[Name, AfterValidator(_no_url)] = "data/store"
     checkpoint_every: Limit = 500

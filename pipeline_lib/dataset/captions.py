@@ -1,6 +1,7 @@
 """List a source's files with their captions, from sidecars and manifests, before any file is probed."""
 
 import json
+import os
 import posixpath
 import re
 from collections.abc import Collection
@@ -16,7 +17,7 @@ import pyarrow.compute as pc
 
 from pipeline_lib.config.schema import Columns, Data
 from pipeline_lib.console import pluralize
-from pipeline_lib.dataset.discover import Found, discover
+from pipeline_lib.dataset.discover import Found, discover, prefetch_objects
 from pipeline_lib.dataset.extra_files import ExtraFinder
 from pipeline_lib.dataset.extra_inputs import ExtraInput, Role, WantedInputs
 from pipeline_lib.dataset.manifests.columns import ChosenColumns, NotAManifest, Row, caption_of
@@ -25,11 +26,12 @@ from pipeline_lib.dataset.manifests.paths import Resolver
 from pipeline_lib.dataset.reasons import MASK_FILE, SPARE_INPUT, ReasonCode
 from pipeline_lib.dataset.row_filters import RowFilters
 from pipeline_lib.dataset.text_encoding import Decoder, Undecodable, clean_caption
-from pipeline_lib.errors import ReelmillError, first_line
-from pipeline_lib.fileio import folder_of
+from pipeline_lib.errors import ReelmillError, StorageError, first_line
 from pipeline_lib.utils import input_limits
 from pipeline_lib.utils.archives import PICTURE_SUFFIXES, disk_size, open_source
+from pipeline_lib.utils.object_storage import is_url
 from pipeline_lib.utils.parquet_cells import embedded_size
+from pipeline_lib.utils.source_patterns import SourcePattern, folder_of, split_pattern
 
 _SCHEMA = pa.schema(
     {
@@ -80,11 +82,16 @@ def list_with_inputs(
     columns = ChosenColumns(**data.columns.model_dump() | of_inputs, others=filters.columns)
     folder = folder_of(source)
     found = Found()
-    is_manifest = source.is_file() and source.suffix.lower() != ".tar"
-    if source.is_dir():
-        found = discover(source, skip)
+    _, pattern = split_pattern(source)
+    is_manifest = not pattern and source.is_file() and source.suffix.lower() != ".tar"
+    if pattern or source.is_dir():
+        found = discover(folder, skip, SourcePattern(pattern) if pattern else None)
     elif not is_manifest:
         found.add_archive(folder, source.name)
+    if pattern and not (found.media or found.manifests):
+        raise ReelmillError(f"{source} (data.source) matches no video, image, tar or manifest. Correct the pattern.")
+    if is_url(folder):
+        prefetch_objects(_read_start, [folder / name for name in found.sidecars.values() if ".tar/" not in name])
     resolver = Resolver(folder, lambda: (discover(folder, skip) if is_manifest else found).media)
     finder = ExtraFinder(wanted, data.folders, resolver.listing) if wanted else None
     lister = _EntryLister(folder, columns, found, resolver, Decoder(data.encoding), finder, filters)
@@ -96,11 +103,16 @@ def list_with_inputs(
                 raise ReelmillError(f"{source} (data.source) is not a manifest: {error}.") from error
             lister.notes.not_manifests.append((name, str(error)))
         except ReelmillError as error:
-            if is_manifest:
+            if is_manifest or isinstance(error, StorageError):
                 raise
             raise ReelmillError(f"{error} If it is no manifest, start its name with a dot, which hides it.") from error
     lister.notes.not_manifests += [(name, "it is within a tar; put it beside it") for name in found.packed_manifests]
     return lister.finish(), lister.notes, lister.inputs
+
+
+def _read_start(path: Path) -> bytes:
+    with open_source(path) as file:
+        return file.read(1)
 
 
 class _EntryLister:
@@ -190,7 +202,7 @@ class _EntryLister:
             self._add(name, Row(name, captions or self._live.get(name.rpartition(".")[0], [])), problem)
         for name, encoding in self._decoder.assumed.items():
             remark = f"it is not Unicode, and was read as {encoding}; if that is wrong, set data.encoding"
-            self.notes.doubts.append((Path(name).as_posix().removeprefix(self._folder.as_posix() + "/"), remark))
+            self.notes.doubts.append((name.replace(os.sep, "/").removeprefix(self._folder.as_posix() + "/"), remark))
         self.notes.doubts.sort()
         for name in self._resolver.ambiguous:
             self._add(name, Row(name, []), "rows with different paths end in this name; make their paths relative")

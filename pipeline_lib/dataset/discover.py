@@ -6,21 +6,27 @@ Names are relative to the folder, with forward slashes. They are plain text, as 
 import os
 import posixpath
 import unicodedata
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
-from pipeline_lib.utils.archives import PICTURE_SUFFIXES, read_archive, sequence_problem
+from pipeline_lib.dataset.reasons import ReasonCode
+from pipeline_lib.utils.archives import PICTURE_SUFFIXES, SIDECAR_SUFFIXES, read_archive, sequence_problem
+from pipeline_lib.utils.object_storage import REQUESTS_AT_ONCE, is_url, list_folder
+from pipeline_lib.utils.source_patterns import SourcePattern
 
 MANIFEST_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx", ".xls", ".ods", ".numbers")
 VIDEO_LIST = "videos.txt"
 PROMPT_LISTS = ("prompts.txt", "prompt.txt")
-_SIDECARS = (".txt", ".caption", ".json")  # the first that is there counts
 # Anything else is probed, and gets a row even if it turns out not to be media.
 _NOT_MEDIA = {
-    *MANIFEST_SUFFIXES, *_SIDECARS, ".md", ".yaml", ".yml", ".toml", ".xml", ".xmp", ".aae", ".srt", ".vtt", ".ini",
-    ".db", ".log", ".py", ".dvc", ".lock", ".cls",
+    *MANIFEST_SUFFIXES, *SIDECAR_SUFFIXES, ".md", ".yaml", ".yml", ".toml", ".xml", ".xmp", ".aae", ".srt", ".vtt",
+    ".ini", ".db", ".log", ".py", ".dvc", ".lock", ".cls",
 }  # fmt: skip
+_PREFETCHED_AT_ONCE = 4096
 _SYSTEM_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information"}
 
 
@@ -57,7 +63,7 @@ class Found:
                     self.manifests.append(prefix + name)
             elif others[name].endswith(MANIFEST_SUFFIXES) and not others[name].endswith(".json"):
                 self.packed_manifests.append(prefix + name)
-            elif others[name].endswith(_SIDECARS[:2]) and not (has_list and others[name] in PROMPT_LISTS):
+            elif others[name].endswith(SIDECAR_SUFFIXES[:2]) and not (has_list and others[name] in PROMPT_LISTS):
                 self.orphans.append(prefix + name)
 
     def sequences(self) -> Iterator[tuple[str, str, list[str]]]:
@@ -92,12 +98,20 @@ class Found:
             self.add_folder(posixpath.join(name, inner, ""), files, on_disk=False)
 
 
-def discover(folder: Path, skip: Collection[Path] = ()) -> Found:
+class _Entry(NamedTuple):
+    name: str
+    is_folder: bool
+    is_file: bool
+    is_link: bool = False
+
+
+def discover(folder: Path, skip: Collection[Path] = (), pattern: SourcePattern | None = None) -> Found:
     """Walk a folder. Links are followed, but no folder is entered twice, and those in `skip` never."""
     found = Found()
     seen = {path.resolve() for path in (folder, *skip)}
     waiting = [""]
     linked: list[str] = []  # Links come last, so that a folder goes by its own name.
+    lacking = set(pattern.names if pattern else ())
     while waiting or linked:
         prefix = waiting.pop() if waiting else linked.pop(0)
         if prefix:
@@ -106,26 +120,69 @@ def discover(folder: Path, skip: Collection[Path] = ()) -> Found:
                 continue
             seen.add(real)
         try:
-            with os.scandir(folder / prefix) as listing:
-                entries = [each for each in listing if not each.name.startswith(".")]
+            entries = [each for each in _entries(folder / prefix) if not each.name.startswith(".")]
         except OSError as error:
             found.problems[prefix or "."] = f"the folder cannot be listed ({error.strerror})"
             continue
+        if pattern:
+            lacking -= {prefix + each.name for each in entries}
+            entries = _taken(entries, prefix, pattern)
         files = []
-        for entry in sorted(entries, key=lambda each: each.name):
-            is_folder, is_file = _kind(entry)
-            if is_folder:
+        archives = []
+        for entry in sorted(entries):
+            if entry.is_folder:
                 if entry.name not in _SYSTEM_FOLDERS:
-                    queue = linked if entry.is_symlink() else waiting
+                    queue = linked if entry.is_link else waiting
                     queue.append(f"{prefix}{entry.name}/")
-            elif is_file and _suffix(entry.name) == ".tar":
-                found.add_archive(folder, prefix + entry.name)
-            elif is_file:
+            elif entry.is_file and _suffix(entry.name) == ".tar":
+                archives.append(prefix + entry.name)
+            elif entry.is_file:
                 files.append(entry.name)
             elif _suffix(entry.name) not in _NOT_MEDIA:
                 found.problems[prefix + entry.name] = "it is a broken link or not a regular file"
+        if is_url(folder):
+            prefetch_objects(read_archive, [folder / name for name in archives])
+        for name in archives:
+            found.add_archive(folder, name)
         found.add_folder(prefix, files)
+    cause = f"{ReasonCode.MISSING_FILE.value}, though data.source names it; fetch it, or change the range"
+    found.problems |= dict.fromkeys(sorted(lacking), cause)
     return found
+
+
+def prefetch_objects(read: Callable[[Path], object], paths: Sequence[Path]) -> None:
+    """Fill the cache of objects with many requests at once. One at a time, each would wait for its round trip."""
+
+    def fetch(path: Path) -> None:
+        with suppress(OSError):  # It is listed when the file's turn comes.
+            read(path)
+
+    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+        for first in range(0, len(paths), _PREFETCHED_AT_ONCE):
+            list(pool.map(fetch, paths[first : first + _PREFETCHED_AT_ONCE]))
+
+
+def _entries(folder: Path) -> list[_Entry]:
+    if is_url(folder):
+        return [_Entry(name, each.is_folder, not each.is_folder) for name, each in list_folder(folder).items()]
+    with os.scandir(folder) as listing:
+        return [_Entry(each.name, *_kind(each), each.is_symlink()) for each in listing]
+
+
+def _taken(entries: list[_Entry], prefix: str, pattern: SourcePattern) -> list[_Entry]:
+    """Those of a folder that the pattern takes or leads through, and their sidecars."""
+    taken = {
+        each.name
+        for each in entries
+        if (pattern.reaches_into(prefix + each.name) if each.is_folder else pattern.takes(prefix + each.name))
+    }
+    stems = {folded(stem) for name in taken for stem in (name, name.rpartition(".")[0])}
+    return [
+        each
+        for each in entries
+        if each.name in taken
+        or (_suffix(each.name) in SIDECAR_SUFFIXES and folded(each.name.rpartition(".")[0]) in stems)
+    ]
 
 
 def folded(name: str) -> str:
@@ -147,7 +204,7 @@ def _kind(entry: os.DirEntry[str]) -> tuple[bool, bool]:
 def _pairs(media: list[str], others: dict[str, str]) -> dict[str, list[str]]:
     """Each file's sidecars, the best first. One in other letter case counts only if it is no other file's."""
     by_stem: dict[str, list[str]] = {}
-    for suffix in _SIDECARS:
+    for suffix in SIDECAR_SUFFIXES:
         for name, plain in others.items():
             if plain.endswith(suffix):
                 by_stem.setdefault(name[: -len(suffix)], []).append(name)

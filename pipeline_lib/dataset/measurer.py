@@ -19,9 +19,8 @@ from pipeline_lib.store.reservations import reserved
 from pipeline_lib.utils import input_limits
 from pipeline_lib.utils.archives import source_signature
 from pipeline_lib.utils.hashing import digest
-from pipeline_lib.utils.process_pool import Lost, is_passing, isolated
-
-_FILES_AT_ONCE = 2**16
+from pipeline_lib.utils.process_pool import Lost, is_passing
+from pipeline_lib.utils.ray_tasks import Workers, on_workers
 
 Job = tuple[Scanned, int, str]
 """A file, the pixels of all its frames, and the key of its measures."""
@@ -33,7 +32,7 @@ class Measurer:
 
     sources: Mapping[str, Path]
     store: Store
-    workers: int
+    workers: Workers
     retry: bool = False  # whether to read again the files that could not be read
     accepts_first_version: bool = True  # whether release 1's measures will do, which mark no transitions
 
@@ -94,22 +93,19 @@ class Measurer:
     def _measure_all(self, files: pd.DataFrame) -> None:
         def jobs() -> Iterator[Job]:
             for source, rows in files.groupby("source"):
-                probes = Probes(self.store, self.sources[source])
-                for first in range(0, len(rows), _FILES_AT_ONCE):
-                    some = rows[first : first + _FILES_AT_ONCE]
-                    pixels = (some["frames"] * some["height"] * some["width"]).tolist()
-                    yield from zip(probes.scanned(some["path"], some["sha256"]), pixels, _keys(some), strict=True)
+                scanned = Probes(self.store, self.sources[source]).each_scanned(rows["path"], rows["sha256"])
+                keys = map(_key, rows["sha256"], rows["corrections"])
+                yield from zip(scanned, rows["frames"] * rows["height"] * rows["width"], keys, strict=True)
 
         if not len(files):
             return
         from pipeline_lib.dataset.frame_analysis import measure_scanned  # Where all is stored, no decoder is needed.
 
-        workers = min(self.workers, len(files))
         total = int((files["frames"] * files["height"] * files["width"]).sum())
         with (
             self.store.measures.writer({}) as writer,
             progress("measure", total, counted=False) as bar,
-            closing(isolated(measure_scanned, jobs(), _seconds, workers, ahead=16 * workers)) as results,
+            closing(on_workers(measure_scanned, jobs(), len(files), _seconds, self.workers, ahead_each=16)) as results,
         ):
             for (file, pixels, key), result in results:
                 if isinstance(result, Lost):

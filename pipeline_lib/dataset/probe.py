@@ -9,7 +9,9 @@ from pipeline_lib.errors import ReelmillError, UnreadableCell
 from pipeline_lib.store.file_cache import is_settled
 from pipeline_lib.utils import input_limits
 from pipeline_lib.utils.archives import disk_files, disk_size, source_sha256, source_signature
-from pipeline_lib.utils.process_pool import Lost, is_passing, isolated
+from pipeline_lib.utils.object_storage import describe, is_url
+from pipeline_lib.utils.process_pool import Lost, is_passing
+from pipeline_lib.utils.ray_tasks import Workers, on_workers
 
 Facts = dict[str, Any]
 """`reason`, empty for a usable file; `sha256` and the fields of `MediaInfo`, as far as they were learned."""
@@ -17,13 +19,12 @@ Facts = dict[str, Any]
 _AHEAD_PER_WORKER = 64
 
 
-def probe_all(paths: Sequence[Path | str], workers: int) -> Generator[tuple[int, Facts, str | None], None, None]:
+def probe_all(paths: Sequence[Path | str], workers: Workers) -> Generator[tuple[int, Facts, str | None], None, None]:
     """As each file finishes: its index, its facts, and its signature if the facts are worth remembering."""
     if not len(paths):
         return
-    workers = min(workers, len(paths))
-    for (index, path), result in isolated(
-        _probe_one, enumerate(paths), lambda item: probing_seconds(item[1]), workers, _AHEAD_PER_WORKER * workers
+    for (index, path), result in on_workers(
+        _probe_one, enumerate(paths), len(paths), _seconds, workers, _AHEAD_PER_WORKER
     ):
         if isinstance(result, Lost):
             signature = None if is_passing(result.reason) else _cacheable_signature(path)
@@ -58,11 +59,19 @@ def probing_seconds(path: Path | str) -> float:
         return input_limits.PROBING_SECONDS
 
 
+def _seconds(item: tuple[int, Path | str]) -> float:
+    return probing_seconds(item[1])
+
+
 def _cacheable_signature(path: Path | str) -> str | None:
     try:
-        return source_signature(path) if all(map(is_settled, disk_files(path))) else None
+        return source_signature(path) if all(map(_has_reliable_signature, disk_files(path))) else None
     except OSError:
         return None
+
+
+def _has_reliable_signature(file: Path) -> bool:
+    return bool(describe(file).version) if is_url(file) else is_settled(file)
 
 
 def _probe_one(item: tuple[int, Path | str]) -> tuple[Facts, str | None]:

@@ -5,7 +5,7 @@ import os
 import posixpath
 import stat
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -16,10 +16,13 @@ import pyarrow.parquet as pq
 
 from pipeline_lib.console import progress
 from pipeline_lib.dataset.probe import Facts, Scanned, probe_all
-from pipeline_lib.fileio import atomic, folder_of
+from pipeline_lib.fileio import atomic
 from pipeline_lib.store import Store
-from pipeline_lib.utils.archives import source_signature, split_member
+from pipeline_lib.utils.archives import remote_signature, source_signature, split_member
 from pipeline_lib.utils.hashing import file_sha256, stat_signature
+from pipeline_lib.utils.object_storage import is_url
+from pipeline_lib.utils.ray_tasks import Workers
+from pipeline_lib.utils.source_patterns import folder_of
 
 _SUFFIX = ".3.parquet"  # after the content's SHA-256. Raise this cache version when probing would give other answers.
 _SAVE_EVERY_S = 60
@@ -34,7 +37,8 @@ UNKNOWN = {
     "period": 0.0,
     "corrections": "",
 }
-_SCHEMA = pa.Table.from_pylist([{"key": "", **UNKNOWN}]).schema
+# Ten million keys are near 2 GiB, which is all that a `string` holds.
+_SCHEMA = pa.Table.from_pylist([UNKNOWN]).schema.insert(0, pa.field("key", pa.large_string()))
 _NOT_A_FILE = "it is a broken link or not a regular file"
 
 
@@ -47,7 +51,7 @@ class Probes:
         self._files = sorted(self._cache_folder.glob("[!.]*.parquet"))
         self._known = pa.concat_tables([_SCHEMA.empty_table(), *map(_read, self._files)])
 
-    def learn(self, names: pa.Array, workers: int, retry: bool) -> tuple[pa.Table, int]:
+    def learn(self, names: pa.Array, workers: Workers, retry: bool) -> tuple[pa.Table, int]:
         """A row of facts for each name, and how many files had to be read. With `retry`, also the rejected ones."""
         keys = self._keys(names)
         cached_rows = len(self._known)
@@ -76,13 +80,21 @@ class Probes:
 
     def scanned(self, names: Iterable[str], hashes: Iterable[str]) -> list[Scanned]:
         """The files of a table's rows, which may be older than this cache."""
-        names = list(names)
-        keys = self._keys(pa.array(names, pa.string()))
-        known = self._known["sha256"].take(pc.index_in(keys, self._known["key"].combine_chunks())).to_pylist()
-        return [
-            Scanned(self._folder / name, sha256, key.partition(" ")[0] if sha256 == was else None)
-            for name, sha256, key, was in zip(names, hashes, keys.to_pylist(), known, strict=True)
-        ]
+        return list(self.each_scanned(names, hashes))
+
+    def each_scanned(self, names: Iterable[str], hashes: Iterable[str]) -> Iterator[Scanned]:
+        """The same, one at a time. A call goes through the whole cache, so give it all the rows at once."""
+        names = pa.array(names, pa.large_string())
+        names = names.combine_chunks() if isinstance(names, pa.ChunkedArray) else names
+        known_keys = self._known["key"].combine_chunks()
+        if is_url(self._folder):  # By name, which takes no request. The reader compares the signatures.
+            known_names = pc.list_element(pc.split_pattern(known_keys, " ", max_splits=1), 1)
+            known = self._known.take(pc.index_in(names, known_names))
+        else:
+            known = self._known.take(pc.index_in(self._keys(names), known_keys))
+        columns = (_values(each) for each in (names, known["key"], known["sha256"]))
+        for name, key, was, sha256 in zip(*columns, hashes, strict=True):
+            yield Scanned(self._folder / name, sha256, key.partition(" ")[0] if sha256 == was else None)
 
     def _keys(self, names: pa.Array) -> pa.Array:
         """A file's signature, and its name unless a hard link shows that the file system tells files apart."""
@@ -100,10 +112,16 @@ class Probes:
                 return f"other {name}"
             return f"{stat_signature(found)} {member if found.st_nlink > 1 and found.st_ino else name}"
 
-        parts = (names[first : first + 2**16].to_pylist() for first in range(0, len(names), 2**16))
-        return pa.concat_arrays([pa.array([], pa.string()), *(pa.array(map(key, part), pa.string()) for part in parts)])
+        def remote_key(name: str) -> str:
+            file, _ = split_member(folder + name)
+            try:
+                return f"{remote_signature(file, afresh=False)} {name}"
+            except OSError:
+                return f"unread {name}"
 
-    def _probe(self, names: pa.Array, keys: pa.Array, workers: int) -> pa.Table:
+        return pa.array(map(remote_key if is_url(folder) else key, _values(names)), pa.large_string())
+
+    def _probe(self, names: pa.Array, keys: pa.Array, workers: Workers) -> pa.Table:
         """Probe these files and cache the results. Returns those that are not cached, as they may not hold."""
         if not len(keys):
             return _SCHEMA.empty_table()
@@ -145,6 +163,11 @@ class Probes:
         with atomic(path) as partial:
             partial.write_bytes(content)
         self._files.append(path)
+
+
+def _values(column: pa.Array) -> Iterator[str]:
+    for first in range(0, len(column), 2**16):
+        yield from column[first : first + 2**16].to_pylist()
 
 
 def _read(path: Path) -> pa.Table:

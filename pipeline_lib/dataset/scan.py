@@ -22,9 +22,11 @@ from pipeline_lib.dataset.probe_cache import UNKNOWN, Probes
 from pipeline_lib.dataset.reasons import NO_CAPTION, ReasonCode, has_code
 from pipeline_lib.dataset.spans import FrameClock, spans_of, uncovered
 from pipeline_lib.errors import ReelmillError
-from pipeline_lib.fileio import folder_of
 from pipeline_lib.store import Store
 from pipeline_lib.tables import FILES, has_captions, to_frame
+from pipeline_lib.utils import object_storage
+from pipeline_lib.utils.ray_tasks import Workers
+from pipeline_lib.utils.source_patterns import folder_of
 
 _END_SLACK_S = 1.0  # An end may be rounded up, or be that of the audio.
 _NOTE_TITLES = {
@@ -60,7 +62,7 @@ class Scan:
 
 
 def scan(
-    folders: Mapping[str, Path], store: Store, default_caption: str | None, workers: int, skip: Collection[Path]
+    folders: Mapping[str, Path], store: Store, default_caption: str | None, workers: Workers, skip: Collection[Path]
 ) -> pd.DataFrame:
     """The files table, with the rest of the `data` params at their defaults."""
     return scan_sources(folders, store, Data(default_caption=default_caption), workers, skip).files
@@ -70,7 +72,7 @@ def scan_sources(
     sources: Mapping[str, Path],
     store: Store,
     data: Data,
-    workers: int,
+    workers: Workers,
     skip: Collection[Path],
     retry: bool = False,
     captioned_later: bool | EditsFile = False,
@@ -81,6 +83,7 @@ def scan_sources(
     A file needs no caption if `captioned_later` is true, or is edits that have one for it.
     """
     store.create()
+    object_storage.forget()
     tables = []
     read = 0
     notes: dict[str, list[dict[str, str]]] = {name: [] for name in asdict(Notes())}

@@ -12,7 +12,7 @@ from pipeline_lib.dataset.probe import probing_seconds
 from pipeline_lib.dataset.reasons import ReasonCode
 from pipeline_lib.store import Store
 from pipeline_lib.utils.archives import source_sha256
-from pipeline_lib.utils.process_pool import isolated
+from pipeline_lib.utils.ray_tasks import Workers, on_workers
 
 _PRECUT_SLACK_S = 0.5  # by which a clip that was cut may differ from the span that was asked for
 _MIN_GAP_S = 0.5
@@ -24,7 +24,7 @@ class FrameClock:
 
     folder: Path
     store: Store
-    workers: int
+    workers: Workers
 
     def times(self, names: list[str], hashes: list[str], numbers: list[int]) -> np.ndarray:
         """When each numbered frame begins, in seconds. NaN if its file cannot be read, which a later stage lists."""
@@ -37,8 +37,7 @@ class FrameClock:
                 uncached.setdefault((name, sha256), []).append(number)
         if uncached:
             jobs = ((self.folder, *file, wanted) for file, wanted in uncached.items())
-            workers = min(self.workers, len(uncached))
-            results = isolated(_frame_times, jobs, lambda job: probing_seconds(job[0] / job[1]), workers, 16 * workers)
+            results = on_workers(_frame_times, jobs, len(uncached), _seconds, self.workers, ahead_each=16)
             with closing(results):
                 for (_, name, sha256, _), found in results:
                     if isinstance(found, dict):
@@ -47,6 +46,10 @@ class FrameClock:
             cache.save()
         asked = zip(names, hashes, numbers, strict=True)
         return np.array([cache.get(f"{name} {number}", sha256) for name, sha256, number in asked], float)
+
+
+def _seconds(job: tuple[Path, str, str, list[int]]) -> float:
+    return probing_seconds(job[0] / job[1])
 
 
 def _frame_times(job: tuple[Path, str, str, list[int]]) -> dict[int, float]:

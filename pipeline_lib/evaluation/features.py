@@ -26,6 +26,7 @@ from pipeline_lib.project import ENCODER, Project
 from pipeline_lib.store.pack_store import CacheMiss
 from pipeline_lib.utils.archives import source_signature
 from pipeline_lib.utils.hashing import digest, file_sha256
+from pipeline_lib.utils.object_storage import storage_errors_first
 from pipeline_lib.window import Window
 
 FEATURE_CACHE_VERSION = 1  # Raise it when a change to the code gives other features for the same input.
@@ -140,7 +141,8 @@ class FeatureCache:
         for source, group in rows.groupby("source"):
             files = Probes(project.store, project.source_place(source)).scanned(group["path"], group["sha256"])
             for row, file in zip(group.itertuples(), files, strict=True):
-                with suppress(OSError, ReelmillError):
+                # A clip that is out of reach for a moment would change the scores.
+                with storage_errors_first(), suppress(OSError, ReelmillError):
                     file.confirm(source_signature(file.path), decoded=True)
                     wanted.append((row, file))
         if wanted:

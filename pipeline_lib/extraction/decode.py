@@ -20,6 +20,7 @@ from pipeline_lib.media.read import probe, read_fitted, read_window
 from pipeline_lib.utils.archives import source_signature
 from pipeline_lib.utils.input_limits import DECODING_FACTOR
 from pipeline_lib.utils.process_pool import Lost, isolated
+from pipeline_lib.utils.ray_tasks import OnRay, Workers, on_workers
 from pipeline_lib.window import Window
 
 _PIPED_BYTES = 2**20  # Through a pipe, a long clip would take as long as a GPU does to encode it.
@@ -51,7 +52,7 @@ _Wanted = tuple[int, ToDecode, Path]
 
 
 def decode_all(
-    windows: list[tuple[Scanned, Window]], workers: int
+    windows: list[tuple[Scanned, Window]], workers: Workers
 ) -> Generator[tuple[int, np.ndarray | str], None, None]:
     """As each finishes: its index, and its frames or the reason why these bytes give none."""
     with closing(decode_with_inputs([ToDecode(*each) for each in windows], workers)) as results:
@@ -59,12 +60,16 @@ def decode_all(
             yield number, decoded[FRAMES]
 
 
-def decode_with_inputs(windows: list[ToDecode], workers: int) -> Generator[tuple[int, Decoded], None, None]:
+def decode_with_inputs(windows: list[ToDecode], workers: Workers) -> Generator[tuple[int, Decoded], None, None]:
     """As each finishes: its index, and all that it asks for. If its own frames fail, it has nothing else."""
-    workers = min(workers, len(windows))
     with tempfile.TemporaryDirectory(prefix="reelmill-frames-") as folder:
         wanted = ((number, each, Path(folder, str(number))) for number, each in enumerate(windows))
-        with closing(isolated(_decode, wanted, _seconds, workers, ahead=workers + 2)) as results:
+        if isinstance(workers, OnRay):
+            decoding = on_workers(_decode_elsewhere, wanted, len(windows), _seconds, workers, ahead_each=1)
+        else:
+            workers = min(workers, len(windows))
+            decoding = isolated(_decode, wanted, _seconds, workers, ahead=workers + 2)
+        with closing(decoding) as results:
             for (number, window, handed_over), result in results:
                 if isinstance(result, Lost):
                     window.file.confirm(source_signature(window.file.path), decoded=False)
@@ -98,6 +103,18 @@ def _seconds(wanted: _Wanted) -> float:
 def _decode(wanted: _Wanted) -> dict[str | ExtraInput, np.ndarray | str | Path]:
     """A large array is written to the temporary folder, and its path stands for it."""
     _, job, handed_over = wanted
+    decoded = _read_all(job)
+    return {
+        name: _handed_over(each, handed_over / f"{number}.npy") for number, (name, each) in enumerate(decoded.items())
+    }
+
+
+def _decode_elsewhere(wanted: _Wanted) -> dict[str | ExtraInput, np.ndarray | str | Path]:
+    """On another node, which does not share the temporary folder."""
+    return dict(_read_all(wanted[1]))
+
+
+def _read_all(job: ToDecode) -> Decoded:
     path = job.file.path
     decoded: Decoded = {FRAMES: _confirmed(job.file, partial(read_window, path, job.window))}
     if not isinstance(decoded[FRAMES], str):
@@ -107,9 +124,7 @@ def _decode(wanted: _Wanted) -> dict[str | ExtraInput, np.ndarray | str | Path]:
             decoded[extra] = _confirmed(file, partial(_usable_input, extra, file.path, path, job.window))
         if job.audio:
             decoded[AUDIO] = _confirmed(job.file, partial(_samples, path, job.window, job.audio))
-    return {
-        name: _handed_over(each, handed_over / f"{number}.npy") for number, (name, each) in enumerate(decoded.items())
-    }
+    return decoded
 
 
 def _samples(path: Path, window: Window, wanted: AudioFormat) -> np.ndarray | str:

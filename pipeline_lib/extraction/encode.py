@@ -52,7 +52,7 @@ def encode_all(
 ) -> None:
     # Texts are quick, so a few are not worth a second copy of their encoder.
     most = len(work.clips) or math.ceil(len(work.texts) / _TEXTS_WORTH_A_PROCESS)
-    with claim_workers(params.runtime, store, most) as launcher:
+    with claim_workers(params.runtime, store, most, is_independent=True) as launcher:
         say(
             f"Encoding {pluralize(len(work.clips), 'window')} and {pluralize(len(work.texts), 'text')} on "
             f"{launcher.description}"

@@ -26,6 +26,7 @@ from pipeline_lib.store import Store
 from pipeline_lib.store.reservations import reserved
 from pipeline_lib.tables import HAS_AUDIO, LATENTS, SAMPLES, audio_counts, completed
 from pipeline_lib.utils.process_pool import is_passing
+from pipeline_lib.utils.ray_cluster import despite_lost_nodes
 from pipeline_lib.window import ON_SHOW, Window
 
 _WINDOW = ["latent_key", "extra_inputs"]  # Copies of a file share their latents, and may have other inputs.
@@ -100,17 +101,23 @@ def _encode(
     # Experiments side by side mostly need the same items. The first encodes them, the rest wait. Texts are quick,
     # so a caption in common is no reason to wait for another's videos.
     wanted = lacking["latent_key"].tolist() or list(missing_texts(texts, store))
-    with reserved(store, wanted, "Another run is encoding the same items; waiting for it."):
+    attempts = []
+
+    def encode_the_rest() -> None:
         store.refresh()
         work = ExtractionWork(texts=missing_texts(texts, store))
         for source, group in _unencoded(lacking, keys, store, project.params.runtime.retry_failed).groupby("source"):
             work.clips += _jobs(group, Probes(store, project.source_place(source)))
+        attempts.append(work)
         if work.clips or work.texts:
             from pipeline_lib.extraction.encode import encode_all  # Only now, since it needs torch.
 
             encode_all(project.params, project.model, store, identity, work)
             store.refresh()
-    return work
+
+    with reserved(store, wanted, "Another run is encoding the same items; waiting for it."):
+        despite_lost_nodes(encode_the_rest)
+    return attempts[0]
 
 
 def _jobs(rows: pd.DataFrame, probes: Probes) -> Iterator[ClipJob]:

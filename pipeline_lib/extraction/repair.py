@@ -14,6 +14,7 @@ from pipeline_lib.extraction.jobs import ExtractionWork, missing_texts
 from pipeline_lib.models.identity import ModelIdentity
 from pipeline_lib.project import Project
 from pipeline_lib.store.pack_store import CacheMiss
+from pipeline_lib.utils.ray_cluster import despite_lost_nodes
 
 Result = TypeVar("Result")
 
@@ -23,10 +24,10 @@ _MOST_REPAIRS = 10
 def with_repairs(
     project: Project, latents: pd.DataFrame, identity: ModelIdentity, work: Callable[[], Result]
 ) -> Result:
-    """`work` is started again after each repair, so it must be able to go on from where it was."""
+    """`work` is started again after each repair or lost node, so it must be able to go on from where it was."""
     for _ in range(_MOST_REPAIRS):
         try:
-            return work()
+            return despite_lost_nodes(work)
         except CacheMiss as error:
             say(f"{error.what}; encoding it again.")
         encode_missing(project, identity, latents)

@@ -54,7 +54,9 @@ class Machine:
     def processes(self, params: Params, shares: int, multiple: int = 1) -> tuple[int, int]:
         """The world size and the processes on each node, for `shares` tasks. All nodes are taken to be like this."""
         runtime = params.runtime
-        nodes = int(os.environ.get("SLURM_JOB_NUM_NODES", 1)) if runtime.nodes == "auto" else len(runtime.nodes)
+        nodes = len(runtime.nodes) if isinstance(runtime.nodes, list) else int(os.environ.get("SLURM_JOB_NUM_NODES", 1))
+        if runtime.nodes == "ray" and runtime.processes != "auto":
+            nodes = -(-runtime.processes // max(1, self.gpus))
         wanted = rank_count(runtime.processes, shares, multiple, nodes * self.gpus, nodes)
         return wanted, -(-wanted // nodes)
 

@@ -8,11 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline_lib.errors import first_line
+from pipeline_lib.errors import StorageError, first_line
 from pipeline_lib.media.info import MediaError, MediaInfo, Size
 from pipeline_lib.media.picture import FrameFolder, Picture, is_picture, read_transparency
 from pipeline_lib.media.video import Video
-from pipeline_lib.utils.archives import open_source, source_signature
+from pipeline_lib.utils.archives import open_source, source_signature, split_member
+from pipeline_lib.utils.object_storage import as_path, storage_errors_first
 from pipeline_lib.window import ON_SHOW, Window, frames_taken, on_show
 
 Media = Picture | Video | FrameFolder
@@ -20,7 +21,7 @@ Media = Picture | Video | FrameFolder
 
 def probe(path: str | os.PathLike[str]) -> MediaInfo:
     """A video's or image's size and length. Raises `MediaError`, with the reason, if the file cannot be used."""
-    with opened(Path(path)) as media:
+    with opened(as_path(path)) as media:
         return media.info
 
 
@@ -30,7 +31,7 @@ def read_frames(path: str | os.PathLike[str], times: Sequence[float] | np.ndarra
     Times are seconds from the first frame shown, in any order. Past the end, the last frame stays on show.
     """
     times = np.asarray(times, np.float64)
-    with opened(Path(path)) as media:
+    with opened(as_path(path)) as media:
         size = media.info.height, media.info.width
         return _read(media, on_show(media.times, times), size, size, (0, 0))
 
@@ -128,7 +129,10 @@ def _read(media: Media, indexes: np.ndarray, resized: Size, cropped: Size, corne
 @contextmanager
 def opened(path: Path) -> Iterator[Media]:
     try:
-        yield _inspect(path.absolute(), source_signature(path))
+        with storage_errors_first():
+            yield _inspect(path.absolute(), source_signature(path))
+    except StorageError:
+        raise
     except MediaError as error:
         raise MediaError(error.reason, path) from error
     except MemoryError as error:  # This machine's trouble is not the file's.
@@ -140,9 +144,10 @@ def opened(path: Path) -> Iterator[Media]:
 
 
 @functools.lru_cache(maxsize=32)
+@storage_errors_first()
 def _inspect(path: Path, _signature: str) -> Media:
     """The reader for a file's format. Cached, since the windows of one long video would each demux all of it."""
-    if path.is_dir():
+    if not split_member(path)[1] and path.is_dir():
         return FrameFolder(path)
     with open_source(path) as file:
         head = file.read(64)

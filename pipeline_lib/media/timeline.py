@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import av
 import numpy as np
@@ -11,10 +12,12 @@ from av.container import InputContainer
 from av.stream import Disposition
 from av.video.stream import VideoStream
 
+from pipeline_lib.errors import StorageError
 from pipeline_lib.media.info import MediaError, check_size
 from pipeline_lib.media.shape import KeyFrames, Shape
 from pipeline_lib.utils import input_limits
 from pipeline_lib.utils.archives import open_source, split_member
+from pipeline_lib.utils.object_storage import is_url, storage_errors_first
 
 # Containers that hold their own frames. Playlists are left out: they open other files and URLs.
 _CONTAINERS = (
@@ -45,10 +48,32 @@ def moving_streams(container: InputContainer) -> list[VideoStream]:
     return [each for each in container.streams.video if not each.disposition & Disposition.attached_pic]
 
 
+class _EndsOnFailure:
+    """A file that seems to end where the storage fails. Of an error in a read, PyAV would print the traceback."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._has_failed = False
+        self.seek = file.seek
+        self.tell = file.tell
+
+    def read(self, size: int) -> bytes:
+        try:
+            return b"" if self._has_failed else self._file.read(size)
+        except StorageError:
+            self._has_failed = True
+            return b""
+
+
 @contextmanager
 def open_video(path: Path) -> Iterator[tuple[InputContainer, VideoStream]]:
     with ExitStack() as stack:
-        source = stack.enter_context(open_source(path)) if split_member(path)[1] else f"file:{path}"
+        source: Any = f"file:{path}"
+        if is_url(path):
+            stack.enter_context(storage_errors_first())
+            source = _EndsOnFailure(stack.enter_context(open_source(path)))
+        elif split_member(path)[1]:
+            source = stack.enter_context(open_source(path))
         options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "file"}
         try:
             # Opening may decode a frame, so the decoders must know the limit too.

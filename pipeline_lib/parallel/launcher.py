@@ -22,6 +22,7 @@ from pipeline_lib.console import pluralize, quiet_libraries
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.lifetime import SECONDS_TO_SAVE, STOP_SIGNALS, Stop, deferred_stop, stop_with
 from pipeline_lib.parallel.cluster.head import connect
+from pipeline_lib.parallel.cluster.on_ray import ranks_on_ray
 from pipeline_lib.parallel.cluster.transport import routes_to
 from pipeline_lib.parallel.devices import claim_devices, count_gpus, describe, smallest_gpu_bytes
 from pipeline_lib.parallel.job_dir import JobDir
@@ -42,9 +43,21 @@ class Launcher:
 
 
 @contextmanager
-def claim_workers(runtime: Runtime, store: Store, most: int, multiple: int = 1) -> Iterator[Launcher]:
-    """Claim devices for no more than `most` processes, in a multiple of `multiple`."""
-    if routes := routes_to(runtime.nodes):
+def claim_workers(
+    runtime: Runtime, store: Store, most: int, multiple: int = 1, is_independent: bool = False
+) -> Iterator[Launcher]:
+    """Claim devices for no more than `most` processes, in a multiple of `multiple`.
+
+    Work `is_independent` if its ranks never wait for each other. On Ray, they then outlast the loss of a node.
+    """
+    if runtime.nodes == "ray":
+        with ranks_on_ray(store, runtime.processes, most, multiple, is_independent) as (ranks, gpus):
+            size = len(ranks.places)
+            description = (
+                f"{describe(size, gpus)} on {pluralize(len({each.node for each in ranks.places}), 'Ray node')}"
+            )
+            yield Launcher(size, gpus, min(each.device_bytes for each in ranks.places), description, ranks.run)
+    elif routes := routes_to(runtime.nodes):
         with connect(routes, store, runtime.processes, most, multiple) as cluster:
             size = sum(cluster.processes)
             used = sum(map(bool, cluster.processes))

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from pipeline_lib.errors import StorageError
 from pipeline_lib.media import MediaError, probe
 from pipeline_lib.media.audio import read_whole_audio
 from pipeline_lib.media.read import read_all, read_window, shrunk
@@ -62,7 +63,7 @@ def _thumbnail(moment: Moment) -> str | None:
     path, unit, start = moment
     try:
         [frame] = read_window(path, Window(unit, start, 0, 1, *shrunk(probe(path), _THUMBNAIL_SIDE)))
-    except (MediaError, OSError):
+    except (MediaError, OSError, StorageError):
         return None
     content = io.BytesIO()
     Image.fromarray(frame).save(content, "jpeg", quality=70)

@@ -21,6 +21,7 @@ class Store:
         self.captions = PackStore(folder / "captions")
         self.features = PackStore(folder / "features")
         self.runs = folder / "runs"
+        self.objects = folder / "files" / "objects"
         self.launches = folder / "launches"
         self.references = References(folder / "uses", self.lock_file("uses"))
 

@@ -96,7 +96,8 @@ class MemoryManager:
             cause = (
                 f"{format_bytes(offloaded)} will be offloaded to the CPU, which has {format_bytes(ram_bytes())} of RAM"
             )
-            warn(f"{cause}. If the run is killed, set train.fp8, or use smaller buckets.")
+            fix = "use smaller buckets" if self.placement.fp8 else "set train.fp8, or use smaller buckets"
+            warn(f"{cause}. If the run is killed, {fix}.")
 
     def __str__(self) -> str:
         policies = [self.checkpointing(shape) for shape in self._shapes]

@@ -9,6 +9,13 @@ from importlib.util import find_spec
 from pathlib import Path
 
 _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+# These shape how workers run; none is a secret or belongs to one machine.
+_SHARED_VARIABLES = ("NCCL_", "GLOO_", "TORCH", "PYTORCH_", "TRITON_", "OMP_", "HF_HOME", "HF_HUB_", "REELMILL_")
+
+
+def shared_variables() -> dict[str, str]:
+    """What workers on other nodes are given of this process's environment, since ssh and Ray pass on nothing."""
+    return {name: value for name, value in os.environ.items() if name.startswith(_SHARED_VARIABLES)}
 
 
 def use_expandable_segments() -> None:

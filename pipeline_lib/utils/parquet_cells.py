@@ -14,7 +14,8 @@ import pyarrow.parquet as pq
 
 from pipeline_lib.errors import UnreadableCell, first_line
 from pipeline_lib.utils import input_limits
-from pipeline_lib.utils.hashing import signature
+from pipeline_lib.utils.archives import known_signature
+from pipeline_lib.utils.object_storage import RemoteFile, is_url
 
 _MEMBER = re.compile(r"(.+)/(\d+)(?:-[^/]*)?", re.ASCII | re.DOTALL)
 _EMPTY = "its row holds no bytes, and no path of a file that is there; fetch it, or remove its row"
@@ -49,7 +50,7 @@ def embedded_size(path: str, member: str) -> int:
 
 def read_embedded(path: str, member: str) -> bytes:
     name = f"{path}/{member}"
-    state = signature(path)
+    state = known_signature(path)
     content = None
     try:
         starts, sizes = _row_groups(path, state)
@@ -78,13 +79,18 @@ def read_embedded(path: str, member: str) -> bytes:
 @functools.lru_cache(maxsize=64)
 def _row_groups(path: str, _signature: str) -> tuple[np.ndarray, list[int]]:
     """The first row of each row group, followed by the number of rows; and the bytes of each group."""
-    metadata = pq.read_metadata(path)
+    metadata = pq.read_metadata(_readable(path))
     groups = [metadata.row_group(each) for each in range(metadata.num_row_groups)]
     return np.cumsum([0, *(each.num_rows for each in groups)]), [each.total_byte_size for each in groups]
 
 
 @functools.lru_cache(maxsize=2)  # for a column of videos and one of images
 def _cells(path: str, _signature: str, column: str, group: int) -> pa.ChunkedArray | None:
-    with pq.ParquetFile(path) as file:
+    with pq.ParquetFile(_readable(path)) as file:
         leaf = bytes_column(file.schema_arrow, column)
         return file.read_row_group(group, [leaf], use_threads=False).flatten().column(0) if leaf else None
+
+
+def _readable(path: str) -> str | RemoteFile:
+    """pyarrow would open a URL by itself, with other credentials and no retries."""
+    return RemoteFile(path) if is_url(path) else path

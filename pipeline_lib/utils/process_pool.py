@@ -71,9 +71,20 @@ def isolated(
     work: Callable[[Item], Result], items: Iterable[Item], seconds: Callable[[Item], float], workers: int, ahead: int
 ) -> Generator[tuple[Item, Result | Lost], None, None]:
     """Each item with its result, as they finish. No more than `ahead` are under way or waiting to be taken."""
+    pool = decoder_pool(workers)
+    try:
+        yield from in_pool(pool, work, items, seconds, ahead)
+    finally:
+        pool.stop()
+        pool.join()
+
+
+def in_pool(
+    pool: Any, work: Callable[[Item], Result], items: Iterable[Item], seconds: Callable[[Item], float], ahead: int
+) -> Generator[tuple[Item, Result | Lost], None, None]:
+    """As `isolated`, in a `decoder_pool` that stays open."""
     from pebble import ProcessExpired
 
-    pool = decoder_pool(workers)
     todo = iter(items)
     running: dict[Future[Any], tuple[Item, bool]] = {}  # each with whether this is its second try
 
@@ -101,9 +112,6 @@ def isolated(
             "the processes that decode were killed, perhaps for want of memory. Lower runtime.workers and run again; "
             "finished work is kept."
         ) from error
-    finally:
-        pool.stop()
-        pool.join()
 
 
 def _reason(error: Exception, seconds: float) -> str:

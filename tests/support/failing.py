@@ -27,3 +27,9 @@ def fail_on_the_second_rank(worker, how):
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             time.sleep(600)
         torch.distributed.all_reduce(torch.ones(1))
+
+
+def crash_on_zero(number):
+    if not number:
+        os.kill(os.getpid(), signal.SIGSEGV)
+    return number

@@ -32,10 +32,11 @@ from pipeline_lib.dataset.manifests.columns import (
     texts,
 )
 from pipeline_lib.dataset.text_encoding import Decoder, Undecodable
-from pipeline_lib.errors import ReelmillError, first_line
+from pipeline_lib.errors import ReelmillError, StorageError, first_line
 from pipeline_lib.tables import is_own_table
 from pipeline_lib.utils import input_limits
 from pipeline_lib.utils.archives import PICTURE_SUFFIXES
+from pipeline_lib.utils.object_storage import is_url
 from pipeline_lib.utils.parquet_cells import bytes_column, member_name
 
 _DELIMITERS = ",;\t|"
@@ -116,12 +117,13 @@ def _csv(path: Path, chosen: Columns, decoder: Decoder) -> Iterator[Row]:
 def _workbook(path: Path, chosen: Columns) -> Iterator[Row]:
     """The rows of every sheet of an Excel file that has a column of files."""
     try:
-        with zipfile.ZipFile(path) as archive:
+        content = io.BytesIO(path.read_bytes())
+        with zipfile.ZipFile(content) as archive:
             if sum(each.file_size for each in archive.infolist()) > input_limits.JSON_BYTES:
                 raise ValueError(f"it unpacks to over {input_limits.JSON_BYTES:,} bytes")
         with warnings.catch_warnings(action="ignore"):  # of styles
-            sheets = pd.read_excel(path, None, header=None, dtype=object, na_filter=False, engine="openpyxl")
-    except MemoryError:
+            sheets = pd.read_excel(content, None, header=None, dtype=object, na_filter=False, engine="openpyxl")
+    except (MemoryError, StorageError):
         raise
     except Exception as error:  # A damaged workbook can make its reader raise anything.
         raise NotAManifest(f"it cannot be read as a workbook ({first_line(error)}). Save it as CSV") from error
@@ -187,7 +189,7 @@ def _find_header(lines: Iterator[str], chosen: Columns) -> tuple[int, str, list[
 
 def _parquet(path: Path, chosen: Columns) -> Iterator[Row]:
     try:
-        file = pq.ParquetFile(path)
+        file = pq.ParquetFile(path.open("rb", buffering=0) if is_url(path) else path)
     except (OSError, UnicodeError, pa.ArrowException) as error:
         raise NotAManifest(f"it is not whole Parquet ({first_line(error)}). Fetch it again") from error
     place = ["row 1"]

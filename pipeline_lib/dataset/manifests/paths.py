@@ -1,4 +1,4 @@
-"""From a path as a manifest spells it to the file that it means. Nothing but this machine's folders is looked at."""
+"""From a path as a manifest spells it to the file that it means. No URL outside the source is looked at."""
 
 import os
 import posixpath
@@ -11,6 +11,7 @@ from pathlib import Path
 from pipeline_lib.dataset.discover import Found, folded
 from pipeline_lib.dataset.reasons import ReasonCode
 from pipeline_lib.utils.archives import PICTURE_SUFFIXES, read_archive, split_member
+from pipeline_lib.utils.object_storage import as_path, is_url, list_folder
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/|~/")
@@ -23,7 +24,8 @@ class Resolver:
     def __init__(self, folder: Path, all_media: Callable[[], list[str]]) -> None:
         """`all_media` is asked only if a bare name is not found."""
         self._all_media = all_media
-        self._folder = os.path.abspath(folder).replace(os.sep, "/")  # noqa: PTH100
+        self._is_remote = is_url(folder)
+        self._folder = str(folder) if self._is_remote else os.path.abspath(folder).replace(os.sep, "/")  # noqa: PTH100
         self._listings: dict[str, frozenset[str]] = {}
         self._spellings: dict[str, dict[str, list[str]]] = {}
         self._sidecars: dict[str, dict[str, str]] = {}
@@ -33,8 +35,11 @@ class Resolver:
     def resolve(self, written: str, base: str) -> tuple[str, str]:
         """The name of the file that a row means, and the reason if there is none. `base` is the manifest's folder."""
         path = written.replace("\\", "/").strip('"').removeprefix("file://")
+        if self._is_remote and path.startswith(f"{self._folder}/"):
+            path = self._relative(path)
+            base = ""
         if _URL.match(path):
-            return written, "it is a URL, and none is opened; download it, and give its path"
+            return written, "it is a URL outside its source, so it is not opened; put the manifest beside its footage"
         path = posixpath.normpath(path)
         if not _ABSOLUTE.match(path):
             for start in (base, posixpath.join(base, "videos")):
@@ -118,11 +123,15 @@ class Resolver:
 
     def listing(self, folder: str) -> frozenset[str]:
         """The names within a folder, on disk or in a tar. Empty if there is no such folder."""
+        if self._is_remote and posixpath.normpath(folder).partition("/")[0] in ("", ".."):  # It is outside the source.
+            return frozenset()
         if folder not in self._listings:
             path = posixpath.join(self._folder, folder)
             try:
                 archive, inner = split_member(posixpath.join(path, ""))
-                if archive.rstrip("/") == path.rstrip("/") and os.path.isdir(path):  # noqa: PTH112
+                if self._is_remote and archive.endswith("/"):
+                    names = list(list_folder(as_path(path)))
+                elif archive.rstrip("/") == path.rstrip("/") and os.path.isdir(path):  # noqa: PTH112
                     names = os.listdir(path)  # noqa: PTH208
                 else:
                     members = map(posixpath.split, read_archive(archive).members)

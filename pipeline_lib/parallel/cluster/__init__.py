@@ -9,6 +9,8 @@ Head and agents talk over a control channel: lines of JSON on the agents' standa
     head:  {"processes", "address", "port", "variables"}                  start this many workers
     head:  {"order": "go on" | "stop" | "end"}                            a heartbeat; save and exit; exit now
     agent: {"node", "exit_codes", "error"}                                its workers have exited
+
+On a Ray cluster, `on_ray.py` and `ray_actor.py` take the place of the head, the agents and the transports.
 """
 
 MESSAGE_PREFIX = "@reelmill "  # sets an agent's messages apart from what its workers print

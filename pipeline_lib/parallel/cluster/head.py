@@ -24,11 +24,10 @@ from pipeline_lib.parallel.devices import process_count
 from pipeline_lib.parallel.job_dir import JobDir
 from pipeline_lib.parallel.worker import WorkerFunction
 from pipeline_lib.store import Store
+from pipeline_lib.utils.environment import shared_variables
 
 _HEARTBEAT_S = 5
 _SECONDS_TO_END = 25
-# ssh passes on no variables. These shape how workers run; none is a secret or belongs to one machine.
-_SHARED_VARIABLES = ("NCCL_", "GLOO_", "TORCH", "PYTORCH_", "TRITON_", "OMP_", "HF_HOME", "HF_HUB_")
 _SAME_PATHS = "Every node needs the project, the store, the footage and this Python environment at the same paths"
 
 
@@ -83,7 +82,7 @@ class Cluster:
         first = self._handshakes[0]
         one_machine = all(handshake["host"] == first["host"] for handshake in self._handshakes)
         address = os.environ.get("MASTER_ADDR") or ("127.0.0.1" if one_machine else first["host"])
-        variables = {name: value for name, value in os.environ.items() if name.startswith(_SHARED_VARIABLES)}
+        variables = shared_variables()
         with deferred_stop(announced=True) as stop:
             self._send(processes=self.processes, address=address, port=first["port"], variables=variables)
             exit_codes, node_failures = self._wait(stop)
