@@ -24,7 +24,8 @@ _INT = pa.int64()
 _FLOAT = pa.float64()
 _ORIGIN = {"source": _TEXT, "path": _TEXT, "sha256": _TEXT}
 _STATUS = {"status": _TEXT, "reason": _TEXT}
-_CAPTIONS = {"captions": pa.list_(_TEXT)}
+CAPTION_LISTS = pa.list_(pa.large_string())  # A `string` column holds 2 GiB, which a million clips' captions can fill.
+_CAPTIONS = {"captions": CAPTION_LISTS}
 _PICTURE = {"is_image": pa.bool_(), "width": _INT, "height": _INT, "frames": _INT}
 _READING = {"period": _FLOAT, "corrections": _TEXT}  # see `MediaInfo`
 _EXTRA_INPUTS = {"extra_inputs": _TEXT}  # JSON; see `ExtraInputs`
@@ -146,6 +147,9 @@ def read_table(path: Path, schema: pa.Schema, leave_out: Collection[str] = ()) -
             table = file.read([name for name in schema.names if name in file.schema_arrow.names], use_threads=False)
     except (FileNotFoundError, pa.ArrowInvalid) as error:
         raise ReelmillError(f"{path} cannot be read ({first_line(error)}). Run `dvc repro`.") from error
+    if "captions" in table.column_names:  # Earlier releases wrote them as `string`.
+        captions = table["captions"].cast(CAPTION_LISTS)
+        table = table.set_column(table.column_names.index("captions"), "captions", captions)
     return completed(to_frame(table), schema)[schema.names]
 
 
@@ -170,13 +174,13 @@ def is_own_table(schema: pa.Schema) -> bool:
 
 
 def has_captions(rows: pd.DataFrame) -> np.ndarray:
-    return np.asarray(pc.list_value_length(pa.array(rows["captions"], pa.list_(_TEXT)))) > 0
+    return np.asarray(pc.list_value_length(pa.array(rows["captions"], CAPTION_LISTS))) > 0
 
 
 def joined_captions(rows: pd.DataFrame) -> pd.Series:
     """Each row's captions as one text."""
-    lists = pa.array(rows["captions"], pa.list_(_TEXT))
-    return pd.Series(pd.array(pc.binary_join(lists, "\n"), "str"), rows.index)
+    lists = pa.array(rows["captions"], CAPTION_LISTS)
+    return pd.Series(pd.array(pc.binary_join(lists, pa.scalar("\n", pa.large_string())), "str"), rows.index)
 
 
 def usable_rows(latents: pd.DataFrame, split: str) -> pd.DataFrame:

@@ -12,9 +12,11 @@ from pipeline_lib.errors import ReelmillError
 from pipeline_lib.extraction.cache_keys import latent_key, text_key
 from pipeline_lib.fileio import atomic
 from pipeline_lib.store import Store
+from pipeline_lib.store import pack_store as pack_store_module
+from pipeline_lib.store.merging import merge_small_packs
 from pipeline_lib.store.pack import DamagedPack, PackWriter, read_index, read_item
-from pipeline_lib.store.pack_store import PackStore
-from pipeline_lib.tables import CLIPS, FILES, read_table, write_table
+from pipeline_lib.store.pack_store import MANY_PACKS, CacheMiss, PackStore
+from pipeline_lib.tables import CLIPS, FILES, has_captions, read_table, write_table
 from pipeline_lib.utils.hashing import digest
 from pipeline_lib.window import Window
 from tests.support.damage import flipped
@@ -149,3 +151,59 @@ def test_keys_stay_as_they_are_or_every_users_store_is_encoded_again():
         == "63d082ab9447fb938d26f823e07a0f84"
     )
     assert text_key("a café", "t5") == "cf61806900c4922977626c69bb3a0a33"
+
+
+def many_packs(folder):
+    items = {digest(number): b"item %d" % number for number in range(MANY_PACKS + 10)}
+    fill(folder, items, max_bytes=1)
+    return items
+
+
+def test_with_many_packs_a_second_process_maps_the_index_and_opens_only_what_it_reads(tmp_path, monkeypatch):
+    items = many_packs(tmp_path)
+    assert PackStore(tmp_path).keys() == sorted(items)
+    with monkeypatch.context() as patch:
+        patch.delattr(pack_store_module, "read_index")
+        assert {key: PackStore(tmp_path).read(key) for key in list(items)[:5]}.items() <= items.items()
+
+    fill(tmp_path, {A: b"new"})
+    assert PackStore(tmp_path).read(A) == b"new"
+    [saved] = tmp_path.glob(".index-*")
+    (saved / "keys.npy").write_bytes(b"cut")
+    assert PackStore(tmp_path).read(A) == b"new"
+
+    [pack] = (each for each in tmp_path.glob("*.pack") if each.read_bytes().startswith(b"new"))
+    pack.write_bytes(b"")
+    with pytest.raises(CacheMiss):
+        PackStore(tmp_path).read(A)
+    assert PackStore(tmp_path).keys() == sorted(items)
+
+
+def test_small_packs_are_merged_under_a_reader_and_keep_their_metadata_and_failures(tmp_path):
+    store = Store(tmp_path)
+    items = many_packs(store.latents.folder)
+    for key, failed in ((A, True), (B, False)):
+        with store.latents.writer({"dtype": "bf16"}) as writer:
+            writer.add(key, b"other", failed=failed)
+    [damaged] = (each for each in store.latents.folder.glob("*.pack") if each.read_bytes().startswith(b"item 265"))
+    damaged.write_bytes(b"X" + damaged.read_bytes()[1:])
+    del items[digest(265)]
+    reader = Store(tmp_path).latents
+    assert reader.read(B) == b"other"
+
+    merge_small_packs(store)
+    packs = [read_index(each) for each in store.latents.folder.glob("*.pack") if each != damaged]
+    assert {len(entries): metadata for entries, metadata in packs} == {len(items): {}, 2: {"dtype": "bf16"}}
+    assert {key: reader.read(key) for key in items} == items
+    assert [each.tolist() for each in reader.lookup([A, B, digest(265)])] == [
+        [False, True, False],
+        [True, False, False],
+    ]
+
+
+def test_rows_that_were_read_from_a_table_can_hold_over_2_gib_of_captions(tmp_path):
+    rows = pd.DataFrame({"captions": [["x" * 2**20]], "path": ["a"]})
+    schema = pa.schema([FILES.field("path"), FILES.field("captions")])
+    write_table(tmp_path / "table.parquet", rows, schema)
+    repeated = read_table(tmp_path / "table.parquet", schema).take([0] * 2100)
+    assert has_captions(repeated).sum() == 2100

@@ -20,6 +20,8 @@ curate: {enabled: false}
 train: {}
 buckets: {table: [{resolution: 64, frames: 9, batch_size: 8}], max_windows: 1}
 """
+_KEY = "0" * 32
+_CAPTION_BYTES = 500
 _LINKS_EACH = 1000
 # Run in a new process, whose peak is its own: a child of this one would start with all of ours.
 _PEAK = """
@@ -59,7 +61,7 @@ def bench_scale(
         for work in ("scan, first", "scan, again", "curate, switched off", "caption, switched off", "plan", "buckets"):
             if work == "buckets":  # It reads no latent, so none is encoded.
                 samples = read_table(project / "data/samples.parquet", SAMPLES)
-                encoded = samples.assign(latent_key="", text_keys=samples["captions"], status="ok", reason="")
+                encoded = samples.assign(latent_key=_KEY, text_keys=[[_KEY]] * len(samples), status="ok", reason="")
                 write_table(project / "data/latents.parquet", encoded, LATENTS)
             code = f"runpy.run_module('stages.{work.partition(',')[0]}', run_name='__main__')"
             yield _cost(work, f"{number:,} rows", code, project)
@@ -83,7 +85,7 @@ def write_dataset(folder: Path, rows: int) -> None:
             else:
                 (folder / name).parent.mkdir(parents=True)
                 (folder / name).write_bytes(distinct_copy(content, row))
-            writer.writerow([name, caption(row)])
+            writer.writerow([name, (caption(row) * 3)[:_CAPTION_BYTES]])
 
 
 def _cost(work: str, size: str, code: str, folder: Path) -> Cost:

@@ -39,7 +39,7 @@ _SCHEMA = pa.schema(
         "start": pa.float64(),
         "end": pa.float64(),
         "in_frames": pa.bool_(),
-        "caption": pa.string(),
+        "caption": pa.large_string(),
         "problem": pa.string(),
     }
 )

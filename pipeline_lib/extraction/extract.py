@@ -23,6 +23,7 @@ from pipeline_lib.models.identity import ModelIdentity, identify
 from pipeline_lib.models.spec import ModelSpec
 from pipeline_lib.project import UPGRADE_STAGES, Project
 from pipeline_lib.store import Store
+from pipeline_lib.store.merging import merge_small_packs
 from pipeline_lib.store.reservations import reserved
 from pipeline_lib.tables import HAS_AUDIO, LATENTS, SAMPLES, audio_counts, completed
 from pipeline_lib.utils.process_pool import is_passing
@@ -62,6 +63,7 @@ def extract(project: Project, samples: pd.DataFrame) -> tuple[pd.DataFrame, Mode
     work = ExtractionWork()
     if len(lacking) or missing_texts(texts, store):
         work = _encode(project, identity, keys, lacking, texts)
+    merge_small_packs(store)
     present, _ = store.latents.lookup(rows["latent_key"].tolist())
     failed = set(rows["latent_key"][~present])
     decoded = [clip for clip in work.clips if clip.key not in failed]

@@ -21,7 +21,7 @@ from pipeline_lib.models.cost import BatchShape
 from pipeline_lib.models.locate import LocatedModel
 from pipeline_lib.models.scratch.spec import words_of
 from pipeline_lib.sampling.steps import BUCKET_COLUMNS, Position, StepStream
-from pipeline_lib.tables import SAMPLES, completed
+from pipeline_lib.tables import CAPTION_LISTS, SAMPLES, completed
 from pipeline_lib.utils.hashing import digest
 
 Shape = tuple[int, int, int]
@@ -88,7 +88,7 @@ class Workload:
 
     @cached_property
     def captions(self) -> Captions:
-        lists = pa.array(self.samples["captions"], pa.list_(pa.string()))
+        lists = pa.array(self.samples["captions"], CAPTION_LISTS)
         drawn = min(len(lists), self._most_captions or len(lists))
         rows = lists.take(np.sort(np.random.default_rng(0).choice(len(lists), drawn, replace=False)))
         written = [each for row in rows.to_pylist() for each in row]

@@ -92,6 +92,8 @@ def known_damage(store: Store) -> Iterator[str]:
 def verify(store: Store) -> None:
     """Reads every item and checkpoint. Damaged items are marked, so that the next run encodes them again."""
     faults = list(known_damage(store))
+    for pack_store in store.pack_stores:  # It has no checksum, and is made again from the packs.
+        pack_store.drop_saved_index()
     items = 0
     packs = []
     for pack, entries in (each for pack_store in store.pack_stores for each in pack_store.packs()):

@@ -18,6 +18,7 @@ from pipeline_lib.errors import naming
 from pipeline_lib.fileio import check_format, partial_path, publish
 
 FORMAT_VERSION = 1
+FULL_BYTES = 2**29
 ENTRY = np.dtype([("key", "S32"), ("offset", "<u8"), ("size", "<u8"), ("crc", "<u4"), ("failed", "?")])
 _FOOTER = struct.Struct("<QQII8s")  # entries, metadata bytes, CRC-32 of index and metadata, version, magic
 _MAGIC = b"REELPACK"
@@ -77,7 +78,7 @@ class PackWriter:
     """Closes a pack, and so makes its items visible, once it is large or old. It takes no lock."""
 
     def __init__(
-        self, folder: Path, metadata: Mapping[str, object], max_bytes: int = 2**29, max_seconds: float = 30
+        self, folder: Path, metadata: Mapping[str, object], max_bytes: int = FULL_BYTES, max_seconds: float = 30
     ) -> None:
         self._folder = folder
         self._metadata = dict(metadata)

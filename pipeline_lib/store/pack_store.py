@@ -1,19 +1,23 @@
 """A folder of packs, seen as one map from key to item."""
 
+import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
 from pipeline_lib.console import say
 from pipeline_lib.errors import ReelmillError
-from pipeline_lib.fileio import PARTIAL_SUFFIX
+from pipeline_lib.fileio import PARTIAL_SUFFIX, atomic, remove
 from pipeline_lib.store.pack import ENTRY, DamagedPack, PackWriter, read_index, read_item
+from pipeline_lib.utils.hashing import digest
 
+MANY_PACKS = 256  # From this many on, the index is kept in a file, and small packs are merged.
 _ABANDONED_AFTER_S = 24 * 3600
 
 
@@ -30,10 +34,21 @@ class CacheMiss(ReelmillError):
 
 @dataclass(frozen=True)
 class _Index:
-    packs: list[Path]
+    packs: np.ndarray  # their file names
     keys: np.ndarray  # sorted; of equal keys, a good item comes before a failure
     entries: np.ndarray
     pack_numbers: np.ndarray
+
+    @classmethod
+    def mapped(cls, folder: Path) -> Self:
+        """The processes of a machine share its pages, and touch only those of the keys that they look up."""
+        return cls(*(np.load(folder / f"{each.name}.npy", mmap_mode="r") for each in fields(cls)))
+
+    def save(self, folder: Path) -> None:
+        with atomic(folder) as partial:
+            partial.mkdir()
+            for each in fields(self):
+                np.save(partial / f"{each.name}.npy", getattr(self, each.name))
 
 
 class PackStore:
@@ -63,10 +78,10 @@ class PackStore:
             if any(self.folder.glob(f"*.{key}.damaged")):  # Another process came upon it first.
                 raise CacheMiss(f"Item {key} in {self.folder} is damaged")
             raise CacheMiss(f"{self.folder} lacks item {key}")
-        pack = index.packs[index.pack_numbers[place]]
+        pack = self.folder / str(index.packs[index.pack_numbers[place]])
         try:
             return read_item(pack, index.entries[place])
-        except FileNotFoundError:  # Pruning moves what is in use to new packs.
+        except FileNotFoundError:  # Pruning and merging move items to new packs.
             self.refresh()
             return self.read(key)
         except DamagedPack:
@@ -98,7 +113,7 @@ class PackStore:
 
     def writer(self, metadata: Mapping[str, object]) -> PackWriter:
         for path in abandoned(self.folder):
-            path.unlink(missing_ok=True)
+            remove(path)
         return PackWriter(self.folder, metadata)
 
     def refresh(self) -> None:
@@ -107,18 +122,47 @@ class PackStore:
 
     @cached_property
     def _index(self) -> _Index:
+        """Packs never change, so an index is valid for as long as the folder lists the same names."""
+        names = self._names()
+        if len(names) < MANY_PACKS:
+            return self._read_packs()
+        saved = self.folder / f".index-{digest(names)}"
+        with suppress(OSError, ValueError, EOFError):
+            return _Index.mapped(saved)
+        index = self._read_packs()
+        # A damaged pack must be looked at again, as it may be restored. The store may be read-only or full.
+        if index.packs.tolist() == [name for name in names if name.endswith(".pack")] and self._names() == names:
+            with suppress(OSError, ValueError, EOFError):
+                self.drop_saved_index()
+                index.save(saved)
+                return _Index.mapped(saved)
+        return index
+
+    def drop_saved_index(self) -> None:
+        """A process that has it mapped keeps its pages."""
+        for each in self.folder.glob(".index-*"):
+            remove(each)
+
+    def _names(self) -> list[str]:
+        """Of the packs, and of the files that mark damage."""
+        with suppress(FileNotFoundError):
+            names = os.listdir(self.folder)  # noqa: PTH208
+            return sorted(name for name in names if name[0] != "." and name.endswith((".pack", ".damaged")))
+        return []
+
+    def _read_packs(self) -> _Index:
         packs = []
         parts = []
         for pack, entries in self.packs():
             if entries is None:
                 say(f"{pack} is damaged and is skipped, so its items count as missing. You can delete it.")
             else:
-                packs.append(pack)
+                packs.append(pack.name)
                 parts.append(entries)
         entries = np.concatenate([np.empty(0, ENTRY), *parts])
-        numbers = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
+        numbers = np.repeat(np.arange(len(parts), dtype=np.int32), [len(part) for part in parts])
         order = np.lexsort((entries["failed"], entries["key"]))
-        return _Index(packs, entries["key"][order], entries[order], numbers[order])
+        return _Index(np.array(packs, str), entries["key"][order], entries[order], numbers[order])
 
 
 def mark_damage(pack: Path, entries: np.ndarray) -> int:

@@ -195,7 +195,8 @@ def _launch(job: TrainingJob) -> None:
                 f"{pluralize(idle, 'slot')} of each step's {batches + idle} will be idle, because "
                 f"train.batches_per_step is {batches}, and not a multiple of the {dp_size} that run at once."
             )
-        stops = [each for each in launcher.run(run_steps, [job] * launcher.size) if each]
+        without_texts = replace(job, rows=job.rows.drop(columns=["captions", "sha256"]))  # Every rank holds its own.
+        stops = [each for each in launcher.run(run_steps, [without_texts] * launcher.size) if each]
     if stops:  # A wish to stop goes before a repair.
         raise max(stops, key=lambda each: isinstance(each, KeyboardInterrupt))
 
