@@ -115,11 +115,13 @@ def test_a_bad_answer_costs_its_clip_and_is_listed_and_remembered(server, tmp_pa
         "refused: Flagged",
         "Too many images for $OPENAI_API_KEY",
     ]
-    assert all(word in text for word, text in zip(words, found[:6], strict=True)) and found[6] == "A dog runs."
+    # Which clip gets which answer depends on the order in which they are decoded.
+    assert [sum(word in text for text in found) for word in words] == [1] * 6 and "A dog runs." in found
     said = capsys.readouterr().out
-    assert "Dropped for want of a caption: 6" in said and "a.mp4 (1.00 to 2.00 s): not captioned" in said
+    assert "Dropped for want of a caption: 6" in said and said.count(".00 s): not captioned") == 6
 
-    assert texts(captioned(tmp_path, settings))[:5] == found[:5]
+    again = texts(captioned(tmp_path, settings))
+    assert [words[-1] in text for text in found] == [now != text for now, text in zip(again, found, strict=True)]
     assert len(server.asked) == 9  # only the rejected request, which may have been the server's fault
     assert captioned(tmp_path, settings | {"caption.max_tokens": 800})["kept"].all()
     assert len(server.asked) == 14

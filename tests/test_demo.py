@@ -84,6 +84,6 @@ def test_a_continuation_is_judged_by_its_place_and_colour_against_the_real_clip(
     clip = ConditioningClip("demo", "real.mp4", Window("seconds", 0, 1 / 8, 9, 64, 64), "", "", 1, held_out=True)
     requests = []
     for number, later in enumerate([real, real[..., ::-1], real[::-1], real[[0] * 9], 0 * real]):
-        requests.append(VideoRequest.on(clip, "", 0, str(number), "image_head"))
+        requests.append(VideoRequest.on(clip, "", 0, str(number), "image_head", "none"))
         write_mp4(tmp_path / requests[-1].files["mp4"], np.concatenate([real[:1], later[1:]]), 8)
     assert continues_image(requests, tmp_path, tmp_path) == {"clips": 5, "place": 0.4, "colour": 0.6}

@@ -66,7 +66,7 @@ def test_a_presets_sampling_settings_are_the_stock_pipelines_and_go_with_the_exp
     export = bench.export(settings, trained)
     assert_generate_makes_the_evaluations_samples(bench, settings, trained, export, tmp_path)
 
-    snippet = re.search(r"```python\n(.*?)\nframes = (.*?)\n```", (export / "README.md").read_text(), re.DOTALL)
+    snippet = re.search(r"```python\n(.*?)\noutput = (.*?)\n```", (export / "README.md").read_text(), re.DOTALL)
     names = {}
     exec(snippet[1].replace("THIS_FOLDER", str(export)), names)
     assert "negative_prompt='blurred', guidance_scale=4.0, guidance_scale_2=1.5" in snippet[2]

@@ -7,16 +7,20 @@ import threading
 import pandas as pd
 import pytest
 
-from pipeline_lib.config.schema import Runtime
+from pipeline_lib.captioning.caption import caption_clips
+from pipeline_lib.config.schema import Curate, Runtime
+from pipeline_lib.dataset.curate import curate_files
 from pipeline_lib.errors import ReelmillError
+from pipeline_lib.footage import measurer_of, scan_project
 from pipeline_lib.parallel.launcher import claim_workers
 from pipeline_lib.store import Store
 from pipeline_lib.utils.process_pool import Lost
 from pipeline_lib.utils.ray_cluster import Driver
 from pipeline_lib.utils.ray_tasks import OnRay, on_workers
+from tests.support.captioners import caption_server, save_tiny_qwen
 from tests.support.failing import crash_on_zero, fail_on_the_second_rank
-from tests.support.footage import add_clip, add_mixed_footage
-from tests.support.projects import SMALL, STAGES, Workspace, stages_run, wait_for
+from tests.support.footage import add_clip, add_mixed_footage, add_scenes
+from tests.support.projects import SMALL, STAGES, Workspace, load_project, stages_run, wait_for
 from tests.support.ray_nodes import kill, ray_cluster, runs
 from tests.support.s3 import s3_server
 from tests.support.training import STEADY, assert_same_run
@@ -139,3 +143,18 @@ def test_when_one_rank_fails_its_error_is_the_one_raised(tmp_path, nodes):
     with failure, claim_workers(Runtime(nodes="ray"), Store(tmp_path), most=2) as launcher:
         launcher.run(fail_on_the_second_rank, ["plain"] * 2)
     assert not runs(node, RANK)
+
+
+def test_captions_from_a_server_and_from_a_model_are_those_of_one_process(tmp_path, nodes):
+    def captions(name, settings):
+        add_scenes(tmp_path / name / "data/raw", "a.mp4", 0, (12, 12))
+        project = load_project(tmp_path / name, settings)
+        clips = curate_files(scan_project(project).files, Curate(), 0, measurer_of(project, retry=False))
+        return caption_clips(project, clips)["captions"].tolist()
+
+    with caption_server() as server:
+        served = {"caption.model": "some/model", "caption.url": server.url}
+        for name, settings in (("served", served), ("local", {"caption.model": save_tiny_qwen(tmp_path / "qwen")})):
+            alone = captions(name, settings)
+            assert captions(f"{name} on ray", settings | {"runtime.nodes": "ray"}) == alone
+            assert alone[0] != alone[1]

@@ -33,3 +33,9 @@ def crash_on_zero(number):
     if not number:
         os.kill(os.getpid(), signal.SIGSEGV)
     return number
+
+
+def report_device(worker, _):
+    with worker.process_group():
+        ranks = worker.all_reduce_sum(torch.ones(1, device=worker.device)).item()
+    return str(worker.device), os.environ["CUDA_VISIBLE_DEVICES"], ranks

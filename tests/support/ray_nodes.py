@@ -35,12 +35,12 @@ class Nodes:
         self._gpus = gpus
         self._started = []
 
-    def add(self, **variables):
-        """Start a node with one CPU, and return its process. The first is the head."""
+    def add(self):
+        """Start a node with one CPU, or one for each GPU, and return its process. The first is the head."""
         role = [f"--address={self.address}"]
         if not self._started:
             role = ["--head", f"--port={self.port}", "--include-dashboard=false", f"--temp-dir={self._folder}"]
-        resources = ["--num-cpus=1", f"--num-gpus={self._gpus}", "--object-store-memory=80000000"]
+        resources = [f"--num-cpus={max(1, self._gpus)}", f"--num-gpus={self._gpus}", "--object-store-memory=80000000"]
         ports = [
             f"--node-ip-address={_HOST}",
             "--min-worker-port=0",
@@ -52,7 +52,7 @@ class Nodes:
         with log.open("w") as output:
             node = psutil.Popen(
                 command,
-                env=os.environ | {"PYTHONUNBUFFERED": "1"} | variables,
+                env=os.environ | {"PYTHONUNBUFFERED": "1"},
                 cwd=REPOSITORY,
                 stdout=output,
                 stderr=subprocess.STDOUT,
