@@ -5,7 +5,7 @@ IN_VENV = PATH="$(CURDIR)/.venv/bin:$$PATH"
 COLOSSALAI = colossalai==0.5.0 galore-torch==1.0 'bitsandbytes>=0.50,<0.51'
 
 .PHONY: run lint setup soak browser constraints
-.PHONY: test test-quick test-slow test-simulated test-simulated-ci test-simulated-all test-gpu test-all
+.PHONY: test test-quick test-slow test-slow-ci test-simulated test-simulated-ci test-simulated-all test-gpu test-all
 .PHONY: test-versions test-oldest test-newest
 
 run: setup
@@ -29,6 +29,9 @@ test: lint
 
 test-slow: setup browser
 	$(ON_CPU) -m slow
+
+test-slow-ci: setup browser
+	$(ON_CPU) -m "slow and not exhaustive"
 
 test-simulated: setup .venv/triton
 	$(ON_SIMULATED_GPUS) tests/gpu -m "not slow"

@@ -42,6 +42,7 @@ def test_the_review_page_is_timed_at_two_sizes(tmp_path):
     assert len((tmp_path / "many/edits.csv").read_text().splitlines()) == 31
 
 
+@pytest.mark.exhaustive
 def test_each_recipe_is_trained_on_each_task(tmp_path, capsys):
     for seed in range(2):
         write_video(tmp_path / f"clips/{seed}.mp4", pan(seed, frames=20))

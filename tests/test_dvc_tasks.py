@@ -84,6 +84,7 @@ def informative_vae(clips):
     return vae
 
 
+@pytest.mark.exhaustive
 def test_a_small_vace_model_learns_to_follow_its_own_clips_edges(tmp_path):
     """What it prints is the figure in docs/control.md."""
     model = vace(tmp_path, num_attention_heads=4, attention_head_dim=24, ffn_dim=192, num_layers=2, vace_layers=[0])

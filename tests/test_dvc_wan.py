@@ -64,6 +64,7 @@ def test_it_ran_quietly_on_two_processes_with_the_tuned_encoder(trained):
     assert encoder_paths(trained) == {"tuned"}
 
 
+@pytest.mark.exhaustive
 def test_with_real_kernels_it_trains_the_same(trained, tmp_path):
     workspace = trained.copy(tmp_path / "project")
     shutil.rmtree(workspace.root / "data/store")

@@ -281,7 +281,9 @@ def test_the_sound_has_a_validation_loss_of_its_own_and_the_samples_have_sound(b
     assert all(read_whole_audio(folder / each["mp4"], 8000).samples.std() > 1e-4 for each in summary["samples"])
 
 
-@every_version
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name == "ltx-2.3" else pytest.mark.exhaustive) for name in LTX]
+)
 def test_checking_finds_it_equal_to_stock(zoo, name, traced, capsys):
     main(["check", str(zoo.folder(name))])
     said = capsys.readouterr().out

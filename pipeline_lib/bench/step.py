@@ -139,16 +139,18 @@ def dummy_inputs(spec: ModelSpec, shape: Shape, device: torch.device) -> tuple[M
     return inputs, target
 
 
+def dummy_loss(prediction: Prediction, target: Tensor) -> Tensor:
+    """With any sound, or its weights would get no gradient."""
+    loss = (prediction["video"] - target).square().mean()
+    return loss + prediction["audio"].square().mean() if "audio" in prediction else loss
+
+
 def stepper(predict: Predict, parameters: list[nn.Parameter]) -> Step:
     # A rate of zero costs the same, and leaves all models equal, so that their gradients can be compared.
     optimizer = torch.optim.AdamW(parameters, lr=0.0, fused=True)
 
     def step(inputs: ModelInputs, target: Tensor) -> Tensor:
-        prediction = predict(inputs)
-        loss = (prediction["video"] - target).square().mean()
-        if "audio" in prediction:
-            loss = loss + prediction["audio"].square().mean()
-        loss.backward()
+        dummy_loss(predict(inputs), target).backward()
         optimizer.step()
         gradients = torch.cat([each.grad.flatten() for each in parameters if each.grad is not None])
         optimizer.zero_grad()

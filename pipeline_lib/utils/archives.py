@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from pipeline_lib.utils import object_storage
+from pipeline_lib.utils.byte_range import ByteRange
 from pipeline_lib.utils.hashing import digest, signature, stat_signature
 from pipeline_lib.utils.object_storage import RemoteFile, as_path, is_url
 
@@ -186,29 +187,16 @@ def source_sha256(path: str | Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-class _Slice(io.RawIOBase):
+class _Slice(ByteRange):
     def __init__(self, path: str, offset: int, size: int) -> None:
         self._file = io.FileIO(path)
-        self._offset = offset
-        self._size = size
-        self._position = 0
+        super().__init__(offset, size)
 
     def readinto(self, buffer: Any) -> int:
         self._file.seek(self._offset + self._position)
         read = self._file.readinto(memoryview(buffer)[: max(0, self._size - self._position)]) or 0
         self._position += read
         return read
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
-        self._position = max(0, origins[whence] + offset)
-        return self._position
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
 
     def close(self) -> None:
         if hasattr(self, "_file"):

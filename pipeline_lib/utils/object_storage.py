@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 from pipeline_lib.errors import StorageError, first_line
 from pipeline_lib.fileio import atomic
+from pipeline_lib.utils.byte_range import ByteRange
 from pipeline_lib.utils.hashing import digest
 
 if TYPE_CHECKING:
@@ -152,15 +153,13 @@ def open_object(url: str | Path, buffer_bytes: int = BLOCK_BYTES) -> io.Buffered
     return io.BufferedReader(RemoteFile(url), buffer_bytes)
 
 
-class RemoteFile(io.RawIOBase):
+class RemoteFile(ByteRange):
     """An object, or `size` bytes of it from `offset` on. Each read is one request for that range."""
 
     def __init__(self, url: str | Path, offset: int = 0, size: int | None = None, is_cached: bool = False) -> None:
         self._url = str(url)
-        self._offset = offset
-        self._size = describe(url).size if size is None else size
         self._is_cached = is_cached
-        self._position = 0
+        super().__init__(offset, describe(url).size if size is None else size)
 
     def readinto(self, buffer: Any) -> int:
         content = self._take(len(buffer))
@@ -169,17 +168,6 @@ class RemoteFile(io.RawIOBase):
 
     def readall(self) -> bytes:
         return self._take(self._size)
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
-        self._position = max(0, origins[whence] + offset)
-        return self._position
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
 
     def _take(self, most: int) -> bytes:
         start = self._offset + self._position

@@ -17,7 +17,17 @@ ONE_GPU = {"runtime.processes": 1}
 CASES = read_json(FOLDER / "1" / PINS)["cases"]
 
 
-@pytest.mark.parametrize("name", [*PRETRAINED, "ltx-2.3", "vace", *SCRATCH, "scratch"])
+# CI runs a close relative of each of these here, and all of them on the CPU.
+LEFT_OUT_OF_CI = ("wan2.2-i2v-low", "cog-1.5", "cog-5b", "cog-5b-i2v")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.exhaustive if name in LEFT_OUT_OF_CI else [])
+        for name in (*PRETRAINED, "ltx-2.3", "vace", *SCRATCH, "scratch")
+    ],
+)
 def test_it_extracts_trains_resumes_evaluates_exports_and_generates(
     benches, name, findings, tolerance, tmp_path, capsys
 ):

@@ -33,14 +33,14 @@ def prove(folder, *options):
 def test_every_part_is_rehearsed_and_no_figure_is_passed_off_as_measured(tmp_path):
     parts = prove(tmp_path, "--small")
     assert {name: part["outcome"] for name, part in parts.items()} == dict.fromkeys(PROOF_PARTS, "done")
-    assert len(parts["checks"]["checks"]) == 10
+    assert len(parts["checks"]["checks"]) == 12
     for preset in ("wan-1.3b", "wan-14b"):
         extract, train = parts[preset]["stages"]
         assert min(extract["peak_gib"], train["peak_gib"]) > 0
         assert not train["compiling_failed"]
     assert [each["path"] for each in parts["vae"]["timings"]] == ["stock", "tuned", "tuned, compiled"]
     assert all(each["error"] < 0.1 for part in parts.values() for each in part.get("timings", ()))
-    assert (tmp_path / "results.md").read_text().count("| not yet |") == 11
+    assert (tmp_path / "results.md").read_text().count("| not yet |") == 13
 
 
 @pytest.mark.real_gpu

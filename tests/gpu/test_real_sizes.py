@@ -43,7 +43,7 @@ CASES = {name: (name, 80 if name == "multi-node" else 24, {}) for name in PRESET
 # Those with the same blocks share a test, and so their compiled graphs, which take most of the time.
 SHARING = [("wan-14b", "wan-14b on 80 GB"), ("cogvideox-5b", "cogvideox-i2v"), ("wan-2.2-a14b", "wan-14b in fp8")]
 GROUPS = SHARING + [(name,) for name in CASES if not any(name in group for group in SHARING)]
-COMPILED_IN_CI = [*SHARING[:2], ("wan-1.3b",)]  # Each takes a minute or two.
+COMPILED_IN_CI = [("wan-1.3b",)]  # Each takes a minute or two.
 
 
 def run_case(name, folder, compiled):
@@ -64,7 +64,7 @@ def replay_mixed_steps(run, gib, expandable):
 def each_group_eager_and_compiled():
     for group in GROUPS:
         marks = [] if group == ("wan-1.3b",) else [pytest.mark.slow]
-        marks += [pytest.mark.exhaustive] * (group == ("ltx-2-control",))
+        marks += [pytest.mark.exhaustive] * group[0].startswith("ltx-2")
         yield pytest.param(group, False, id=f"{', '.join(group)}-eager", marks=marks)
         marks = [pytest.mark.slow] if group in COMPILED_IN_CI else [pytest.mark.slow, pytest.mark.exhaustive]
         yield pytest.param(group, True, id=f"{', '.join(group)}-compiled", marks=marks)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from pipeline_lib.bench.cases import PUBLISHED, Size, VaeCase, case_for
 from pipeline_lib.bench.project import made_up_project
-from pipeline_lib.bench.step import dummy_inputs, optimized_denoiser, seeded
+from pipeline_lib.bench.step import dummy_inputs, dummy_loss, optimized_denoiser, seeded
 from pipeline_lib.bench.timing import Setting
 from pipeline_lib.bench.vae import dummy_pixels
 from pipeline_lib.config.schema import Params
@@ -83,7 +83,7 @@ def _close(found: Tensor, expected: Tensor, tolerance: float) -> str:
 def _vae(part: str, device: torch.device) -> str:
     case = case_for(part, Size.TINY)
     model = case.model(CPU, torch.float32)
-    pixels = dummy_pixels((17, 32, 48), CPU)  # in several chunks
+    pixels = dummy_pixels((41, 32, 64), CPU)  # in several chunks, and of a size that every VAE takes
     expected = case.vae_class(model).encode(pixels)
     vae = case.vae_class(model.to(device))
     vae.optimize("auto", flops=0)
@@ -123,7 +123,7 @@ def _swapping(setting: Setting) -> str:
 
 def _gradient_of(denoiser: Denoiser, example: tuple[ModelInputs, Tensor]) -> Tensor:
     inputs, target = example
-    loss = (denoiser(inputs)["video"] - target).square().mean()
+    loss = dummy_loss(denoiser(inputs), target)
     return torch.cat([each.flatten() for each in torch.autograd.grad(loss, list(denoiser.trainable().values()))])
 
 

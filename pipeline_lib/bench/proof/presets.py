@@ -60,6 +60,7 @@ def run_preset(preset: str, folder: Path, setting: Setting, files: dict[str, byt
         "model": {"name": str(folder / "wan")},
         "curate": {"enabled": False, "holdout": 0},
         "train": {"steps": _STEPS[preset]},
+        "evaluate": {"encoder": None},  # The proof needs no network.
         "runtime": {"processes": 1, "memory_gib": held_stage.LIMIT_GIB},
     }
     if setting.size is not Size.PUBLISHED:
