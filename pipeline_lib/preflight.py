@@ -1,5 +1,6 @@
 """Checks before any work: the files, folders and code that the params point at, and settings that deserve a warning."""
 
+import re
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
@@ -107,6 +108,10 @@ def source_problems(params: Params, root: Path, may_be_absent: Collection[str] =
 
 
 def remote_source_problem(place: Path) -> str | None:
+    if str(place).startswith("http") and (
+        re.search(r"[*{]", str(place)) or not place.name.lower().endswith(SOURCE_FILES)
+    ):
+        return f"{place} is not one tar or manifest, and HTTP lists no folders. Give each tar's URL, or download them"
     try:
         folder, _ = split_pattern(place)
         if not folder.exists():

@@ -51,7 +51,7 @@ def add_shard(folder, name, seed):
 
 def add_every_layout(raw):
     add_clip(raw, "a.mp4", 0)
-    add_clip(raw / "day 1", "é+%.png", 1)
+    add_clip(raw / "day 1", "é+%::a.png", 1)
     add_clip(raw / "listed", "b.mp4", 2).with_suffix(".txt").unlink()
     (raw / "listed/metadata.csv").write_text("path,text\nb.mp4,from a manifest\ngone.mp4,x\n")
     add_shard(raw, "000.tar", 10)
@@ -127,6 +127,7 @@ def test_a_manifest_opens_nothing_outside_its_source(tmp_path, s3, url):
         add_clip(tmp_path / "raw", name, 0)
     outside = [f"{url}/out/private.mp4", "../out/private.mp4", f"{url}/in/../out/private.mp4"]
     outside += [f"{url}/in-other/c.mp4", str(tmp_path / "raw/out/private.mp4"), url.replace("//", "/") + "/out"]
+    outside += ["%2e%2e/out/private.mp4", "x/%252e%252e/%2e%2e/out/private.mp4"]
     rows = "".join(f"{name},x\n" for name in ["a.mp4", f"{url}/in/b.mp4", *outside])
     (tmp_path / "raw/in/clips.csv").write_text(f"path,text\n{rows}")
     s3.upload(tmp_path / "raw", url)
@@ -136,8 +137,12 @@ def test_a_manifest_opens_nothing_outside_its_source(tmp_path, s3, url):
     entries = listed(project_of(tmp_path / "project", f"{url}/in/clips.csv"))
     assert [name for name, text in entries.items() if text == "x"] == ["a.mp4", "b.mp4"]
     assert "URL outside its source" in entries[outside[0]]
+    assert "lies outside its source" in entries[outside[1]]
     assert not any("out" in path for path in watched)
-    assert all(f"{each}/".startswith(f"{url}/in/") and ".." not in each for each in object_storage._listings)
+    assert all(
+        f"{each}/".startswith(f"{url}/in/") and ".." not in each and "%" not in each
+        for each in object_storage._listings
+    )
 
     watched.clear()
     listed(project_of(tmp_path / "project", tmp_path / "raw/in/clips.csv"))
@@ -156,8 +161,14 @@ def test_a_missing_bucket_a_refusal_and_a_password_are_named(tmp_path, s3, url):
     assert "there is no bucket, folder or object s3://bukcet/clips" in refusal("s3://bukcet/clips")
     assert "there is no bucket, folder or object" in refusal(f"{url}/other/*.tar")
     assert "no manifest" in refusal(f"{url}/a.mp4")
+    assert "HTTP lists no folders" in refusal("http://127.0.0.1/{0..9}.tar")
     assert "cannot be opened" in refusal("nowhere://bucket")
-    for source in ("s3://me:hunter2@bucket/a", "s3://bucket/a.csv?token=hunter2"):
+    for source in (
+        "s3://me:hunter2@bucket/a",
+        "s3://me:a/hunter2@bucket/a",
+        "https://host/a.tar?hunter2",
+        "s3://bucket/a.csv?token=hunter2",
+    ):
         assert "no password" in refusal(source)
         assert "hunter2" not in refusal(source)
     s3.fault = lambda *_: "refuse"
@@ -194,6 +205,16 @@ def test_a_dropped_connection_is_retried_and_never_passes_for_the_end_of_a_video
     s3.fault = lambda *_: next(drops)
     assert probe(remote) == probe(local)
     assert (read_frames(remote, [20.0]) == read_frames(local, [20.0])).all()
+
+
+def test_an_archived_object_costs_only_itself_until_it_is_restored(tmp_path, s3, url):
+    for seed, name in enumerate(("a.mp4", "b.mp4")):
+        content = add_clip(tmp_path / "raw", name, seed).read_bytes()
+    project = project_of(tmp_path / "project", s3.upload(tmp_path / "raw", url))
+    s3.files.pipe_file(f"{url}/b.mp4", content, StorageClass="GLACIER")
+    assert ["archived" in reason for reason in scan_project(project).files.reason] == [False, True]
+    s3.files.pipe_file(f"{url}/b.mp4", content)
+    assert set(scan_project(project).files.status) == {"ok"}
 
 
 def test_init_takes_a_url(tmp_path, s3, url):

@@ -12,10 +12,11 @@ from pipeline_lib.config.schema import Curate, Runtime
 from pipeline_lib.dataset.curate import curate_files
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.footage import measurer_of, scan_project
+from pipeline_lib.parallel.cluster.on_ray import has_had_gpus
 from pipeline_lib.parallel.launcher import claim_workers
 from pipeline_lib.store import Store
 from pipeline_lib.utils.process_pool import Lost
-from pipeline_lib.utils.ray_cluster import Driver
+from pipeline_lib.utils.ray_cluster import Driver, connect
 from pipeline_lib.utils.ray_tasks import OnRay, on_workers
 from tests.support.captioners import caption_server, save_tiny_qwen
 from tests.support.failing import crash_on_zero, fail_on_the_second_rank
@@ -158,3 +159,15 @@ def test_captions_from_a_server_and_from_a_model_are_those_of_one_process(tmp_pa
             alone = captions(name, settings)
             assert captions(f"{name} on ray", settings | {"runtime.nodes": "ray"}) == alone
             assert alone[0] != alone[1]
+
+
+def test_a_cluster_that_loses_its_last_gpu_is_not_taken_for_one_of_cpus(tmp_path, nodes, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")  # Ray then believes in a GPU, which nothing here uses.
+    ray, store = connect(), Store(tmp_path)
+    store.create()
+    assert not has_had_gpus(ray, store)
+    node = nodes.add(gpus=1)
+    wait_for(lambda: has_had_gpus(ray, store))
+    kill(node)
+    wait_for(lambda: not any(each["Alive"] and each["Resources"].get("GPU") for each in ray.nodes()))
+    assert has_had_gpus(ray, store)

@@ -160,6 +160,7 @@ def many_packs(folder):
 
 
 def test_with_many_packs_a_second_process_maps_the_index_and_opens_only_what_it_reads(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     items = many_packs(tmp_path)
     assert PackStore(tmp_path).keys() == sorted(items)
     with monkeypatch.context() as patch:
@@ -168,8 +169,9 @@ def test_with_many_packs_a_second_process_maps_the_index_and_opens_only_what_it_
 
     fill(tmp_path, {A: b"new"})
     assert PackStore(tmp_path).read(A) == b"new"
-    [saved] = tmp_path.glob(".index-*")
-    (saved / "keys.npy").write_bytes(b"cut")
+    shared, local = tmp_path.rglob("keys.npy")
+    for each in (shared, local):
+        each.write_bytes(b"cut")
     assert PackStore(tmp_path).read(A) == b"new"
 
     [pack] = (each for each in tmp_path.glob("*.pack") if each.read_bytes().startswith(b"new"))

@@ -14,7 +14,7 @@ from pipeline_lib.config.foreign_keys import find_equivalent
 from pipeline_lib.config.schema import Masks, Params, PhaseConfig, Section
 from pipeline_lib.errors import Location, Problem, closest_match
 
-_SECRET_IN_URL = re.compile(r'(?<=://)[^/"]*:[^/"]*(?=@)|(?<=\?)[^"]*=[^"]*')
+_SECRET_IN_URL = re.compile(r'(?<=://)[^/"]*:[^"]*(?=@)|(?<=\?)[^"]+')
 
 
 def explain(error: ValidationError) -> list[Problem]:
@@ -85,7 +85,7 @@ def _message(location: Location, found: list[ErrorDetails]) -> str:
     if kind == "missing":
         return "is missing. Add it"
     shown = json.dumps(value, ensure_ascii=False, default=str, skipkeys=True)
-    shown = _SECRET_IN_URL.sub("…", shown)[:80]
+    shown = (_SECRET_IN_URL.sub("…", shown) if "://" in shown else shown)[:80]
     if isinstance(value, int) and abs(value) >= 2**63:
         shown = f"{Decimal(value).normalize(Context(prec=6)):g}"
     if kind == "model_type":

@@ -77,7 +77,7 @@ def _no_url(text: str) -> str:
 
 def without_secret(source: str) -> str:
     """Params are committed and kept in checkpoints, and every table names its sources."""
-    if re.match(r"[\w+.-]+://([^/]*:[^/]*@|.*\?.*=)", source):
+    if re.match(r"[\w+.-]+://([^/]*:(?!\d+/).*@|.*\?.*=)|https?://.*\?", source):
         raise ValueError("should be a URL with no password or query. Set credentials as docs/object-storage.md says")
     return source
 

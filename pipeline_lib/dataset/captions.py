@@ -82,10 +82,11 @@ def list_with_inputs(
     columns = ChosenColumns(**data.columns.model_dump() | of_inputs, others=filters.columns)
     folder = folder_of(source)
     found = Found()
-    _, pattern = split_pattern(source)
+    _, pattern_text = split_pattern(source)
+    pattern = SourcePattern(pattern_text) if pattern_text else None
     is_manifest = not pattern and source.is_file() and source.suffix.lower() != ".tar"
     if pattern or source.is_dir():
-        found = discover(folder, skip, SourcePattern(pattern) if pattern else None)
+        found = discover(folder, skip, pattern)
     elif not is_manifest:
         found.add_archive(folder, source.name)
     if pattern and not (found.media or found.manifests):
@@ -97,7 +98,7 @@ def list_with_inputs(
     lister = _EntryLister(folder, columns, found, resolver, Decoder(data.encoding), finder, filters)
     for name in [source.name] if is_manifest else found.manifests:
         try:
-            lister.add_manifest(name, named=is_manifest)
+            lister.add_manifest(name, named=is_manifest or bool(pattern and name in pattern.names))
         except NotAManifest as error:
             if is_manifest:
                 raise ReelmillError(f"{source} (data.source) is not a manifest: {error}.") from error

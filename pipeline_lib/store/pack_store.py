@@ -1,6 +1,10 @@
 """A folder of packs, seen as one map from key to item."""
 
+import errno
+import getpass
 import os
+import shutil
+import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -81,7 +85,9 @@ class PackStore:
         pack = self.folder / str(index.packs[index.pack_numbers[place]])
         try:
             return read_item(pack, index.entries[place])
-        except FileNotFoundError:  # Pruning and merging move items to new packs.
+        except OSError as error:  # Pruning and merging move items to new packs.
+            if error.errno not in (errno.ENOENT, errno.ESTALE):
+                raise
             self.refresh()
             return self.read(key)
         except DamagedPack:
@@ -128,20 +134,38 @@ class PackStore:
             return self._read_packs()
         saved = self.folder / f".index-{digest(names)}"
         with suppress(OSError, ValueError, EOFError):
-            return _Index.mapped(saved)
+            return self._mapped(saved)
         index = self._read_packs()
         # A damaged pack must be looked at again, as it may be restored. The store may be read-only or full.
         if index.packs.tolist() == [name for name in names if name.endswith(".pack")] and self._names() == names:
             with suppress(OSError, ValueError, EOFError):
                 self.drop_saved_index()
                 index.save(saved)
-                return _Index.mapped(saved)
+                return self._mapped(saved)
         return index
 
     def drop_saved_index(self) -> None:
-        """A process that has it mapped keeps its pages."""
-        for each in self.folder.glob(".index-*"):
+        for each in (*self.folder.glob(".index-*"), *self._local_folder.glob(".index-*")):
             remove(each)
+
+    def _mapped(self, saved: Path) -> _Index:
+        """From this machine's own copy. A mapped file that another NFS client deletes would crash the process."""
+        from filelock import FileLock  # Slow to import, and most stores have few packs.
+
+        local = self._local_folder / saved.name
+        self._local_folder.parent.mkdir(mode=0o700, exist_ok=True)
+        self._local_folder.mkdir(exist_ok=True)
+        with FileLock(self._local_folder / "lock"):
+            if not local.is_dir():
+                for older in self._local_folder.glob(".index-*"):
+                    remove(older)
+                with atomic(local) as partial:
+                    shutil.copytree(saved, partial)
+            return _Index.mapped(local)
+
+    @property
+    def _local_folder(self) -> Path:
+        return Path(tempfile.gettempdir(), f"reelmill-indexes-{getpass.getuser()}", digest(str(self.folder.resolve())))
 
     def _names(self) -> list[str]:
         """Of the packs, and of the files that mark damage."""

@@ -226,7 +226,11 @@ def _object_of(details: dict[str, Any]) -> Object:
 def _read_range(url: str, start: int, length: int) -> bytes:
     def read(storage: Any, path: str) -> bytes:
         content = bytes(storage.cat_file(path, start=start, end=start + length))
-        if len(content) != length:
+        if len(content) > length:
+            raise _failure(
+                f"the server of {url} (data.source) does not send ranges. Use one that does, or download it."
+            )
+        if len(content) < length:
             raise OSError(f"it sent {len(content):,} bytes for a range of {length:,}")
         return content
 
@@ -249,10 +253,12 @@ def _ask(url: str, request: Callable[[Any, str], Result]) -> Result:
             if cause is None or isinstance(cause, FileNotFoundError) or getattr(cause, "status", None) == 404:
                 raise
             failure = cause
-        except MemoryError:
+        except (MemoryError, StorageError):
             raise
         except Exception as error:  # Each driver has errors of its own.
             failure = error
+        if "storage class" in str(failure):  # S3's words
+            raise PermissionError(errno.EACCES, "it is archived, and must be restored first", url) from failure
         if _is_refusal(failure):
             raise _failure(
                 f"{url} (data.source) was refused: {first_line(failure)}. Check this machine's credentials, and that "
@@ -275,7 +281,9 @@ def _connect(url: str) -> tuple[Any, str]:
     import fsspec  # Slow to import, and most sources are folders.
 
     try:
-        storage, path = fsspec.core.url_to_fs(url, use_listings_cache=False)
+        # Without the key, in which fsspec would take `::` for a chain of file systems.
+        storage, _ = fsspec.core.url_to_fs("/".join(url.split("/")[:3]), use_listings_cache=False)
+        path = storage._strip_protocol(url)
     except ImportError as error:
         driver = _DRIVERS.get(url.partition(":")[0])
         fix = f"Install it: python -m pip install {driver}" if driver else first_line(error)

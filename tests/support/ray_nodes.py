@@ -27,20 +27,19 @@ _VARIABLES = {
 
 
 class Nodes:
-    def __init__(self, folder, gpus):
+    def __init__(self, folder):
         with socket.create_server((_HOST, 0)) as probe:
             self.port = probe.getsockname()[1]
         self.address = f"{_HOST}:{self.port}"
         self._folder = Path(folder)
-        self._gpus = gpus
         self._started = []
 
-    def add(self):
+    def add(self, gpus=0):
         """Start a node with one CPU, or one for each GPU, and return its process. The first is the head."""
         role = [f"--address={self.address}"]
         if not self._started:
             role = ["--head", f"--port={self.port}", "--include-dashboard=false", f"--temp-dir={self._folder}"]
-        resources = [f"--num-cpus={max(1, self._gpus)}", f"--num-gpus={self._gpus}", "--object-store-memory=80000000"]
+        resources = [f"--num-cpus={max(1, gpus)}", f"--num-gpus={gpus}", "--object-store-memory=80000000"]
         ports = [
             f"--node-ip-address={_HOST}",
             "--min-worker-port=0",
@@ -94,12 +93,12 @@ def runs(node, word):
 def ray_cluster(gpus=0):
     """With its head node. The path of a socket in pytest's folder would be too long."""
     with tempfile.TemporaryDirectory(prefix="ray-", ignore_cleanup_errors=True) as folder:
-        nodes = Nodes(folder, gpus)
+        nodes = Nodes(folder)
         with pytest.MonkeyPatch.context() as patch:
             for name, value in (_VARIABLES | {"RAY_ADDRESS": nodes.address}).items():
                 patch.setenv(name, value)
             try:
-                nodes.add()
+                nodes.add(gpus)
                 yield nodes
             finally:
                 nodes.close()

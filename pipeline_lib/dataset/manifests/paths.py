@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
+from urllib.parse import unquote
 
 from pipeline_lib.dataset.discover import Found, folded
 from pipeline_lib.dataset.reasons import ReasonCode
@@ -59,6 +60,8 @@ class Resolver:
         if len(namesakes) == 1:
             return namesakes[0], ""
         name = path if _ABSOLUTE.match(path) else posixpath.normpath(posixpath.join(base, path))
+        if self._is_remote and _leads_outside(name):
+            return name, "it lies outside its source, so it is not opened; name a folder that holds both in data.source"
         if namesakes:
             return name, f"{_MISSING} here, but {namesakes[0]} and {namesakes[1]} have its name; give its folder too"
         return name, f"{_MISSING}, though a manifest lists it; fetch it, or remove its row"
@@ -123,7 +126,7 @@ class Resolver:
 
     def listing(self, folder: str) -> frozenset[str]:
         """The names within a folder, on disk or in a tar. Empty if there is no such folder."""
-        if self._is_remote and posixpath.normpath(folder).partition("/")[0] in ("", ".."):  # It is outside the source.
+        if self._is_remote and _leads_outside(folder):
             return frozenset()
         if folder not in self._listings:
             path = posixpath.join(self._folder, folder)
@@ -140,3 +143,10 @@ class Resolver:
                 names = []
             self._listings[folder] = frozenset(names)
         return self._listings[folder]
+
+
+def _leads_outside(name: str) -> bool:
+    """Whether a name leaves the folder that it is relative to. An HTTP client or server reads %2e%2e as `..`."""
+    while (decoded := unquote(name)) != name:
+        name = decoded
+    return name.startswith("/") or ".." in name.replace("\\", "/").split("/")

@@ -21,6 +21,7 @@ from pipeline_lib.utils.ray_cluster import Driver, connect
 _SECONDS_TO_END = 20
 _PLACEMENT_WAIT_S = 5
 _POLL_S = 0.2
+_HEAD_RESOURCE = "node:__internal_head__"
 
 
 class RayRanks:
@@ -129,6 +130,11 @@ class RayRanks:
                 "`reelmill forecast` shows what each stage needs."
             ) from error
         except errors.RayError as error:
+            if getattr(error, "actor_init_failed", False):
+                cause = str(error).strip().splitlines()[-1]
+                raise ReelmillError(
+                    f"a Ray node cannot start Reelmill ({cause}). Start Ray in this Python environment on every node."
+                ) from error
             raise NodeLost(f"A Ray node was lost ({first_line(error).rstrip('.')})") from error
 
 
@@ -141,23 +147,22 @@ def ranks_on_ray(
     store.create()
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(dir=store.launches, ignore_cleanup_errors=True))
-        group, gpus = _placed(ray, processes, most, multiple)
+        group, gpus = _placed(ray, store, processes, most, multiple)
         ranks = RayRanks(ray, group, JobDir(Path(folder).absolute()), is_independent)
         stack.callback(ranks.close)
         ranks.open()
         yield ranks, gpus
 
 
-def _placed(ray: Any, processes: int | Literal["auto"], most: int, multiple: int) -> tuple[Any, int]:
+def _placed(ray: Any, store: Store, processes: int | Literal["auto"], most: int, multiple: int) -> tuple[Any, int]:
     """A placement group that is ready. While it waits, it follows the cluster's size."""
     group = None
-    needs_gpus = False
     told = False
     try:
         while True:
             nodes = [each["Resources"] for each in ray.nodes() if each["Alive"] and each["Resources"].get("CPU")]
             gpus = int(sum(each.get("GPU", 0) for each in nodes))
-            needs_gpus = needs_gpus or gpus > 0 or _has_had_gpus(ray)
+            needs_gpus = has_had_gpus(ray, store)
             size = rank_count(processes, most, multiple, gpus, 1 if needs_gpus else max(1, len(nodes)))
             bundles = [{"CPU": 1.0, "GPU": 1.0} if needs_gpus else {"CPU": 1.0}] * size
             if group is None or group.bundle_specs != bundles:
@@ -176,6 +181,14 @@ def _placed(ray: Any, processes: int | Literal["auto"], most: int, multiple: int
         raise
 
 
-def _has_had_gpus(ray: Any) -> bool:
-    """A cluster that has lost its last GPU node must wait for another, and not train on its CPUs."""
-    return any(each["Resources"].get("GPU") for each in ray.nodes())
+def has_had_gpus(ray: Any, store: Store) -> bool:
+    """A cluster that has lost its last GPU node must wait for another, and not train on its CPUs.
+
+    Ray forgets what a dead node had, so the store remembers it, under the head node's id.
+    """
+    nodes = [each for each in ray.nodes() if each["Alive"]]
+    head = next(each["NodeID"] for each in nodes if _HEAD_RESOURCE in each["Resources"])
+    marker = store.folder / "files" / f"ray-gpus-{head}"
+    if any(each["Resources"].get("GPU") for each in nodes):
+        marker.touch()
+    return marker.exists()
