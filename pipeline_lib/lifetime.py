@@ -41,6 +41,11 @@ def stop_with_parent() -> None:
     """Treat SIGTERM, SIGHUP and the death of the program that started this one, like Ctrl-C."""
     for number in (signal.SIGTERM, *_HANG_UP):
         signal.signal(number, interrupt_once)
+    watch_parent()
+
+
+def watch_parent() -> None:
+    """Send this process SIGTERM when the program that started it has ended."""
     if pid := starter_pid():
         stop_with(pid)
     elif pid is None:

@@ -3,8 +3,10 @@
 import errno
 import os
 import re
+import signal
 import socket
 import subprocess
+import sys
 import time
 from types import SimpleNamespace
 
@@ -252,3 +254,14 @@ def test_a_project_whose_path_is_not_utf_8_is_told_to_rename_it(tmp_path):
     assert not any(tmp_path.iterdir())
     with pytest.raises(ReelmillError, match="is not valid UTF-8"):
         Project.load(root / "params.yaml", root)
+
+
+def test_a_decoder_that_is_stopped_as_it_starts_prints_no_traceback():
+    script = (
+        "import signal; from pipeline_lib import lifetime; from pipeline_lib.utils import process_pool\n"
+        "lifetime.stop_with = lambda pid: signal.raise_signal(signal.SIGTERM)\n"
+        "lifetime.starter_pid = lambda: 1\n"
+        "process_pool._start_worker()"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (-signal.SIGTERM, "")

@@ -9,7 +9,7 @@ from multiprocessing.context import SpawnContext
 from typing import Any, TypeVar
 
 from pipeline_lib.errors import ReelmillError
-from pipeline_lib.lifetime import stop_with_parent
+from pipeline_lib.lifetime import watch_parent
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -124,5 +124,5 @@ def _reason(error: Exception, seconds: float) -> str:
 
 
 def _start_worker() -> None:
-    stop_with_parent()
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # There is nothing to save.
+    """SIGTERM keeps its default, since there is nothing to save. The pool may send it at any moment."""
+    watch_parent()
