@@ -251,7 +251,7 @@ def _compact(pack: Path, kept: np.ndarray) -> None:
 
 def _to_rewrite(pack_store: PackStore, keys: np.ndarray) -> Iterator[tuple[Path, np.ndarray, int]]:
     """Each pack that has something unused or damaged, the entries that stay, and how many do not."""
-    marked = {marker.name.partition(".")[0] for marker in pack_store.folder.glob("*.*.damaged")}
+    marked = pack_store.marked_packs()
     for pack, entries in pack_store.packs():
         held = np.empty(0, ENTRY) if entries is None else entries
         kept = held[np.searchsorted(keys, held["key"], "right") > np.searchsorted(keys, held["key"], "left")]

@@ -33,7 +33,7 @@ def merge_small_packs(store: Store) -> None:
 
 def _small_packs(packs: PackStore) -> dict[Path, int]:
     """With their sizes. One with a damaged item is left for pruning."""
-    marked = {marker.name.partition(".")[0] for marker in packs.folder.glob("*.*.damaged")}
+    marked = packs.marked_packs()
     sizes = {}
     for pack in packs.folder.glob("[!.]*.pack"):
         with suppress(FileNotFoundError):

@@ -117,6 +117,10 @@ class PackStore:
                         entries = entries[~np.isin(entries["key"], damaged[pack.stem])]
                     yield pack, entries
 
+    def marked_packs(self) -> set[str]:
+        """The stems of the packs in which damage has been marked."""
+        return {marker.name.partition(".")[0] for marker in self.folder.glob("*.*.damaged")}
+
     def writer(self, metadata: Mapping[str, object]) -> PackWriter:
         for path in abandoned(self.folder):
             remove(path)

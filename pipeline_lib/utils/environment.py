@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+SAME_PATHS = "Every node needs the project, the store, the footage and this Python environment at the same paths"
 # These shape how workers run; none is a secret or belongs to one machine.
 _SHARED_VARIABLES = ("NCCL_", "GLOO_", "TORCH", "PYTORCH_", "TRITON_", "OMP_", "HF_HOME", "HF_HUB_", "REELMILL_")
 

@@ -19,6 +19,12 @@ def file_sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def library_hashes() -> dict[str, str]:
+    """The SHA-256 of each of this library's modules, by which nodes tell that they run the same code."""
+    library = Path(__file__).parents[1]
+    return {path.relative_to(library).as_posix(): file_sha256(path) for path in library.rglob("*.py")}
+
+
 def file_md5(path: Path) -> str:
     """A file's MD5, as dvc.lock records it."""
     with path.open("rb") as file:

@@ -15,8 +15,8 @@ from typing import Any, Self, TypeVar
 from pipeline_lib.console import say
 from pipeline_lib.errors import NodeLost, ReelmillError, first_line
 from pipeline_lib.lifetime import STOP_SIGNALS
-from pipeline_lib.utils.environment import shared_variables
-from pipeline_lib.utils.hashing import digest, file_sha256
+from pipeline_lib.utils.environment import SAME_PATHS, shared_variables
+from pipeline_lib.utils.hashing import digest, library_hashes
 
 Result = TypeVar("Result")
 
@@ -91,10 +91,7 @@ class Driver:
         """On a worker: take over its folder and variables, or raise if this node cannot do its work."""
         if not self.folder.is_dir() or _library_digest() != self.library:
             lack = "has other code or another torch" if self.folder.is_dir() else f"does not see {self.folder}"
-            raise ReelmillError(
-                f"the Ray node {socket.gethostname()} {lack}. Every node needs the project, the store, the footage "
-                "and this Python environment at the same paths."
-            )
+            raise ReelmillError(f"the Ray node {socket.gethostname()} {lack}. {SAME_PATHS}.")
         os.chdir(self.folder)
         for name, value in self.variables.items():
             os.environ.setdefault(name, value)
@@ -102,6 +99,4 @@ class Driver:
 
 @functools.cache
 def _library_digest() -> str:
-    library = Path(__file__).parents[1]
-    files = {path.relative_to(library).as_posix(): file_sha256(path) for path in library.rglob("*.py")}
-    return digest(files, metadata.version("torch"))
+    return digest(library_hashes(), metadata.version("torch"))

@@ -20,7 +20,6 @@ import torch
 from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-import pipeline_lib
 from pipeline_lib.errors import ReelmillError, first_line
 from pipeline_lib.lifetime import SECONDS_TO_SAVE, on_stop
 from pipeline_lib.parallel.cluster import MESSAGE_PREFIX, rank
@@ -28,7 +27,7 @@ from pipeline_lib.parallel.devices import count_gpus, lease_gpus, smallest_gpu_b
 from pipeline_lib.parallel.job_dir import JobDir
 from pipeline_lib.parallel.worker import COLLECTIVE_TIMEOUT
 from pipeline_lib.utils.hardware import usable_cores
-from pipeline_lib.utils.hashing import digest, file_sha256
+from pipeline_lib.utils.hashing import digest, library_hashes
 
 _HEARTBEAT_TIMEOUT_S = 300  # A head that loses power closes nothing, but its heartbeats end.
 
@@ -98,9 +97,7 @@ _SECONDS_TO_EXIT = 10
 
 def library_digest(job_dir: JobDir) -> str | None:
     """A hash of this library's code and torch's version, which all nodes must share. None if the store is not seen."""
-    library = Path(pipeline_lib.__file__).parent
-    files = {path.relative_to(library).as_posix(): file_sha256(path) for path in library.rglob("*.py")}
-    return digest(files, torch.__version__) if job_dir.folder.is_dir() else None
+    return digest(library_hashes(), torch.__version__) if job_dir.folder.is_dir() else None
 
 
 class _Agent:

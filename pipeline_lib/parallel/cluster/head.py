@@ -24,11 +24,10 @@ from pipeline_lib.parallel.devices import process_count
 from pipeline_lib.parallel.job_dir import JobDir
 from pipeline_lib.parallel.worker import WorkerFunction
 from pipeline_lib.store import Store
-from pipeline_lib.utils.environment import shared_variables
+from pipeline_lib.utils.environment import SAME_PATHS, shared_variables
 
 _HEARTBEAT_S = 5
 _SECONDS_TO_END = 25
-_SAME_PATHS = "Every node needs the project, the store, the footage and this Python environment at the same paths"
 
 
 class Cluster:
@@ -60,14 +59,14 @@ class Cluster:
                 case (transport, int() as code):
                     raise ReelmillError(
                         f"{transport.name} (runtime.nodes) could not start Reelmill: it ended with status {code}, "
-                        f"after any message above. {_SAME_PATHS}, and ssh must need no password."
+                        f"after any message above. {SAME_PATHS}, and ssh must need no password."
                     )
         self._handshakes = [handshakes[node] for node in self._nodes]
         library = library_digest(self._job_dir)
         for handshake in self._handshakes:
             if handshake["library"] != library:
                 lack = "does not see the store" if handshake["library"] is None else "has other code or another torch"
-                raise ReelmillError(f"{handshake['host']} (runtime.nodes) {lack}. {_SAME_PATHS}.")
+                raise ReelmillError(f"{handshake['host']} (runtime.nodes) {lack}. {SAME_PATHS}.")
         machines = [(handshake["host"], handshake["gpus"]) for handshake in self._handshakes]
         self.processes = place(machines, processes, most, multiple)
         self.gpus = sum(dict(machines).values())
