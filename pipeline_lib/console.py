@@ -16,7 +16,7 @@ from pipeline_lib.utils.environment import use_expandable_segments
 if TYPE_CHECKING:
     from tqdm import tqdm
 
-_LISTED = 10
+LISTED = 10
 
 
 class _TerminalHandler(logging.Handler):
@@ -75,12 +75,16 @@ def format_bytes(size: float) -> str:
     return f"{size / 2**10:.0f} KiB"
 
 
-def listing(paths: Sequence[str], reasons: Sequence[str], full_list: str) -> str:
-    """The first few paths with their reasons, each on a new line, and where to find the rest."""
-    pairs = zip(paths[:_LISTED], reasons[:_LISTED], strict=True)
+def listing(paths: Sequence[str], reasons: Sequence[str], full_list: str, total: int | None = None) -> str:
+    """The first few paths with their reasons, each on a new line, and where to find the rest.
+
+    Give the `total` if these are only the first `LISTED`.
+    """
+    total = len(paths) if total is None else total
+    pairs = zip(paths[:LISTED], reasons[:LISTED], strict=True)
     lines = [f"\n  {printable(path)}: {printable(reason)}" for path, reason in pairs]
-    if len(paths) > _LISTED:
-        lines.append(f"\n  and {len(paths) - _LISTED:,} more{f', in {full_list}' if full_list else ''}")
+    if total > LISTED:
+        lines.append(f"\n  and {total - LISTED:,} more{f', in {full_list}' if full_list else ''}")
     return "".join(lines)
 
 

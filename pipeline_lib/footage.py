@@ -13,17 +13,22 @@ from pipeline_lib.dataset.measurer import Measurer
 from pipeline_lib.dataset.scan import Scan, scan_sources
 from pipeline_lib.project import Project
 from pipeline_lib.sampling.plan import Plan, plan_samples
+from pipeline_lib.tables import CLIPS, LazyTable, Rows, SameRows
 
 
 def plan_footage(project: Project) -> tuple[Plan, PendingCaptions]:
     """Scan, curate and plan, and write no table or caption. The stages find the probes and measures in the store."""
-    clips, pending = with_expected_captions(project, curate_footage(project))
+    clips, pending = with_expected_captions(project, _curated(project))
     return plan_project(project, clips), pending
 
 
 def curate_footage(project: Project) -> pd.DataFrame:
     """Scan and curate."""
-    files = scan_project(project).files
+    return _curated(project).read(CLIPS.names)
+
+
+def _curated(project: Project) -> LazyTable:
+    files = scan_project(project).table
     return curate_project(project, files, measurer_of(project, retry=project.params.runtime.retry_failed))
 
 
@@ -52,12 +57,12 @@ def measurer_of(project: Project, retry: bool) -> Measurer:
     return Measurer(project.sources, project.store, project.file_workers, retry).under(project.params.curate)
 
 
-def curate_project(project: Project, files: pd.DataFrame, measurer: Measurer | None) -> pd.DataFrame:
+def curate_project(project: Project, files: SameRows, measurer: Measurer | None) -> SameRows:
     """The clips table, after edits.csv. Without a measurer, each file is one clip."""
     data = project.params.data
     return curate_files(files, project.params.curate, data.seed, measurer, edits_of(project), data.regularization)
 
 
-def plan_project(project: Project, clips: pd.DataFrame) -> Plan:
+def plan_project(project: Project, clips: Rows) -> Plan:
     """The samples that the clips give, in the buckets that the model takes."""
     return plan_samples(clips, project.params.buckets, project.model.spec.grid, phases_of(project.params))

@@ -30,14 +30,15 @@ from pipeline_lib.models.registry import open_family
 from pipeline_lib.parallel.devices import claim_devices
 from pipeline_lib.project import Project
 from pipeline_lib.randomness import Draws
-from pipeline_lib.tables import HAS_AUDIO
+from pipeline_lib.tables import HAS_AUDIO, LazyTable, Rows, lazy
 from pipeline_lib.window import Window
 
 _PERFECT_DB = 99.0  # JSON has no infinity.
 
 
-def preview(project: Project, latents: pd.DataFrame, identity: ModelIdentity, folder: Path) -> None:
-    rows = _varied(latents[latents["status"] == "ok"], project.params.preview.count)
+def preview(project: Project, latents: Rows, identity: ModelIdentity, folder: Path) -> None:
+    latents = lazy(latents)
+    rows = _varied(latents.filter(latents.has("status", "ok")), project.params.preview.count)
     reconstruct = partial(_reconstruct, project, rows, identity, folder)
     entries = with_repairs(project, latents, identity, reconstruct) if len(rows) else []
     mean = float(np.mean([entry["psnr"] for entry in entries])) if entries else None
@@ -51,11 +52,13 @@ def psnr_db(first: np.ndarray, second: np.ndarray) -> float:
     return min(_PERFECT_DB, 10 * math.log10(255**2 / error)) if error else _PERFECT_DB
 
 
-def _varied(rows: pd.DataFrame, most: int) -> pd.DataFrame:
+def _varied(table: LazyTable, most: int) -> pd.DataFrame:
     """Different files, from as many different shapes as there are, the longest first. Those with sound go first."""
-    rows = rows.assign(is_mute=rows["audio"] != HAS_AUDIO)
-    rows = rows.sort_values(["is_mute", "choice", "sample_id"]).drop_duplicates("sha256")
-    rows = rows.assign(turn=rows.groupby(["frames", "height", "width"]).cumcount())
+    order = np.lexsort((table["sample_id"], table["choice"], ~table.has("audio", HAS_AUDIO)))
+    order = order[~pd.Index(table.hashes("sha256")[order]).duplicated()]
+    turns = pd.Series(order).groupby(table.hashes("frames", "height", "width")[order]).cumcount().to_numpy()
+    order = order[turns < most]
+    rows = table.take(order).read().assign(turn=turns[turns < most])
     return rows.sort_values(["turn", "frames", "sample_id"], ascending=[True, False, True])[:most]
 
 

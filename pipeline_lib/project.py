@@ -142,9 +142,9 @@ class Project:
         """Sources that the files table `scanned` lists may be absent: what was encoded from them can be trained on."""
         problems = source_problems(self.params, self.root)
         if problems and scanned and scanned.is_file():
-            from pipeline_lib.tables import FILES, read_table  # It needs pandas.
+            from pipeline_lib.tables import FILES, open_table  # It needs pandas.
 
-            known = read_table(scanned, FILES, leave_out=set(FILES.names) - {"source"})["source"].unique()
+            known = open_table(scanned, FILES)["source"].unique()
             problems = source_problems(self.params, self.root, may_be_absent=set(known))
         if problems:
             raise ParamsError(params_file, problems)

@@ -6,14 +6,13 @@ from pipeline_lib.fileio import write_json
 from pipeline_lib.forecast.machine import Machine
 from pipeline_lib.sampling.display import statistics_table, write_charts
 from pipeline_lib.sampling.statistics import bucket_statistics
-from pipeline_lib.tables import LATENTS, read_table, usable_rows
+from pipeline_lib.tables import LATENTS, open_table, usable_rows
 from stages.common import DATA, OUTPUTS, stage
 
 if __name__ == "__main__":
     with stage("buckets") as project:
         params, spec = project.params, project.model.spec
-        unread = ("path", "sha256", "captions", "latent_key", "text_keys", "reason")
-        rows = usable_rows(read_table(DATA / "latents.parquet", LATENTS, leave_out=unread), "train")
+        rows = usable_rows(open_table(DATA / "latents.parquet", LATENTS), "train")
         per_step = params.train.batches_per_step
         statistics = bucket_statistics(rows, spec.tokens, spec.flops, per_step, params.seed, phases_of(params))
         write_json(OUTPUTS / "buckets.json", statistics)

@@ -4,12 +4,12 @@ from pipeline_lib.evaluation.evaluate import evaluate
 from pipeline_lib.fileio import read_json
 from pipeline_lib.metrics import write_stage_metrics
 from pipeline_lib.models.identity import ModelIdentity
-from pipeline_lib.tables import LATENTS, read_table
+from pipeline_lib.tables import LATENTS, open_table
 from stages.common import DATA, METRICS, MODEL_JSON, OUTPUTS, WEIGHTS, stage
 
 if __name__ == "__main__":
     with stage("evaluate") as project:
-        latents = read_table(DATA / "latents.parquet", LATENTS)
+        latents = open_table(DATA / "latents.parquet", LATENTS)
         evaluate(
             project, latents, ModelIdentity.read(MODEL_JSON), WEIGHTS, OUTPUTS / "eval", progress=OUTPUTS / "progress"
         )

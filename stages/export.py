@@ -2,10 +2,10 @@
 
 from pipeline_lib.export import export
 from pipeline_lib.models.identity import ModelIdentity
-from pipeline_lib.tables import LATENTS, read_table
+from pipeline_lib.tables import LATENTS, open_table
 from stages.common import DATA, MODEL_JSON, OUTPUTS, WEIGHTS, stage
 
 if __name__ == "__main__":
     with stage("export") as project:
-        latents = read_table(DATA / "latents.parquet", LATENTS)
+        latents = open_table(DATA / "latents.parquet", LATENTS)
         export(project, ModelIdentity.read(MODEL_JSON), WEIGHTS, OUTPUTS / "model", latents)

@@ -4,11 +4,11 @@ from pipeline_lib.fileio import read_json
 from pipeline_lib.metrics import write_stage_metrics
 from pipeline_lib.models.identity import ModelIdentity
 from pipeline_lib.preview import preview
-from pipeline_lib.tables import LATENTS, read_table
+from pipeline_lib.tables import LATENTS, open_table
 from stages.common import DATA, METRICS, MODEL_JSON, OUTPUTS, stage
 
 if __name__ == "__main__":
     with stage("preview") as project:
-        latents = read_table(DATA / "latents.parquet", LATENTS)
+        latents = open_table(DATA / "latents.parquet", LATENTS)
         preview(project, latents, ModelIdentity.read(MODEL_JSON), OUTPUTS / "preview")
         write_stage_metrics(METRICS, "preview", psnr=read_json(OUTPUTS / "preview/preview.json")["psnr"])

@@ -12,6 +12,6 @@ if __name__ == "__main__":
     with stage("scan") as project:
         project.check_sources(PARAMS)
         scan = scan_project(project)
-        write_table(DATA / "files.parquet", scan.files, FILES)
+        write_table(DATA / "files.parquet", scan.table, FILES)
         write_json(OUTPUTS / "scan.json", scan.summary())
-        announce_changes(Path.cwd(), scan.files)
+        announce_changes(Path.cwd(), scan.table)

@@ -5,13 +5,13 @@ import pandas as pd
 from pipeline_lib.metrics import training_loss, write_stage_metrics
 from pipeline_lib.models.identity import ModelIdentity
 from pipeline_lib.stamps import code_hash
-from pipeline_lib.tables import LATENTS, read_table
+from pipeline_lib.tables import LATENTS, open_table
 from pipeline_lib.training.run import train
 from stages.common import DATA, METRICS, MODEL_JSON, OUTPUTS, SCRIPTS, stage
 
 if __name__ == "__main__":
     with stage("train") as project:
-        latents = read_table(DATA / "latents.parquet", LATENTS)
+        latents = open_table(DATA / "latents.parquet", LATENTS)
         train(
             project,
             latents,

@@ -125,7 +125,7 @@ def test_a_phase_without_samples_is_refused_before_any_step(phased):
 
 @given(st.lists(st.sampled_from([0, 0.1, 0.25, 0.7, 1, 2.5]), min_size=1, max_size=12).filter(any), st.integers(0, 99))
 def test_a_sample_is_drawn_as_often_as_its_weight_says_to_within_one(weights, seed):
-    epochs = Epochs([0] * len(weights), 4, seed=seed).mixed(None, np.array(weights))
+    epochs = Epochs([0] * len(weights), 4, seed=seed).mixed(None, np.array(weights).take)
     drawn = [epochs.batches(epoch).rows.tolist() for epoch in range(40)]
     assert all(len(set(rows)) == len(rows) > 0 for rows in drawn)
     counts = np.bincount(np.concatenate(drawn), minlength=len(weights))
@@ -134,7 +134,7 @@ def test_a_sample_is_drawn_as_often_as_its_weight_says_to_within_one(weights, se
 
 def test_a_sample_lands_in_the_buckets_that_it_fits_in_proportion_to_their_weights():
     buckets, ids = [0, 1, 2, 1, 2, 2] * 2000, np.repeat(np.arange(6000), [3, 2, 1] * 2000)
-    rows = Epochs(buckets, 8, ids).mixed(np.array([1.0, 3, 0])[buckets], None).batches(0).rows
+    rows = Epochs(buckets, 8, ids).mixed(np.array([1.0, 3, 0])[buckets].take, None).batches(0).rows
     assert np.bincount(rows % 6, minlength=6) / 2000 == pytest.approx([0.25, 0.75, 0, 1, 0, 0], abs=0.03)
 
 

@@ -1,6 +1,7 @@
 import struct
 from dataclasses import replace
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -14,7 +15,7 @@ from pipeline_lib.fileio import atomic
 from pipeline_lib.store import Store
 from pipeline_lib.store import pack_store as pack_store_module
 from pipeline_lib.store.merging import merge_small_packs
-from pipeline_lib.store.pack import DamagedPack, PackWriter, read_index, read_item
+from pipeline_lib.store.pack import ENTRY, DamagedPack, PackWriter, read_index, read_item
 from pipeline_lib.store.pack_store import MANY_PACKS, CacheMiss, PackStore
 from pipeline_lib.tables import CLIPS, FILES, has_captions, read_table, write_table
 from pipeline_lib.utils.hashing import digest
@@ -105,7 +106,7 @@ def test_no_flipped_bit_of_a_pack_gives_a_wrong_item_or_is_taken_for_a_later_for
 def test_a_pack_whose_index_lies_under_a_right_checksum_is_damaged(tmp_path, key, offset, size):
     with PackWriter(tmp_path, {}) as writer:
         writer.add(A, b"first")
-        writer._entries[0] = key, offset, size, 0, False
+        writer._entries[:] = np.array([(key, offset, size, 0, False)], ENTRY).tobytes()
     assert [entries for _, entries in PackStore(tmp_path).packs()] == [None]
 
 

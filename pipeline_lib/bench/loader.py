@@ -5,9 +5,8 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-import pandas as pd
-
 from pipeline_lib.config.plugins import most_processes
+from pipeline_lib.config.schema import Params
 from pipeline_lib.extraction.cache_keys import CacheKeys
 from pipeline_lib.extraction.reader import CacheReader
 from pipeline_lib.extraction.repair import with_repairs
@@ -16,8 +15,8 @@ from pipeline_lib.parallel.launcher import claim_workers
 from pipeline_lib.parallel.worker import ParallelDims, Worker
 from pipeline_lib.project import Project
 from pipeline_lib.sampling.steps import Position
-from pipeline_lib.tables import LATENTS, read_table, usable_rows
-from pipeline_lib.training.data import StepLoader
+from pipeline_lib.tables import LATENTS, open_table, usable_rows
+from pipeline_lib.training.data import StepLoader, TrainingSamples
 
 _WARM_STEPS = 5
 _MOST_STEPS = 200
@@ -33,10 +32,11 @@ class Loading:
 
 def bench_loader(root: Path) -> list[Loading]:
     project = Project.load(root / "params.yaml", root)
-    latents = read_table(root / "data/latents.parquet", LATENTS)
+    latents = open_table(root / "data/latents.parquet", LATENTS)
     identity = ModelIdentity.read(root / "data/model.json")
     runtime = project.params.runtime
-    job = (project, usable_rows(latents, "train"), identity)
+    cache = CacheReader(project.store, CacheKeys(project.params, project.model.spec, identity))
+    job = (project.params, TrainingSamples.of(usable_rows(latents, "train"), cache, project.params), cache)
     most = most_processes(project.params, project.params.train.batches_per_step * runtime.sp_size)
 
     def load() -> list[Loading]:
@@ -46,12 +46,10 @@ def bench_loader(root: Path) -> list[Loading]:
     return with_repairs(project, latents, identity, load)
 
 
-def _load(worker: Worker, job: tuple[Project, pd.DataFrame, ModelIdentity]) -> Loading:
-    project, rows, identity = job
-    params = project.params
-    cache = CacheReader(project.store, CacheKeys(params, project.model.spec, identity))
+def _load(worker: Worker, job: tuple[Params, TrainingSamples, CacheReader]) -> Loading:
+    params, samples, cache = job
     dims = ParallelDims(worker.rank, worker.world_size, params.runtime.sp_size)
-    loader = StepLoader(rows, cache, params, dims, worker.device)
+    loader = StepLoader(samples, cache, params, dims, worker.device)
     batches = 0
     seconds = 0.0
     started = time.perf_counter()

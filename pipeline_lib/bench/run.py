@@ -38,6 +38,7 @@ def run_bench(
     make_project: Callable[[Path], object],
     small: bool = False,
     learn: "LearnOptions | None" = None,
+    rows: Sequence[int] = (),
 ) -> None:
     figures: dict[str, Any] = {}
     with _saving(figures, json_file), tempfile.TemporaryDirectory(prefix="reelmill-bench-") as name:
@@ -54,7 +55,7 @@ def run_bench(
             say(describe_hardware(setting))
             _run_learning(learn, Path(name), repeats or _SEEDS, small, figures)
         if set(parts) - {*PUBLISHED, "learn"}:
-            _run_others(parts, Path(name), setting, make_project, figures)
+            _run_others(parts, Path(name), setting, make_project, rows, figures)
 
 
 def setting_for(device: torch.device, repeats: int | None, small: bool) -> Setting:
@@ -92,6 +93,7 @@ def _run_others(
     folder: Path,
     setting: Setting,
     make_project: Callable[[Path], object],
+    rows: Sequence[int],
     figures: dict[str, Any],
 ) -> None:
     from pipeline_lib.bench import loader, on_ray, reading, repro, review, scale, schedule, stages
@@ -111,7 +113,7 @@ def _run_others(
         tables.COMPARISONS.show(schedule.bench_epoch(stream, setting.repeats), figures)
         tables.WAITING.show(schedule.bench_waiting(stream), figures)
     if "scale" in parts:
-        tables.COSTS.show(scale.bench_scale(folder, make_project), figures)
+        tables.COSTS.show(scale.bench_scale(folder, make_project, rows or scale.ROWS), figures)
     if "review" in parts:
         tables.COMPARISONS.show(review.bench_review(folder, setting.repeats), figures)
     if "loader" in parts:

@@ -17,6 +17,7 @@ from pipeline_lib.bench.timing import Comparison, Setting, in_turns, medians_in_
 from pipeline_lib.bench.vae import dummy_pixels
 from pipeline_lib.console import silenced
 from pipeline_lib.extraction.extract import extract
+from pipeline_lib.memory.plan import run_flops
 from pipeline_lib.models.cost import BatchShape
 from pipeline_lib.models.precision import encoding_dtype
 from pipeline_lib.models.registry import open_family
@@ -76,7 +77,8 @@ def _bare_seconds(project: Project, latents: pd.DataFrame, setting: Setting) -> 
     shape = _shape_of(latents)
     warm_steps, steps = _STEPS[setting.size]
     free_gpu_memory()
-    memory = MemoryManager(project.params, spec, Worker(0, 1, device), StepStream(latents, spec.flops, 0))
+    stream = StepStream(latents, spec.flops, 0)
+    memory = MemoryManager(project.params, spec, Worker(0, 1, device), stream, run_flops(stream, project.params))
     denoiser = open_family(project.model).denoiser(
         device, setting.dtype, project.params.train.lora, 0, memory.placement
     )

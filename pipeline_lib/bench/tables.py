@@ -103,9 +103,12 @@ LOADING = Table(
 )
 COSTS = Table(
     "scale",
-    "{:<28} {:>16} {:>8} {:>9}",
-    ("work", "size", "seconds", "peak MiB"),
-    lambda row: [row.work, row.size, f"{row.seconds:.1f}", f"{row.peak_mib:,.0f}"],
+    "{:<28} {:>16} {:>8} {:>9} {:>14} {:>17}",
+    ("work", "size", "seconds", "peak MiB", "times as long", "added bytes a row"),
+    lambda row: [
+        *(row.work, row.size, f"{row.seconds:.1f}", f"{row.peak_mib:,.0f}"),
+        *((f"{row.times_as_long:.1f}", f"{row.bytes_a_row:,.0f}") if row.times_as_long else "--"),
+    ],
 )
 CHECKS = Table(
     "checks",

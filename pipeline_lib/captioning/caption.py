@@ -1,35 +1,51 @@
 """The stage `caption`: have the captions written that the store lacks, and put all into the clips table."""
 
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
 import pandas as pd
 
 from pipeline_lib.captioning.request import Answer, CaptionJob, prompt_for, window_of
 from pipeline_lib.captioning.stored import StoredCaptions, with_answers
-from pipeline_lib.console import listing, pluralize, say
-from pipeline_lib.dataset.curate import described
+from pipeline_lib.console import pluralize, say
+from pipeline_lib.dataset.curate import list_clips
 from pipeline_lib.dataset.probe_cache import Probes
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.project import CAPTIONER, Project
 from pipeline_lib.store.reservations import reserved
-from pipeline_lib.tables import CaptionFrom
+from pipeline_lib.tables import CLIPS, CaptionFrom, LazyTable, SameRows, has_captions, lazy, like, spilled
 from pipeline_lib.utils.ray_cluster import despite_lost_nodes
 
+_BATCHES_AT_ONCE = 2  # of clips whose captions are asked for together
 _TABLE = "data/captioned.parquet"
 _UNREAD = Answer("its frames could not be read this time", failed=True)
 
 
-def caption_clips(project: Project, clips: pd.DataFrame) -> pd.DataFrame:
+def caption_clips(project: Project, clips: SameRows) -> SameRows:
     """The clips table, in which each clip that is kept has a caption."""
-    settings = project.params.caption
-    answers: dict[int, Answer] = {}
-    if settings.model:
-        answers = _answers(project, clips)
-    captioned = with_answers(clips, answers)
-    _announce(project, clips, captioned, answers)
-    return captioned
+    table = lazy(clips)
+    has_model = bool(project.params.caption.model)
+    failures: dict[int, str] = {}
+    counts = Counter[str]()
+
+    def with_captions() -> Iterator[pd.DataFrame]:
+        for batch in table.batches(cuts=table.cuts(_BATCHES_AT_ONCE)):
+            answers = _answers(project, batch, counts) if has_model else {}
+            failures.update((index, each.text) for index, each in answers.items() if each.failed)
+            yield with_answers(batch, answers)
+
+    captioned = table
+    if has_model or (table["kept"] & ~has_captions(table)).any():
+        captioned = spilled(with_captions(), CLIPS)
+    if has_model:
+        say(f"Captions: asked for {counts['asked']:,}, reused {counts['reused']:,}")
+    _announce(project, table, captioned, failures)
+    return like(clips, captioned)
 
 
-def _answers(project: Project, clips: pd.DataFrame) -> dict[int, Answer]:
-    """For each clip that needs one, by its index."""
+def _answers(project: Project, clips: pd.DataFrame, counts: Counter[str]) -> dict[int, Answer]:
+    """For each clip that needs one, by its index. It adds to `counts` how many were asked for and reused."""
     settings = project.params.caption
     store = project.store
     retry = project.params.runtime.retry_failed
@@ -50,7 +66,7 @@ def _answers(project: Project, clips: pd.DataFrame) -> dict[int, Answer]:
             found |= _ask_until_answered(project, stored, clips, missing)
             store.captions.refresh()
             found = stored.answers(missing) | found
-    say(f"Captions: asked for {len(missing):,}, reused {keys.nunique() - len(missing):,}")
+    counts.update(asked=len(missing), reused=keys.nunique() - len(missing))
     return {index: found.get(key, _UNREAD) for index, key in keys.items()}
 
 
@@ -93,24 +109,22 @@ def _ask(project: Project, jobs: list[CaptionJob]) -> dict[str, Answer]:
     return {}
 
 
-def _announce(project: Project, before: pd.DataFrame, after: pd.DataFrame, answers: dict[int, Answer]) -> None:
-    written = after[after["caption_from"] == CaptionFrom.MODEL]
-    if len(written):
+def _announce(project: Project, before: LazyTable, after: LazyTable, failures: dict[int, str]) -> None:
+    if written := int(after.has("caption_from", CaptionFrom.MODEL).sum()):
         model = project.params.caption.model
-        say(f"{pluralize(len(written), 'clip')} captioned by {model}. Read and correct them with `reelmill review`.")
-    failures = {index: each.text for index, each in answers.items() if each.failed}
-    dropped = after[before["kept"] & ~after["kept"]].assign(duplicate_of="")
-    message = f"Dropped for want of a caption: {len(dropped):,}{listing(*described(dropped), _TABLE)}"
+        say(f"{pluralize(written, 'clip')} captioned by {model}. Read and correct them with `reelmill review`.")
+    is_kept = after["kept"].to_numpy()
+    dropped = after.filter(before["kept"] & ~is_kept).assign(duplicate_of="")
+    message = f"Dropped for want of a caption: {len(dropped):,}{list_clips(dropped, _TABLE)}"
     if failures:
         message += "\nTo ask again, set runtime.retry_failed: true and run `dvc repro -f caption`."
-    if not after["kept"].any():
+    if not is_kept.any():
         raise ReelmillError(f"no clip is left. {message}")
     if len(dropped):
         say(message)
-    if len(spared := after.loc[list(failures)].query("kept")):
-        names, _ = described(spared)
-        reasons = [failures[index] for index in spared.index]
-        say(f"These keep their file's caption: {len(spared):,}{listing(names, reasons, '')}")
-    if shared := int((after["kept"] & (after["caption_from"] == CaptionFrom.SHARED)).sum()) - len(spared):
+    if spared := {index: reason for index, reason in failures.items() if is_kept[index]}:
+        clips = after.take(np.array(list(spared))).assign(reason=list(spared.values()), duplicate_of="")
+        say(f"These keep their file's caption: {len(spared):,}{list_clips(clips, '')}")
+    if shared := int((is_kept & after.has("caption_from", CaptionFrom.SHARED)).sum()) - len(spared):
         keys = "caption.replace_shared" if project.params.caption.model else "caption.model with caption.replace_shared"
         say(f"Scenes that share their file's caption: {shared:,}. {keys} gives each its own.")

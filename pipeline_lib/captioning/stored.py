@@ -12,7 +12,16 @@ from pipeline_lib.captioning.request import Answer, failure_key, frames_shown, p
 from pipeline_lib.dataset.reasons import NO_CAPTION, ReasonCode
 from pipeline_lib.project import CAPTIONER, Project
 from pipeline_lib.store.pack_store import CacheMiss
-from pipeline_lib.tables import CLIPS, STAND_IN_CAPTION, CaptionFrom, has_captions
+from pipeline_lib.tables import (
+    CLIPS,
+    STAND_IN_CAPTION,
+    CaptionFrom,
+    SameRows,
+    Spill,
+    has_captions,
+    lazy,
+    like,
+)
 from pipeline_lib.utils.hashing import digest
 from pipeline_lib.utils.process_pool import is_passing
 
@@ -94,8 +103,18 @@ def with_answers(clips: pd.DataFrame, answers: dict[Any, Answer]) -> pd.DataFram
     return clips
 
 
-def with_expected_captions(project: Project, clips: pd.DataFrame) -> tuple[pd.DataFrame, PendingCaptions]:
+def with_expected_captions(project: Project, clips: SameRows) -> tuple[SameRows, PendingCaptions]:
     """The table that `caption` would write. A caption that is not stored yet has a stand-in of the usual length."""
+    captioned = Spill(CLIPS)
+    pending = PendingCaptions()
+    for batch in lazy(clips).batches():
+        rows, more = _with_expected_captions(project, batch)
+        captioned.add(rows)
+        pending = PendingCaptions(pending.clips + more.clips, pending.frames + more.frames)
+    return like(clips, captioned.finish()), pending
+
+
+def _with_expected_captions(project: Project, clips: pd.DataFrame) -> tuple[pd.DataFrame, PendingCaptions]:
     settings = project.params.caption
     if not settings.model:
         return with_answers(clips, {}), PendingCaptions()

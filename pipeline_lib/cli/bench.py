@@ -56,6 +56,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--repeats", type=whole(1), metavar="N", help="timed runs of each path (5 on a GPU, 3 on a CPU), or seeds (3)")
     add("--small", action="store_true", help="rehearse with models of toy sizes, whose figures mean nothing")
     add("--json", type=Path, metavar="FILE", help="also write the figures here")
+    parser.add_argument_group("for --part scale").add_argument(
+        "--rows",
+        action="append",
+        type=whole(100),
+        metavar="N",
+        help="run only this size; may be repeated. By default 100000, 1000000 and 10000000, with 60 GB in TMPDIR",
+    )
     add = parser.add_argument_group("for --part learn").add_argument
     add("--footage", type=Path, metavar="DIR", help="also train on crops of the videos in this folder")
     add("--task", action="append", choices=("demo", "footage", "lora"), help="run only this; may be repeated")
@@ -83,6 +90,8 @@ def run(arguments: argparse.Namespace) -> None:
     chosen = set(arguments.part or ())
     if "learn" not in chosen and (arguments.footage or arguments.task or arguments.vary):
         raise ReelmillError("--footage, --task and --vary are for the benchmark of learning. Add --part learn.")
+    if "scale" not in chosen and arguments.rows:
+        raise ReelmillError("--rows is for the benchmark of large datasets. Add --part scale.")
     if arguments.proof:
         _run_proof(arguments, chosen)
         return
@@ -101,7 +110,8 @@ def run(arguments: argparse.Namespace) -> None:
 
         variations = [dict(each) for each in arguments.vary or ()]
         learn = LearnOptions(PRESETS["demo"], arguments.task or (), arguments.footage, variations)
-    run_bench(sorted(chosen or _DEFAULT_PARTS), arguments.repeats, arguments.json, make_project, arguments.small, learn)
+    parts = sorted(chosen or _DEFAULT_PARTS)
+    run_bench(parts, arguments.repeats, arguments.json, make_project, arguments.small, learn, arguments.rows or ())
 
 
 def _run_proof(arguments: argparse.Namespace, chosen: set[str]) -> None:

@@ -14,6 +14,8 @@ _COMPARISONS = {
     ">": operator.gt,
     "<": operator.lt,
 }
+_TRUTHS = {"true": 1.0, "false": 0.0}
+MOST_RULES = 64  # Each is a bit in a column of the rows.
 _RULE = re.compile(rf"([^<>=!]*\w[^<>=!]*)({'|'.join(_COMPARISONS)})([^<>=!]+)")
 
 
@@ -39,9 +41,9 @@ class Rule(NamedTuple):
         return self.sign not in ("==", "!=")
 
     def holds(self, cell: str) -> bool:
-        """Numbers are compared as numbers, and anything else as text in any letter case."""
-        found = as_number(cell)
-        wanted = as_number(self.value)
+        """Numbers are compared as numbers, with true as 1 and false as 0, and anything else as text in any case."""
+        found = _TRUTHS.get(cell.casefold(), as_number(cell))
+        wanted = _TRUTHS.get(self.value.casefold(), as_number(self.value))
         if found is not None and wanted is not None:
             return bool(_COMPARISONS[self.sign](found, wanted))
         return not self.is_order and bool(_COMPARISONS[self.sign](cell.casefold(), self.value.casefold()))

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from pipeline_lib.config.rules import Rule
+from pipeline_lib.config.rules import MOST_RULES, Rule
 
 
 def _not_a_switch(value: Any) -> Any:
@@ -158,7 +158,7 @@ Sources = Annotated[list[Source], Field(min_length=1), BeforeValidator(_as_list)
 Hosts = Annotated[list[Annotated[str, AfterValidator(_host)]], Field(min_length=1)]
 Strengths = Annotated[tuple[Probability, Probability], BeforeValidator(_as_range), AfterValidator(_low_to_high)]
 Weights = Annotated[list[Amount], Field(min_length=1), BeforeValidator(_as_numbers), AfterValidator(_not_all_zero)]
-Rules = Annotated[list[Annotated[str, AfterValidator(_rule)]], BeforeValidator(_as_list)]
+Rules = Annotated[list[Annotated[str, AfterValidator(_rule)]], Field(max_length=MOST_RULES), BeforeValidator(_as_list)]
 Factor = Literal[2, 4, 8]
 Factors = Annotated[tuple[Factor, Factor], BeforeValidator(_as_range), AfterValidator(_low_to_high)]
 Auto = Literal["auto"]

@@ -10,14 +10,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from pipeline_lib.config.schema import Columns, Data
 from pipeline_lib.console import pluralize
 from pipeline_lib.dataset.discover import Found, discover, prefetch_objects
+from pipeline_lib.dataset.entries import EntryRows
 from pipeline_lib.dataset.extra_files import ExtraFinder
 from pipeline_lib.dataset.extra_inputs import ExtraInput, Role, WantedInputs
 from pipeline_lib.dataset.manifests.columns import ChosenColumns, NotAManifest, Row, caption_of
@@ -27,24 +25,13 @@ from pipeline_lib.dataset.reasons import MASK_FILE, SPARE_INPUT, ReasonCode
 from pipeline_lib.dataset.row_filters import RowFilters
 from pipeline_lib.dataset.text_encoding import Decoder, Undecodable, clean_caption
 from pipeline_lib.errors import ReelmillError, StorageError, first_line
+from pipeline_lib.tables import LazyTable
 from pipeline_lib.utils import input_limits
 from pipeline_lib.utils.archives import PICTURE_SUFFIXES, disk_size, open_source
 from pipeline_lib.utils.object_storage import is_url
 from pipeline_lib.utils.parquet_cells import embedded_size
 from pipeline_lib.utils.source_patterns import SourcePattern, folder_of, split_pattern
 
-_SCHEMA = pa.schema(
-    {
-        "path": pa.string(),
-        "start": pa.float64(),
-        "end": pa.float64(),
-        "in_frames": pa.bool_(),
-        "caption": pa.large_string(),
-        "problem": pa.string(),
-    }
-)
-_KEY = ["path", "start", "end", "in_frames"]
-_ROWS_AT_ONCE = 2**16
 _MASK = re.compile(r"(.+)[-_](?:masklabel|mask|seg)\.\w+", re.IGNORECASE)
 _REPEATED_FOLDER = re.compile(r"([1-9]\d{0,2})_[^/]+/")  # in kohya's layout
 
@@ -68,12 +55,13 @@ def list_entries(
     source: Path, columns: Columns, skip: Collection[Path], encoding: str | None = None
 ) -> tuple[pa.Table, Notes]:
     """A row for each file or part of one, sorted: `path`, `start`, `end`, `in_frames`, `captions` and `problem`."""
-    return list_with_inputs(source, Data(columns=columns, encoding=encoding), skip, WantedInputs())[:2]
+    entries, notes, _ = list_with_inputs(source, Data(columns=columns, encoding=encoding), skip, WantedInputs())
+    return entries.arrow(), notes
 
 
 def list_with_inputs(
     source: Path, data: Data, skip: Collection[Path], wanted: WantedInputs
-) -> tuple[pa.Table, Notes, dict[str, list[ExtraInput]]]:
+) -> tuple[LazyTable, Notes, dict[str, list[ExtraInput]]]:
     """As `list_entries`, and each file's extra inputs. Those have no rows themselves, unless a manifest lists them."""
     filters = RowFilters(data.filters)
     of_inputs = {
@@ -95,7 +83,7 @@ def list_with_inputs(
         prefetch_objects(_read_start, [folder / name for name in found.sidecars.values() if ".tar/" not in name])
     resolver = Resolver(folder, lambda: (discover(folder, skip) if is_manifest else found).media)
     finder = ExtraFinder(wanted, data.folders, resolver.listing) if wanted else None
-    lister = _EntryLister(folder, columns, found, resolver, Decoder(data.encoding), finder, filters)
+    lister = _EntryLister(source, columns, found, resolver, Decoder(data.encoding), finder, filters)
     for name in [source.name] if is_manifest else found.manifests:
         try:
             lister.add_manifest(name, named=is_manifest or bool(pattern and name in pattern.names))
@@ -108,6 +96,7 @@ def list_with_inputs(
                 raise
             raise ReelmillError(f"{error} If it is no manifest, start its name with a dot, which hides it.") from error
     lister.notes.not_manifests += [(name, "it is within a tar; put it beside it") for name in found.packed_manifests]
+    del resolver  # Its listings of every folder then go before the rows are sorted.
     return lister.finish(), lister.notes, lister.inputs
 
 
@@ -119,7 +108,7 @@ def _read_start(path: Path) -> bytes:
 class _EntryLister:
     def __init__(
         self,
-        folder: Path,
+        source: Path,
         columns: Columns,
         found: Found,
         resolver: Resolver,
@@ -127,6 +116,7 @@ class _EntryLister:
         finder: ExtraFinder | None,
         filters: RowFilters,
     ) -> None:
+        folder = folder_of(source)
         self._filters = filters
         self._finder = finder
         self._input_problems: dict[str, str] = {}
@@ -137,8 +127,8 @@ class _EntryLister:
         self._found = found
         self._resolver = resolver
         self._prefix = posixpath.join(folder, "")
-        self._rows: list[tuple[object, ...]] = []
-        self._batches: list[pa.RecordBatch] = []
+        self._rows = EntryRows(source, filters)
+        self._listed = set[str]()  # only where extra inputs are looked for
         self._unlisted = set(found.media)
         self._with_sidecar = set[str]()
         self._folders = {name.rpartition("/")[0] for name in found.media} if found.manifests else set()
@@ -167,7 +157,7 @@ class _EntryLister:
                 else:
                     file = self._add_row(row, base, named)
                 if row.values:
-                    self._filters.add((as_text(file), row.start, row.end), row.values)
+                    self._rows.add_values(as_text(file), row)
                 if self._finder and not self._add_inputs(self._finder, file, row, base):
                     doubts[f"some rows give a file other extra inputs than its first row, such as {file}"] = None
                 several = row.captions and len(self._found.manifests) > 1
@@ -184,7 +174,7 @@ class _EntryLister:
             )
         self.notes.manifests.append((name, pluralize(rows, "row") + example))
 
-    def finish(self) -> pa.Table:
+    def finish(self) -> LazyTable:
         for name, problem in self._found.problems.items():
             self._add(name, Row(name, []), problem)
         self._add_captioned_folders()
@@ -207,13 +197,11 @@ class _EntryLister:
         self.notes.doubts.sort()
         for name in self._resolver.ambiguous:
             self._add(name, Row(name, []), "rows with different paths end in this name; make their paths relative")
-        self._flush()
-        table = pa.Table.from_batches(self._batches, _SCHEMA)
-        del self._batches, self._unlisted, self._resolver, self._captioned_by
-        entries = self._merged(table)
-        if self._filters.columns:
-            entries = self._filters.applied(entries, self._record_beside)
-            self.notes.idle_filters = [(str(rule), "none of its clips has such a value") for rule in self._filters.idle]
+        del self._found, self._unlisted, self._resolver, self._captioned_by, self._listed
+        problems = {name: as_text(problem) for name, problem in self._input_problems.items()}
+        entries = self._rows.merged(problems, self._record_beside)
+        self.notes.duplicate_rows = [(name, "it is listed again, and used once") for name in self._rows.repeated]
+        self.notes.idle_filters = [(str(rule), "none of its clips has such a value") for rule in self._filters.idle]
         return entries
 
     def _record_beside(self, name: str) -> dict[str, Any]:
@@ -229,9 +217,7 @@ class _EntryLister:
         return finder.add_named(file, [(each._replace(path=as_text(name)), why) for each, name, why in resolved])
 
     def _find_inputs(self, finder: ExtraFinder) -> None:
-        self._flush()
-        listed = {name for batch in self._batches for name in batch["path"].to_pylist()}
-        self.inputs = {name: found for name in sorted(listed | self._unlisted) if (found := finder.of(name))}
+        self.inputs = {name: found for name in sorted(self._listed | self._unlisted) if (found := finder.of(name))}
         used = {each.path for found in self.inputs.values() for each in found}
         # An input may be a folder of frames.
         self._unlisted = {name for name in self._unlisted if used.isdisjoint((name, posixpath.dirname(name)))}
@@ -296,6 +282,7 @@ class _EntryLister:
             problem = "its name is not valid UTF-8; rename it"
         if self._live and self._live.get(stem := name.rpartition(".")[0]) == []:
             self._live[stem] = row.captions
+        captions = []
         for caption in row.captions or [""]:
             if caption.endswith(".txt") and " " not in caption:
                 self.notes.doubts.append((name, f"its caption is the very text {caption[-40:]!r}, not that file's"))
@@ -304,39 +291,10 @@ class _EntryLister:
                 problem = ReasonCode.BAD_CAPTION.reason(
                     f" is over {input_limits.CAPTION_BYTES:,} characters; shorten it"
                 )
-            self._rows.append((name, row.start, row.end, row.in_frames, as_text(caption) or None, as_text(problem)))
-        if len(self._rows) >= _ROWS_AT_ONCE:
-            self._flush()
-
-    def _flush(self) -> None:
-        if self._rows:
-            self._batches.append(pa.record_batch(list(map(list, zip(*self._rows, strict=True))), schema=_SCHEMA))
-            self._rows = []
-
-    def _merged(self, table: pa.Table) -> pa.Table:
-        """Rows for the same part of a file become one, with each different caption once."""
-        table = table.sort_by([(name, "ascending") for name in _KEY])  # which keeps the order of a file's captions
-        frame = table.select(_KEY).to_pandas().fillna({"start": -1, "end": -1})
-        opens = (frame != frame.shift()).any(axis=1).to_numpy()
-        part = opens.cumsum() - 1
-        shared = ~opens | ~np.roll(opens, -1)
-        repeated = np.zeros(len(table), bool)
-        repeated[shared] = pd.DataFrame(
-            {"part": part[shared], "text": table["caption"].filter(shared).to_pandas()}
-        ).duplicated()
-        self.notes.duplicate_rows = [(name, "it is listed again, and used once") for name in frame["path"][repeated]]
-
-        used = ~repeated & table["caption"].is_valid().to_numpy()
-        offsets = np.concatenate([[0], np.bincount(part[used], minlength=opens.sum()).cumsum()]).astype(np.int32)
-        captions = pa.ListArray.from_arrays(offsets, table["caption"].filter(used).combine_chunks())
-        merged = table.select(_KEY).filter(opens).append_column("captions", captions)
-        # A problem is the whole file's.
-        with_problem = table.select(["path", "problem"]).filter(pc.not_equal(table["problem"], ""))
-        if self._input_problems:
-            named = {"path": list(self._input_problems), "problem": list(map(as_text, self._input_problems.values()))}
-            with_problem = pa.concat_tables([with_problem, pa.table(named, with_problem.schema)])
-        problems = with_problem["problem"].take(pc.index_in(merged["path"], with_problem["path"].combine_chunks()))
-        return merged.append_column("problem", problems.fill_null(""))
+            captions.append(as_text(caption) or None)
+        self._rows.add(name, row, captions, as_text(problem))
+        if self._finder:
+            self._listed.add(name)
 
     def _read_sidecar(self, name: str | None) -> tuple[list[str], str]:
         """The captions in a sidecar file, or the reason why it gives none."""

@@ -1,22 +1,23 @@
 """How the footage differs from that which dvc.lock records."""
 
 from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from pipeline_lib.console import listing, say
-from pipeline_lib.tables import FILES, joined_captions, read_table
+from pipeline_lib.tables import FILES, LazyTable, Rows, joined_captions, lazy, open_table
 from pipeline_lib.utils.dvc_files import LOCK, locked_copy, locked_outputs, read_lock
 from pipeline_lib.utils.hashing import file_md5
 
 TABLE = "data/files.parquet"
 _NAME = ["source", "path"]
-_KINDS = ("gone", "changed", "recaptioned", "new", "renamed")  # What an old result can least do without comes first.
+RECUT = "with other samples"
 
 
-def announce_changes(folder: Path, files: pd.DataFrame) -> None:
+def announce_changes(folder: Path, files: Rows) -> None:
     """Say how the footage differs from dvc.lock's. Call it once the files table is written, before DVC records it."""
     lock = folder / LOCK
     # Parsing the lock would slow a run that has nothing to do.
@@ -25,7 +26,7 @@ def announce_changes(folder: Path, files: pd.DataFrame) -> None:
         say(changes)
 
 
-def changes_since_lock(folder: Path, files: pd.DataFrame) -> str | None:
+def changes_since_lock(folder: Path, files: Rows) -> str | None:
     """A message on how `files` differs from the lock's table. None if the footage is the same, or there is none."""
     if not (md5 := locked_outputs(read_lock(folder)).get(TABLE)):
         return None
@@ -35,7 +36,7 @@ def changes_since_lock(folder: Path, files: pd.DataFrame) -> str | None:
                 f"The footage may differ from that in {LOCK}: its {TABLE} is another. DVC finds that table in neither "
                 "its cache nor a remote, so the files cannot be named."
             )
-        changes = compare_files(read_table(table, FILES), files)
+        changes = compare_files(open_table(table, FILES), files)
     if changes.empty:
         return None
     return f"The footage differs from that in {LOCK}: {describe_changes(changes)}"
@@ -46,43 +47,81 @@ def describe_changes(changes: pd.DataFrame) -> str:
     return counts + listing(changes["path"].array, changes["how"].array, "")
 
 
-def compare_files(before: pd.DataFrame, now: pd.DataFrame) -> pd.DataFrame:
+def compare_files(before: Rows, now: Rows) -> pd.DataFrame:
     """The `path` of each file that differs, its `kind` of change, and `how` in words."""
-    return compare_fingerprints(_by_file(before), _by_file(now))
+    return compare_fingerprints(_by_file(lazy(before)), _by_file(lazy(now)))
 
 
-def compare_fingerprints(before: pd.DataFrame, now: pd.DataFrame) -> pd.DataFrame:
-    """As `compare_files`, from a row for each file: its name, its `sha256`, and a hash of its captions as `text`."""
-    both = before.merge(now, "outer", on=_NAME, suffixes=("_before", "_now"), indicator="side")
-    gone = both[both["side"] == "left_only"]
-    new = both[both["side"] == "right_only"]
-    kept = both[both["side"] == "both"]
-    moved = _numbered(gone, "sha256_before").merge(_numbered(new, "sha256_now"), on=["sha256", "copy"])
-    is_changed = kept["sha256_before"] != kept["sha256_now"]
-    is_recaptioned = ~is_changed & (kept["text_before"] != kept["text_now"])
-    renamed = new.loc[moved["row_y"]]
-    found = [
-        gone.drop(moved["row_x"]),
-        kept[is_changed],
-        kept[is_recaptioned],
-        new.drop(renamed.index),
-        renamed,
+def compare_fingerprints(before: LazyTable, now: LazyTable) -> pd.DataFrame:
+    """As `compare_files`, from a row for each file: its name, its `sha256`, and a hash of its captions as `text`.
+
+    If both have a hash `windows`, a file that differs only in that is of the kind RECUT.
+    """
+    old = _Numbers.of(before)
+    new = _Numbers.of(now)
+    was_row = pd.Index(old.name).get_indexer(new.name)
+    kept = np.flatnonzero(was_row >= 0)
+    added = np.flatnonzero(was_row < 0)
+    was_row = was_row[kept]
+    gone = np.delete(np.arange(len(before)), was_row)
+    moved = _numbered(gone, old.content).merge(_numbered(added, new.content), on=["content", "copy"])
+    is_changed = old.content[was_row] != new.content[kept]
+    is_recaptioned = ~is_changed & (old.text[was_row] != new.text[kept])
+    is_recut = ~is_changed & ~is_recaptioned & (old.windows[was_row] != new.windows[kept])
+
+    def changes(table: LazyTable, rows: np.ndarray, kind: str, how: object = None) -> pd.DataFrame:
+        found = table.take(rows).assign(kind=kind, how=kind if how is None else how).read([*_NAME, "kind", "how"])
+        return found.sort_values(_NAME).drop(columns="source")
+
+    former = before.take(moved["row_x"].to_numpy()).read(_NAME)
+    found = [  # What an old result can least do without comes first.
+        changes(before, gone[~np.isin(gone, moved["row_x"])], "gone"),
+        changes(now, kept[is_changed], "changed"),
+        changes(now, kept[is_recaptioned], "recaptioned"),
+        changes(now, added[~np.isin(added, moved["row_y"])], "new"),
+        changes(now, moved["row_y"].to_numpy(), "renamed", "renamed from " + former["source"] + "/" + former["path"]),
+        changes(now, kept[is_recut], RECUT, "other clips, windows or crops"),
     ]
-    changes = pd.concat([rows[["path"]].assign(kind=kind, how=kind) for kind, rows in zip(_KINDS, found, strict=True)])
-    former = (gone["source"] + "/" + gone["path"]).loc[moved["row_x"]]
-    changes.loc[renamed.index, "how"] = ("renamed from " + former).array
-    return changes.reset_index(drop=True)
+    return pd.concat(found, ignore_index=True)
 
 
-def _by_file(files: pd.DataFrame) -> pd.DataFrame:
+@dataclass(frozen=True)
+class _Numbers:
+    """Fingerprints without their texts."""
+
+    name: np.ndarray
+    content: np.ndarray
+    text: np.ndarray
+    windows: np.ndarray
+
+    @classmethod
+    def of(cls, files: LazyTable) -> "_Numbers":
+        windows = files["windows"].to_numpy() if "windows" in files else np.zeros(len(files), np.int8)
+        return cls(files.hashes(*_NAME), files.hashes("sha256"), files["text"].to_numpy(), windows)
+
+
+def summed_by_file(rows: LazyTable, names: np.ndarray, **numbers: np.ndarray) -> LazyTable:
+    """Each file's first row, with the sums of `numbers` over its rows. `names` has a hash of each row's name."""
+    by_file = pd.DataFrame(numbers, copy=False).groupby(names, sort=False).sum()
+    firsts = rows.filter(~pd.Index(names).duplicated())
+    return firsts.assign(**{name: by_file[name].to_numpy() for name in numbers})
+
+
+def summable_hashes(values: pd.Series | pd.DataFrame) -> np.ndarray:
+    return np.asarray(pd.util.hash_pandas_object(values, index=False)).astype(np.uint32).astype(np.int64)
+
+
+def _by_file(files: LazyTable) -> LazyTable:
     """One row for each file that is there, with a hash of the captions and times of its parts."""
-    files = files[files["sha256"] != ""]
-    parts = files[["start", "end"]].assign(text=joined_captions(files))
-    hashes = pd.util.hash_pandas_object(parts, index=False).to_numpy().astype(np.uint32).astype(np.int64)
-    grouped = files[[*_NAME, "sha256"]].assign(text=hashes).groupby(_NAME, as_index=False)
-    return grouped.agg({"sha256": "first", "text": "sum"})
+    files = files.filter(~files.has("sha256", ""))
+    text = files.compute(
+        lambda rows: summable_hashes(rows[["start", "end"]].assign(text=joined_captions(rows))),
+        ["start", "end", "captions"],
+    )
+    return summed_by_file(files, files.hashes(*_NAME), text=text)
 
 
-def _numbered(files: pd.DataFrame, column: str) -> pd.DataFrame:
-    """The files with a number for each copy of one content, so that copies can be paired one to one."""
-    return pd.DataFrame({"row": files.index, "sha256": files[column], "copy": files.groupby(column).cumcount()})
+def _numbered(rows: np.ndarray, content: np.ndarray) -> pd.DataFrame:
+    """The rows with a number for each copy of one content, so that copies can be paired one to one."""
+    files = pd.DataFrame({"row": rows, "content": content[rows]})
+    return files.assign(copy=files.groupby("content").cumcount())

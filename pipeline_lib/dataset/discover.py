@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pipeline_lib.dataset.reasons import ReasonCode
+from pipeline_lib.tables import check_row_count
 from pipeline_lib.utils.archives import PICTURE_SUFFIXES, SIDECAR_SUFFIXES, read_archive, sequence_problem
 from pipeline_lib.utils.object_storage import REQUESTS_AT_ONCE, is_url, list_folder
 from pipeline_lib.utils.source_patterns import SourcePattern
@@ -145,6 +146,7 @@ def discover(folder: Path, skip: Collection[Path] = (), pattern: SourcePattern |
         for name in archives:
             found.add_archive(folder, name)
         found.add_folder(prefix, files)
+        check_row_count(len(found.media), f"the files in {folder} (data.source) are at least")
     cause = f"{ReasonCode.MISSING_FILE.value}, though data.source names it; fetch it, or change the range"
     found.problems |= dict.fromkeys(sorted(lacking), cause)
     return found

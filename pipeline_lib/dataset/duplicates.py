@@ -87,15 +87,18 @@ def _candidates(fingerprints: np.ndarray, limit: float) -> Iterator[tuple[np.nda
     for _ in range(_TABLES):
         # Whole numbers, so that every machine gets the same sums.
         directions = rng.choice(np.array([-1, 1], np.float32), (flat.shape[1], _PROJECTIONS + 1))
-        parts = [
-            flat[at : at + _ROWS_AT_ONCE].astype(np.float32) @ directions for at in range(0, len(flat), _ROWS_AT_ONCE)
-        ]
-        projected = np.concatenate(parts) / np.float32(flat.shape[1] ** 0.5)
-        coordinates = np.floor(projected[:, 1:] / cell + rng.random(_PROJECTIONS)).astype(np.int64)
-        cells = coordinates @ rng.integers(2**40, size=_PROJECTIONS)
-        order = np.lexsort((projected[:, 0], cells))
+        offsets = rng.random(_PROJECTIONS)
+        multipliers = rng.integers(2**40, size=_PROJECTIONS)
+        cells = np.empty(len(flat), np.int64)
+        along = np.empty(len(flat), np.float32)  # by which the clips of a cell are sorted
+        for at in range(0, len(flat), _ROWS_AT_ONCE):
+            some = slice(at, at + _ROWS_AT_ONCE)
+            projected = flat[some].astype(np.float32) @ directions / np.float32(flat.shape[1] ** 0.5)
+            cells[some] = np.floor(projected[:, 1:] / cell + offsets).astype(np.int64) @ multipliers
+            along[some] = projected[:, 0]
+        order = np.lexsort((along, cells))
+        cells = cells[order]
+        along = along[order]
         for step in range(1, _NEIGHBOURS + 1):
-            first = order[:-step]
-            second = order[step:]
-            near = (cells[first] == cells[second]) & (projected[second, 0] - projected[first, 0] < cell / 2)
-            yield first[near], second[near]
+            near = (cells[:-step] == cells[step:]) & (along[step:] - along[:-step] < cell / 2)
+            yield order[:-step][near], order[step:][near]

@@ -3,8 +3,9 @@
 A row names a time in a file and not a clip, so it means the same after the file is cut elsewhere.
 """
 
+import copy
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -18,7 +19,8 @@ from pipeline_lib.dataset.edits_file import Edit, EditsFile, comparable_path
 from pipeline_lib.dataset.measurer import Measurer
 from pipeline_lib.dataset.reasons import ReasonCode
 from pipeline_lib.errors import ReelmillError
-from pipeline_lib.tables import CLIPS, CaptionFrom, records_of, table_of
+from pipeline_lib.tables import CLIPS, CaptionFrom, LazyTable, Rows, lazy, records_of, spilled, table_of
+from pipeline_lib.utils.arrays import opens_run
 from pipeline_lib.window import CROP_COLUMNS, TIME_SLACK_S
 
 FileName = tuple[str, str]
@@ -30,6 +32,7 @@ Clip = dict[str, Any]
 DROPPED = "dropped in edits.csv"
 TRIMMED = "trimmed off in edits.csv"
 NO_CLIP_THERE = "the file has no clip at these times"
+_NAME = ("source", "path")
 _LEAST_CUT = 2.0  # the lowest curate.cut_threshold that is of use
 
 
@@ -43,12 +46,18 @@ class FrameTimes:
 class Editor:
     """Edits the clips of one file at a time."""
 
-    def __init__(self, files: pd.DataFrame, settings: Curate, measurer: Measurer | None) -> None:
+    def __init__(self, files: Rows, settings: Curate, measurer: Measurer | None) -> None:
         """`files` are the usable rows of the files table."""
-        self._files = files
+        self._files = lazy(files)
         self._measurer = measurer.under(settings) if measurer and settings.enabled else None
         self._min_seconds = settings.min_seconds
         self._splits_scenes = settings.split_scenes
+
+    def of_only(self, hashes: Iterable[str]) -> "Editor":
+        """One for the files with these SHA-256s, which keeps nothing of the others in memory."""
+        editor = copy.copy(self)
+        editor._files = self._files.filter(self._files.has("sha256", *hashes))
+        return editor
 
     def duration_of(self, clip: Clip) -> float:
         """Of the clip's file."""
@@ -62,7 +71,7 @@ class Editor:
 
     @cached_property
     def _lengths(self) -> dict[str, tuple[int, float]]:
-        files = self._files
+        files = self._files.read(["sha256", "frames", "duration"])
         return dict(zip(files["sha256"].tolist(), zip(files["frames"], files["duration"], strict=True), strict=True))
 
     def _frame_times(self, clip: Clip) -> FrameTimes:
@@ -248,27 +257,37 @@ def rows_by_file(
     return found, unmatched
 
 
-def with_edits(clips: pd.DataFrame, edits: EditsFile, editor: Editor) -> pd.DataFrame:
+def with_edits(clips: LazyTable, edits: EditsFile, editor: Editor) -> LazyTable:
     """The clips table after the edits. It says how many rows counted, and lists the others."""
     if not edits.rows:
         return clips
-    names = list(zip(clips["source"].tolist(), clips["path"].tolist(), strict=True))
-    rows_of, unmatched = rows_by_file(edits.rows, names)
-    is_edited = np.array([name in rows_of for name in names], bool)
-    places = np.arange(len(clips))
-    clips_of: dict[FileName, list[Clip]] = {}
-    for clip in records_of(clips[is_edited], CLIPS):
-        clips_of.setdefault((clip["source"], clip["path"]), []).append(clip)
-    place_of = {names[place]: place for place in places[is_edited]}
-    edited: list[Clip] = []
-    for name, own in clips_of.items():
-        changed, missed = editor.apply(own, rows_of[name])
-        edited += changed
-        unmatched += [(row, NO_CLIP_THERE) for row in missed]
+    rows_of, unmatched = rows_by_file(edits.rows, (name for rows in clips.batches(_NAME) for name in _names(rows)))
+    is_edited = clips.compute(lambda rows: [name in rows_of for name in _names(rows)], _NAME)
+    editor = editor.of_only(set(clips.filter(is_edited)["sha256"]))
+
+    def edited_batches() -> Iterator[pd.DataFrame]:
+        """A file's clips lie together, and its edited ones take their place."""
+        for batch in clips.batches(CLIPS.names, clips.cuts_between(opens_run(clips.hashes(*_NAME)).cumsum())):
+            chosen = is_edited[batch.index]
+            clips_of: dict[FileName, list[Clip]] = {}
+            for clip in records_of(batch[chosen], CLIPS):
+                clips_of.setdefault((clip["source"], clip["path"]), []).append(clip)
+            place_of = dict(zip(_names(batch[chosen]), batch.index[chosen], strict=True))
+            edited: list[Clip] = []
+            for name, own in clips_of.items():
+                changed, missed = editor.apply(own, rows_of[name])
+                edited += changed
+                unmatched.extend((row, NO_CLIP_THERE) for row in missed)
+            order = [*batch.index[~chosen], *(place_of[clip["source"], clip["path"]] for clip in edited)]
+            yield pd.concat([batch[~chosen], table_of(edited, CLIPS)]).take(np.argsort(order, kind="stable"))
+
+    result = spilled(edited_batches(), CLIPS)
     _announce(edits, unmatched)
-    order = np.concatenate([places[~is_edited], [place_of[clip["source"], clip["path"]] for clip in edited]])
-    every = pd.concat([clips[CLIPS.names][~is_edited], table_of(edited, CLIPS)], ignore_index=True)
-    return every.take(np.argsort(order, kind="stable")).reset_index(drop=True)
+    return result
+
+
+def _names(clips: pd.DataFrame) -> Iterator[FileName]:
+    return zip(clips["source"].tolist(), clips["path"].tolist(), strict=True)
 
 
 def captioned_paths(edits: EditsFile, source: str, paths: Iterable[str]) -> list[str]:

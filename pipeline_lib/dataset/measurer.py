@@ -16,11 +16,15 @@ from pipeline_lib.dataset.probe_cache import Probes
 from pipeline_lib.store import Store
 from pipeline_lib.store.pack_store import CacheMiss
 from pipeline_lib.store.reservations import reserved
+from pipeline_lib.tables import LazyTable, Rows, lazy
 from pipeline_lib.utils import input_limits
 from pipeline_lib.utils.archives import source_signature
 from pipeline_lib.utils.hashing import digest
 from pipeline_lib.utils.process_pool import Lost, is_passing
 from pipeline_lib.utils.ray_tasks import Workers, on_workers
+
+_BATCHES_AT_ONCE = 4  # of files that are reserved and measured together
+_KEYED = ("sha256", "corrections")
 
 Job = tuple[Scanned, int, str]
 """A file, the pixels of all its frames, and the key of its measures."""
@@ -40,48 +44,55 @@ class Measurer:
         """A copy that accepts only the cache versions that these settings can use."""
         return replace(self, accepts_first_version=not (settings.split_scenes and settings.drop_transitions is True))
 
-    def prepare(self, files: pd.DataFrame) -> int:
+    def prepare(self, files: Rows) -> int:
         """Measure those of these rows that the store lacks. Returns how many files that took."""
         self.store.create()
-        files = files.drop_duplicates("sha256")
-        keys = _keys(self.missing(files))
-        if not keys:
-            return 0
-        with reserved(self.store, keys, "Another run is measuring the same files; waiting for it."):
-            self.store.measures.refresh()
-            missing = self.missing(files)
-            self._measure_all(missing)
-        return len(missing)
+        files = lazy(files)
+        measured = 0
+        for part in filter(len, files.filter(self.lacks(files)).distinct("sha256").parts(_BATCHES_AT_ONCE)):
+            with reserved(
+                self.store, _keys(part.read(_KEYED)), "Another run is measuring the same files; waiting for it."
+            ):
+                self.store.measures.refresh()
+                missing = part.filter(self.lacks(part))
+                self._measure_all(missing.read(["source", "path", "frames", "height", "width", *_KEYED]))
+            measured += len(missing)
+        return measured
 
-    def read(self, files: pd.DataFrame, sha256: str, corrections: str) -> Measures:
-        key = _key(sha256, corrections)
-        earlier = _key(sha256, corrections, FIRST_CACHE_VERSION)
+    def read(self, files: Rows, sha256: str, corrections: str) -> Measures:
+        """One file's measures. If the store has lost them, all that it lacks of `files` are measured again."""
+        key = measures_key(sha256, corrections)
         try:
-            has_current, has_earlier = self.store.measures.lookup([key, earlier])[0]
-            if self.accepts_first_version and has_earlier and not has_current:
-                return Measures.from_bytes(self.store.measures.read(earlier), FIRST_CACHE_VERSION)
+            if self.accepts_first_version and not self.store.measures.lookup([key])[0][0]:
+                earlier = measures_key(sha256, corrections, FIRST_CACHE_VERSION)
+                if self.store.measures.lookup([earlier])[0][0]:
+                    return Measures.from_bytes(self.store.measures.read(earlier), FIRST_CACHE_VERSION)
             return Measures.from_bytes(self.store.measures.read(key))
         except CacheMiss:
             self.store.measures.refresh()
             self.prepare(files)
             return Measures.from_bytes(self.store.measures.read(key))
 
-    def missing(self, files: pd.DataFrame) -> pd.DataFrame:
-        files = self._without_current(files)
-        return files[~self._has_first_version(files)] if self.accepts_first_version else files
+    def lacks(self, files: LazyTable) -> np.ndarray:
+        """Whether each row's file has yet to be measured."""
+        if not self.accepts_first_version:
+            return files.compute(self._lacks_current, _KEYED)
+        return files.compute(lambda rows: self._lacks_current(rows, with_first_version=False), _KEYED)
 
-    def unsearched(self, files: pd.DataFrame) -> int:
+    def unsearched(self, files: LazyTable) -> int:
         """How many of these files have only measures that mark no transitions."""
-        videos = self._without_current(files[~files["is_image"]].drop_duplicates("sha256"))
-        return int(self._has_first_version(videos).sum())
+        videos = files.filter(~files["is_image"])
+        is_old = videos.compute(lambda rows: self._lacks_current(rows, with_first_version=True), _KEYED)
+        return len(videos.filter(is_old).distinct("sha256"))
 
-    def _has_first_version(self, files: pd.DataFrame) -> np.ndarray:
-        return self.store.measures.lookup(_keys(files, FIRST_CACHE_VERSION))[0]
-
-    def _without_current(self, files: pd.DataFrame) -> pd.DataFrame:
+    def _lacks_current(self, files: pd.DataFrame, with_first_version: bool | None = None) -> np.ndarray:
+        """`with_first_version` counts only those that have release 1's measures, or only those that do not."""
         present, failed = self.store.measures.lookup(_keys(files))
         failed[failed] = [not self.retry and self._is_permanent_failure(key) for key in _keys(files[failed])]
-        return files[~(present | failed)]
+        lacks = ~(present | failed)
+        if with_first_version is not None:
+            lacks[lacks] = self.store.measures.lookup(_keys(files[lacks], FIRST_CACHE_VERSION))[0] == with_first_version
+        return lacks
 
     def _is_permanent_failure(self, key: str) -> bool:
         """Whether a stored failure is the file's own, and not the machine's."""
@@ -94,7 +105,7 @@ class Measurer:
         def jobs() -> Iterator[Job]:
             for source, rows in files.groupby("source"):
                 scanned = Probes(self.store, self.sources[source]).each_scanned(rows["path"], rows["sha256"])
-                keys = map(_key, rows["sha256"], rows["corrections"])
+                keys = map(measures_key, rows["sha256"], rows["corrections"])
                 yield from zip(scanned, rows["frames"] * rows["height"] * rows["width"], keys, strict=True)
 
         if not len(files):
@@ -116,7 +127,7 @@ class Measurer:
         self.store.measures.refresh()
 
 
-def _key(sha256: str, corrections: str, cache_version: int = CACHE_VERSION) -> str:
+def measures_key(sha256: str, corrections: str, cache_version: int = CACHE_VERSION) -> str:
     if corrections:
         return digest("measures", cache_version, sha256, corrections)
     return digest("measures", cache_version, sha256)
@@ -124,7 +135,8 @@ def _key(sha256: str, corrections: str, cache_version: int = CACHE_VERSION) -> s
 
 def _keys(files: pd.DataFrame, cache_version: int = CACHE_VERSION) -> list[str]:
     return [
-        _key(*file, cache_version) for file in zip(files["sha256"].tolist(), files["corrections"].tolist(), strict=True)
+        measures_key(*file, cache_version)
+        for file in zip(files["sha256"].tolist(), files["corrections"].tolist(), strict=True)
     ]
 
 

@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass
+from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +14,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline_lib.config.schema import Data
-from pipeline_lib.console import listing, pluralize, printable, say, warn
+from pipeline_lib.console import LISTED, listing, pluralize, printable, say, warn
 from pipeline_lib.dataset.captions import Notes, as_text, list_with_inputs
 from pipeline_lib.dataset.edits import captioned_paths
 from pipeline_lib.dataset.edits_file import EditsFile
+from pipeline_lib.dataset.entries import cuts_between_files
 from pipeline_lib.dataset.extra_files import with_extra_inputs
 from pipeline_lib.dataset.extra_inputs import ExtraInputs, Role, WantedInputs, counted
 from pipeline_lib.dataset.probe_cache import UNKNOWN, Probes
@@ -23,7 +26,7 @@ from pipeline_lib.dataset.reasons import NO_CAPTION, ReasonCode, has_code
 from pipeline_lib.dataset.spans import FrameClock, spans_of, uncovered
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.store import Store
-from pipeline_lib.tables import FILES, has_captions, to_frame
+from pipeline_lib.tables import FILES, LazyTable, Spill, check_row_count, has_captions
 from pipeline_lib.utils import object_storage
 from pipeline_lib.utils.ray_tasks import Workers
 from pipeline_lib.utils.source_patterns import folder_of
@@ -42,23 +45,30 @@ _NOTE_TITLES = {
 
 @dataclass(frozen=True)
 class Scan:
-    files: pd.DataFrame
+    table: LazyTable
     notes: dict[str, list[dict[str, str]]]  # the fields of `Notes` -> the source, path and reason of each
+
+    @cached_property
+    def files(self) -> pd.DataFrame:
+        """The whole table, in memory."""
+        return self.table.read()
 
     def summary(self) -> dict[str, Any]:
         """The content of outputs/scan.json."""
-        reasons = self.files["reason"]
-        files = len(self.files)
-        if self.files["start"].notna().any():  # A file then has a row for each of its parts.
-            files = len(self.files.drop_duplicates(["source", "path"]))
-        is_waiting = (reasons == "") & ~has_captions(self.files)
-        counts = {
-            "files": files,
-            "rejected": int((reasons != "").sum()),
-            "missing_files": int(has_code(reasons, ReasonCode.MISSING_FILE).sum()),
-            "without_a_caption": int((has_code(reasons, ReasonCode.NO_CAPTION) | is_waiting).sum()),
-        }
-        return counts | self.notes
+        return self._counts | self.notes
+
+    @cached_property
+    def _counts(self) -> dict[str, int]:
+        table = self.table
+        has_parts = table["start"].notna().any()  # A file then has a row for each.
+        counts = Counter(files=len(table.distinct("source", "path") if has_parts else table))
+        for rows in table.batches(["reason", "captions"]):
+            reasons = rows["reason"]
+            is_waiting = (reasons == "") & ~has_captions(rows)
+            counts["rejected"] += int((reasons != "").sum())
+            counts["missing_files"] += int(has_code(reasons, ReasonCode.MISSING_FILE).sum())
+            counts["without_a_caption"] += int((has_code(reasons, ReasonCode.NO_CAPTION) | is_waiting).sum())
+        return dict(counts)
 
 
 def scan(
@@ -84,45 +94,54 @@ def scan_sources(
     """
     store.create()
     object_storage.forget()
-    tables = []
+    files = Spill(FILES)
     read = 0
     notes: dict[str, list[dict[str, str]]] = {name: [] for name in asdict(Notes())}
     for (source, place), repeats in zip(sources.items(), data.repeats * len(sources), strict=False):
         entries, noted, inputs = list_with_inputs(place, data, skip, wanted or WantedInputs())
-        is_listed_ok = pc.equal(entries["problem"], "")
-        names = entries["path"].filter(is_listed_ok).combine_chunks()
+        check_row_count(files.rows + len(entries), "data.source has at least")
+        is_listed_ok = entries.has("problem", "")
+        names = (batch["path"] for batch in entries.filter(is_listed_ok).arrow_batches(["path"]))
         input_names = list(dict.fromkeys(each.path for found in inputs.values() for each in found))
         facts, newly_read = Probes(store, place).learn(
-            pa.concat_arrays([names, pa.array(input_names, pa.string())]), workers, retry
+            chain(names, [pa.chunked_array([input_names], pa.large_string())]), workers, retry
         )
+        listed_before = np.concatenate([[0], is_listed_ok.cumsum()])
+        of_inputs = facts.take(np.arange(listed_before[-1], len(facts)))
+        input_facts = dict(zip(input_names, of_inputs.arrow().to_pylist(), strict=True))
         clock = FrameClock(folder_of(place), store, workers)
-        rows, precut = _rows(entries, is_listed_ok.to_numpy(), facts, clock, source, repeats, data.default_caption)
-        if captioned_later and not data.require_captions:
-            rows = _accept_uncaptioned(rows, source, captioned_later)
-        if wanted:
-            input_facts = dict(zip(input_names, facts.slice(len(names)).to_pylist(), strict=True))
-            rows = with_extra_inputs(rows, inputs, input_facts, wanted)
-        noted.already_cut = [(name, "its row's span is in the original") for name in precut]
-        noted.uncovered_times = uncovered(rows)
+        cuts = cuts_between_files(entries)
+        batches_of_facts = facts.head(listed_before[-1]).arrow_batches(cuts=listed_before[cuts].tolist())
+        for batch, its_facts in zip(entries.arrow_batches(cuts=cuts), batches_of_facts, strict=True):
+            rows, precut = _rows(batch, its_facts, clock, source, repeats, data.default_caption)
+            if captioned_later and not data.require_captions:
+                rows = _accept_uncaptioned(rows, source, captioned_later)
+            if wanted:
+                rows = with_extra_inputs(rows, inputs, input_facts, wanted)
+            noted.already_cut += [(name, "its row's span is in the original") for name in precut]
+            noted.uncovered_times += uncovered(rows)
+            files.add(rows)
         for name, found in vars(noted).items():
             notes[name] += [{"source": source, "path": as_text(path), "reason": as_text(why)} for path, why in found]
-        tables.append(rows)
         read += newly_read
-    result = Scan(to_frame(pa.concat_tables(tables)), notes)
+    result = Scan(files.finish(), notes)
     _announce(result, read, sources, data, bool(wanted and wanted.needs_control))
     return result
 
 
 def _rows(
     entries: pa.Table,
-    is_listed_ok: np.ndarray,
     facts: pa.Table,
     clock: FrameClock,
     source: str,
     repeats: int,
     default: str | None,
 ) -> tuple[pa.Table, list[str]]:
-    """One source's rows of the files table, and the names of the files that were cut to their spans already."""
+    """Rows of the files table, and the names of the files that were cut to their spans already.
+
+    `facts` has a row for each entry without a problem.
+    """
+    is_listed_ok = pc.equal(entries["problem"], "").to_numpy()
     facts = facts.take(pa.array(is_listed_ok.cumsum() - 1, mask=~is_listed_ok))
     columns = {name: facts[name].fill_null(blank) for name, blank in UNKNOWN.items()}
     captions = entries["captions"]
@@ -168,11 +187,14 @@ def _accept_uncaptioned(rows: pa.Table, source: str, captioned_later: bool | Edi
 
 
 def _announce(result: Scan, read: int, sources: Mapping[str, Path], data: Data, needs_control: bool) -> None:
-    files = result.files
+    files = result.table
     summary = result.summary()
     notes = result.notes
-    rejected = files[["path", "reason"]][files["status"] != "ok"]
-    uncaptioned = rejected[has_code(rejected["reason"], ReasonCode.NO_CAPTION)]
+    is_ok = files.has("status", "ok")
+    rejected = files.filter(~is_ok)
+    uncaptioned = rejected.filter(
+        rejected.compute(lambda rows: has_code(rows["reason"], ReasonCode.NO_CAPTION), ["reason"])
+    )
     for rule, idle_in in Counter(each["path"] for each in notes["idle_filters"]).items():
         if idle_in == len(sources) and len(files):
             cause = "no manifest, and no JSON beside a clip, has a value in that column"
@@ -181,7 +203,7 @@ def _announce(result: Scan, read: int, sources: Mapping[str, Path], data: Data, 
     if notes["not_manifests"] and (
         summary["without_a_caption"] or len(rejected) == len(files) or data.default_caption is not None
     ):
-        hints = f"\nThese gave no captions:{_listed(pd.DataFrame(notes['not_manifests']), 'outputs/scan.json')}"
+        hints = f"\nThese gave no captions:{_noted(notes['not_manifests'], 'outputs/scan.json')}"
     if len(rejected) == len(files):
         places = ", ".join(str(place) for place in sources.values())
         what = "every file was rejected:" if len(files) else "there is no media there."
@@ -195,10 +217,10 @@ def _announce(result: Scan, read: int, sources: Mapping[str, Path], data: Data, 
             f"{_listed(uncaptioned, '')}{hints}"
         )
     if (data.columns.start or data.columns.end) and files["start"].isna().all() and not notes["already_cut"]:
-        doubts = _listed(pd.DataFrame(notes["doubts"], columns=["path", "reason"]), "")
+        doubts = _noted(notes["doubts"], "")
         raise ReelmillError(f"data.columns names times, but no row has any. Correct the names, or set null.{doubts}")
     if notes["manifests"]:
-        say(f"Manifests:{_listed(pd.DataFrame(notes['manifests']), 'outputs/scan.json')}")
+        say(f"Manifests:{_noted(notes['manifests'], 'outputs/scan.json')}")
     line = pluralize(summary["files"], "file")
     if len(files) != summary["files"]:
         line += f" in {pluralize(len(files), 'row')}"
@@ -208,20 +230,29 @@ def _announce(result: Scan, read: int, sources: Mapping[str, Path], data: Data, 
     if summary["without_a_caption"]:
         line += f", {summary['without_a_caption']:,} without a caption"
     say(f"{line} ({read:,} read, the rest unchanged){_listed(rejected, 'data/files.parquet')}{hints}")
-    with_inputs = files["extra_inputs"][(files["status"] == "ok") & (files["extra_inputs"] != "")]
-    if counts := counted(with_inputs):
+    with_inputs = files.filter(is_ok & ~files.has("extra_inputs", ""))
+    if counts := counted(text for rows in with_inputs.batches(["extra_inputs"]) for text in rows["extra_inputs"]):
         kinds = ", ".join(f"{number:,} with a {role.noun}" for role, number in counts.items())
         say(f"Files with extra inputs: {kinds}")
     if 0 < counts.get(Role.CONTROL, 0) < len(with_inputs) and needs_control:
-        lacking = files.loc[with_inputs.index[[not ExtraInputs.parse(each).control for each in with_inputs]], "path"]
+        lacking = with_inputs.filter(with_inputs.compute(_lack_a_control, ["extra_inputs"]))["path"]
         warn(
             f"others have a control video, but {pluralize(len(lacking), 'clip')} only a mask, such as "
             f"{printable(lacking.iloc[0])}. Those teach inpainting. If that is not meant, add their control videos."
         )
     for name, title in _NOTE_TITLES.items():
         if notes[name]:
-            say(f"{title}: {len(notes[name]):,}{_listed(pd.DataFrame(notes[name]), 'outputs/scan.json')}")
+            say(f"{title}: {len(notes[name]):,}{_noted(notes[name], 'outputs/scan.json')}")
 
 
-def _listed(rows: pd.DataFrame, full_list: str) -> str:
-    return listing(rows["path"].array, rows["reason"].array, full_list)
+def _lack_a_control(rows: pd.DataFrame) -> list[bool]:
+    return [not ExtraInputs.parse(text).control for text in rows["extra_inputs"]]
+
+
+def _listed(rows: LazyTable, full_list: str) -> str:
+    first = rows.head(LISTED).read(["path", "reason"])
+    return listing(first["path"].array, first["reason"].array, full_list, len(rows))
+
+
+def _noted(notes: list[dict[str, str]], full_list: str) -> str:
+    return listing([each["path"] for each in notes], [each["reason"] for each in notes], full_list)

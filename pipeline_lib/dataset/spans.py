@@ -2,15 +2,18 @@
 
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from pipeline_lib.dataset.entries import begins_a_file
 from pipeline_lib.dataset.probe import probing_seconds
 from pipeline_lib.dataset.reasons import ReasonCode
 from pipeline_lib.store import Store
+from pipeline_lib.store.file_cache import FileCache
 from pipeline_lib.utils.archives import source_sha256
 from pipeline_lib.utils.ray_tasks import Workers, on_workers
 
@@ -26,11 +29,15 @@ class FrameClock:
     store: Store
     workers: Workers
 
+    @cached_property
+    def _cache(self) -> FileCache:
+        return self.store.file_cache("frame-times", self.folder)
+
     def times(self, names: list[str], hashes: list[str], numbers: list[int]) -> np.ndarray:
         """When each numbered frame begins, in seconds. NaN if its file cannot be read, which a later stage lists."""
         if not names:
             return np.zeros(0)
-        cache = self.store.file_cache("frame-times", self.folder)
+        cache = self._cache
         uncached: dict[tuple[str, str], list[int]] = {}
         for name, sha256, number in zip(names, hashes, numbers, strict=True):
             if cache.get(f"{name} {number}", sha256) is None:
@@ -90,7 +97,7 @@ def spans_of(entries: pa.Table, facts: pa.Table, clock: FrameClock) -> tuple[np.
     fits = (start > 0) & (length_error <= _PRECUT_SLACK_S) & (2 * length_error < end - duration)
     is_precut = is_part & (duration > 0) & (fits | is_elsewhere)
     if is_precut.any():
-        begins = _begins_a_file(entries["path"])
+        begins = begins_a_file(entries["path"])
         is_precut &= begins & np.roll(begins, -1)  # Several rows are parts of one file, which may be cut short.
     is_part &= ~is_precut
     return np.where(is_part, np.nan_to_num(start), np.nan), np.where(is_part, end, np.nan), is_precut
@@ -103,7 +110,7 @@ def uncovered(rows: pa.Table) -> list[tuple[str, str]]:
     # A row that data.filters rules out is listed already. Its file was not probed for it, so it has no duration.
     is_filtered = pc.and_(pc.starts_with(rows["reason"], ReasonCode.FILTERED.value), pc.is_finite(rows["start"]))
     rows = rows.select(["path", "start", "end", "duration"]).filter(pc.or_(pc.equal(rows["status"], "ok"), is_filtered))
-    parts = rows.drop_columns(["path"]).to_pandas().assign(file=_begins_a_file(rows["path"]).cumsum())
+    parts = rows.drop_columns(["path"]).to_pandas().assign(file=begins_a_file(rows["path"]).cumsum())
     parts["duration"] = parts.groupby("file")["duration"].transform("max")
     parts = parts[parts["duration"] > 0].fillna({"start": 0, "end": parts["duration"]}).sort_values(["file", "start"])
     by_file = parts.assign(reached=parts.groupby("file")["end"].cummax()).groupby("file")
@@ -119,10 +126,3 @@ def uncovered(rows: pa.Table) -> list[tuple[str, str]]:
     for row, file, start, end in gaps[gaps[:, 3] - gaps[:, 2] >= _MIN_GAP_S].tolist():
         found.setdefault(file, (int(row), []))[1].append(f"{start:.2f} to {end:.2f} s")
     return [(rows["path"][row].as_py(), ", ".join(times)) for _, (row, times) in sorted(found.items())]
-
-
-def _begins_a_file(paths: pa.ChunkedArray) -> np.ndarray:
-    begins = np.ones(len(paths), bool)
-    if len(paths) > 1:
-        begins[1:] = pc.not_equal(paths[1:], paths[:-1]).to_numpy()
-    return begins

@@ -28,7 +28,7 @@ from pipeline_lib.metrics import describe_validation_files
 from pipeline_lib.models.identity import ModelIdentity
 from pipeline_lib.parallel.launcher import claim_workers
 from pipeline_lib.project import Project
-from pipeline_lib.tables import bucket_names, write_csv
+from pipeline_lib.tables import Rows, bucket_names, lazy, write_csv
 from pipeline_lib.training.validation import ValidationSet
 
 _SET_DIGITS = 5  # hexadecimal, of the number that stands for the validation set in the metrics
@@ -36,7 +36,7 @@ _SET_DIGITS = 5  # hexadecimal, of the number that stands for the validation set
 
 def evaluate(
     project: Project,
-    latents: pd.DataFrame,
+    latents: Rows,
     identity: ModelIdentity,
     weights: Path,
     folder: Path,
@@ -44,6 +44,7 @@ def evaluate(
 ) -> None:
     """`progress` is the folder that `train` was given. The videos in it are scored too."""
     params = project.params
+    latents = lazy(latents)
     cache = CacheReader(project.store, CacheKeys(params, project.model.spec, identity))
     requests = requests_for(params, project.model.spec, latents)
     base_requests = {each: replace(each, folder="base") for each in spread(requests, params.evaluate.base_samples)}
@@ -65,7 +66,7 @@ def evaluate(
     summary: dict[str, Any] = {"weights": job.weights.name, "has_sound": project.model.spec.audio is not None}
     summary |= _write_losses(job.validation, base, trained, folder)
     summary["control"] = _control_summary(job.validation, trained, *with_other_controls)
-    is_demo = (latents["source"] == DEMO).all()
+    is_demo = latents.has("source", DEMO).all()
     summary["follows_caption"] = follows_caption(requests, folder) if is_demo else None
     summary["continues_image"] = continues_image(requests, folder, project.source_folder(DEMO)) if is_demo else None
     entries = {each: each.entry for each in requests}
@@ -89,6 +90,7 @@ def _launch(project: Project, job: EvaluationJob) -> np.ndarray:
     with claim_workers(params.runtime, job.store, most) as launcher:
         say(f"Evaluating on {launcher.description}")
         plugin = inference_plugin(params, job.model.spec.block_weights, launcher.size, launcher.device_bytes)
+        job.store.prepare_for_ranks()
         losses = np.sum(launcher.run(evaluate_share, [replace(job, plugin=plugin)] * launcher.size), axis=0)
     job.trained_videos.write_overview(job.folder)
     return np.asarray(losses)

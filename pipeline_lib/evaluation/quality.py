@@ -18,7 +18,7 @@ from pipeline_lib.inference.videos import VideoGenerator
 from pipeline_lib.media.write import write_mp4
 from pipeline_lib.models.loading.hub import HubOutOfReach
 from pipeline_lib.project import ENCODER, Project
-from pipeline_lib.tables import largest_buckets
+from pipeline_lib.tables import LazyTable, largest_buckets
 
 _PROMPTS_AS_GROUPS = 3
 
@@ -39,7 +39,7 @@ class _Sample:
     features: VideoFeatures
 
 
-def score_samples(project: Project, latents: pd.DataFrame, generated: Generated) -> dict[str, Any] | None:
+def score_samples(project: Project, latents: LazyTable, generated: Generated) -> dict[str, Any] | None:
     """The `quality` of eval/summary.json. Also writes each sample's nearest training clip to `nearest/`."""
     if ENCODER not in project.side_models or not generated.trained.requests:
         return None
@@ -57,7 +57,7 @@ def score_samples(project: Project, latents: pd.DataFrame, generated: Generated)
 
 
 class _Scorer:
-    def __init__(self, project: Project, latents: pd.DataFrame, generated: Generated, cache: FeatureCache) -> None:
+    def __init__(self, project: Project, latents: LazyTable, generated: Generated, cache: FeatureCache) -> None:
         self._params = project.params
         self._generated = generated
         self._cache = cache
@@ -68,13 +68,13 @@ class _Scorer:
 
         settings = project.params.evaluate
         frames = self._trained[0].request.shape[0]
-        self._validation_rows = _of_like_kind(largest_buckets(latents, "holdout"), frames)[: settings.loss_samples]
-        self._validation = cache.of_clips(self._validation_rows, "validation clips")
+        validation_rows = _of_like_kind(largest_buckets(latents, "holdout"), frames).head(settings.loss_samples)
+        self._validation = cache.of_clips(validation_rows.read(), "validation clips")
         self._training_rows = largest_buckets(latents, "train")
         prompts = [each.request.prompt for each in self._trained]
-        is_regularization = self._training_rows["source"].isin(project.params.data.regularization)
-        own_first = self._training_rows.iloc[np.argsort(is_regularization.to_numpy(), kind="stable")]
-        searched = _likeliest_copied(own_first, prompts, settings.nearest_clips)
+        searched = _likeliest_copied(
+            self._training_rows, prompts, project.params.data.regularization, settings.nearest_clips
+        )
         self._training = cache.of_clips(searched, "training clips")
 
     def quality(self) -> dict[str, Any]:
@@ -158,7 +158,8 @@ class _Scorer:
         matches = [(sample, *found) for sample in self._trained if (found := self._nearest(sample))]
         rows = self._training_rows
         written = {}
-        for row, frames in self._cache.read(rows[rows["sample_id"].isin([each[1].row.sample_id for each in matches])]):
+        is_nearest = rows["sample_id"].isin([each[1].row.sample_id for each in matches])
+        for row, frames in self._cache.read(rows.filter(is_nearest).read()):
             written[row.sample_id] = f"nearest/{row.sample_id:016x}.mp4"
             write_mp4(self._generated.folder / written[row.sample_id], frames, self._params.buckets.fps)
         return [
@@ -200,17 +201,24 @@ class _Scorer:
         return entries
 
 
-def _of_like_kind(rows: pd.DataFrame, frames: int) -> pd.DataFrame:
+def _of_like_kind(rows: LazyTable, frames: int) -> LazyTable:
     """Videos for videos and images for images, if there are such."""
-    alike = rows[(rows["frames"] > 1) == (frames > 1)]
+    alike = rows.filter((rows["frames"] > 1) == (frames > 1))
     return alike if len(alike) else rows
 
 
-def _likeliest_copied(rows: pd.DataFrame, prompts: list[str], most: int) -> pd.DataFrame:
-    """Those that have a prompt as their caption, and then others. Ids are hashes, so the first are a fair choice."""
-    captions = rows["captions"].explode()
-    has_prompt = rows.index.isin(captions.index[captions.isin(prompts).to_numpy(bool)])
-    return pd.concat([rows[has_prompt][:most], rows[~has_prompt][:most]])[:most]
+def _likeliest_copied(rows: LazyTable, prompts: list[str], regularization: list[str], most: int) -> pd.DataFrame:
+    """Those that have a prompt as their caption, and then others, with those of `regularization` sources last.
+
+    Ids are hashes, so the first are a fair choice.
+    """
+
+    def has_prompt(batch: pd.DataFrame) -> np.ndarray:
+        captions = batch["captions"].explode()
+        return np.asarray(batch.index.isin(captions.index[captions.isin(prompts).to_numpy(bool)]))
+
+    order = np.lexsort((rows.has("source", *regularization), ~rows.compute(has_prompt, ["captions"])))
+    return rows.take(order[:most]).read()
 
 
 def _announce(quality: dict[str, Any]) -> None:

@@ -17,7 +17,7 @@ from pipeline_lib.models.identity import ModelIdentity, identify
 from pipeline_lib.models.locate import locate
 from pipeline_lib.project import Project
 from pipeline_lib.store import Store
-from pipeline_lib.tables import LATENTS, read_table, usable_rows
+from pipeline_lib.tables import LATENTS, open_table, usable_rows
 from pipeline_lib.training.run_key import RunKey
 
 
@@ -60,7 +60,7 @@ def _own_run(root: Path) -> str:
     """The run that was trained last may be another: DVC skips a stage that it has seen, and stores are shared."""
     project = Project.load(root / "params.yaml", root)
     data = root / "data"
-    rows = usable_rows(read_table(data / "latents.parquet", LATENTS), "train")
+    rows = usable_rows(open_table(data / "latents.parquet", LATENTS), "train")
     own = project.store.run_folder(RunKey.of(project, rows, ModelIdentity.read(data / "model.json")).key)
     source = project.init_from
     if source and source.first_step(project.params.train) and not Checkpoints(own).steps():

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
 import torch
 from torch import Tensor
 
@@ -25,7 +24,7 @@ from pipeline_lib.models.optimizations.policy import ON_DEVICE, WeightPlacement
 from pipeline_lib.models.precision import CPU
 from pipeline_lib.models.registry import open_family
 from pipeline_lib.project import Project
-from pipeline_lib.tables import data_summary
+from pipeline_lib.tables import Rows, data_summary
 
 
 @dataclass(frozen=True)
@@ -37,9 +36,7 @@ class Trained:
     data: dict[str, Any] | None  # a summary of what they were trained on, if it is known
 
 
-def export(
-    project: Project, identity: ModelIdentity, weights: Path, folder: Path, latents: pd.DataFrame | None = None
-) -> None:
+def export(project: Project, identity: ModelIdentity, weights: Path, folder: Path, latents: Rows | None = None) -> None:
     """Without `latents`, the model card lacks its summary of the data."""
     weights = chosen_weights(weights, project.params.export)
     data = None if latents is None else data_summary(latents)

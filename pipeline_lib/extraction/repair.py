@@ -3,8 +3,6 @@
 from collections.abc import Callable, Collection
 from typing import TypeVar
 
-import pandas as pd
-
 from pipeline_lib.console import say
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.extraction.cache_keys import CacheKeys
@@ -14,6 +12,7 @@ from pipeline_lib.extraction.jobs import ExtractionWork, missing_texts
 from pipeline_lib.models.identity import ModelIdentity
 from pipeline_lib.project import Project
 from pipeline_lib.store.pack_store import CacheMiss
+from pipeline_lib.tables import LazyTable
 from pipeline_lib.utils.ray_cluster import despite_lost_nodes
 
 Result = TypeVar("Result")
@@ -21,9 +20,7 @@ Result = TypeVar("Result")
 _MOST_REPAIRS = 10
 
 
-def with_repairs(
-    project: Project, latents: pd.DataFrame, identity: ModelIdentity, work: Callable[[], Result]
-) -> Result:
+def with_repairs(project: Project, latents: LazyTable, identity: ModelIdentity, work: Callable[[], Result]) -> Result:
     """`work` is started again after each repair or lost node, so it must be able to go on from where it was."""
     for _ in range(_MOST_REPAIRS):
         try:
@@ -31,10 +28,11 @@ def with_repairs(
         except CacheMiss as error:
             say(f"{error.what}; encoding it again.")
         encode_missing(project, identity, latents)
-        rows = latents[latents["status"] == "ok"]
-        present, _ = project.store.latents.lookup(rows["latent_key"].tolist())
+        rows = latents.filter(latents.has("status", "ok"))
+        present = rows.compute(lambda batch: project.store.latents.lookup(batch["latent_key"])[0], ["latent_key"])
         if not present.all():
-            raise ReelmillError(f"{rows['path'][~present].iloc[0]} can no longer be decoded. Run `dvc repro` again.")
+            path = rows.filter(~present).head(1)["path"].iloc[0]
+            raise ReelmillError(f"{path} can no longer be decoded. Run `dvc repro` again.")
     raise ReelmillError(
         f"items in {project.store.folder} were lost {_MOST_REPAIRS} times in one stage. Check its disk, and run again."
     )

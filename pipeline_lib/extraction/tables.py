@@ -36,19 +36,19 @@ def extract_tables(project: Project, samples: Path, stamp: Path, latents: Path, 
             return say(last["said"])
 
     # Only now, since they need pandas.
-    from pipeline_lib.extraction.extract import extract, unchanged_report
-    from pipeline_lib.tables import LATENTS, SAMPLES, read_table, write_table
+    from pipeline_lib.extraction.extract import extract_samples
+    from pipeline_lib.tables import LATENTS, SAMPLES, open_table, write_table
 
-    rows, found = extract(project, read_table(samples, SAMPLES))
-    write_table(latents, rows, LATENTS)
-    found.write(model)
+    extracted = extract_samples(project, open_table(samples, SAMPLES))
+    write_table(latents, extracted.rows, LATENTS)
+    extracted.identity.write(model)
     if claim := store.references.latest(project.root):
         store.references.link(latents, claim)
-    if found == identity and not any(map(is_passing, rows["reason"].unique())):
+    if extracted.identity == identity and not any(map(is_passing, extracted.rows["reason"].unique())):
         with atomic(folder / latents.name) as partial:
             shutil.copyfile(latents, partial)
         last = {"inputs": digest(inputs), "claim": claim, "packs": _packs(store), "sha256": file_sha256(latents)}
-        write_cache(folder / "last.json", last | {"said": unchanged_report(rows)})
+        write_cache(folder / "last.json", last | {"said": extracted.unchanged_report})
 
 
 def _packs(store: Store) -> str:

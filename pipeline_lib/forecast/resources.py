@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from pipeline_lib.checkpoint.folders import sampled_weights_bytes
 from pipeline_lib.config.phases import phases_of
@@ -16,13 +17,14 @@ from pipeline_lib.memory.plan import GIB, TENSORS_SHARE, largest_batches, plan_m
 from pipeline_lib.models.constraints import generates_in_training
 from pipeline_lib.models.cost import BatchShape
 from pipeline_lib.sampling.turns import turns_in
+from pipeline_lib.tables import ROW_BYTES
 from pipeline_lib.utils.hardware import decoder_processes
 
 _ITEM_BYTES = 140  # of its header, and its entry in the index
 _DECODER_BYTES = 2**27
 _HEAP_GAPS = 1.0  # What malloc holds beside tensors that come and go, as a share of those.
 _TILE = 256  # about as diffusers decodes
-_ROW_BYTES = 1000  # of the tables
+_RANK_ROW_BYTES = 50  # for the order of an epoch
 _PCIE_BYTES_PER_S = 1e10  # a little under what PCIe 3.0 × 16 gives; later generations are faster
 _SWITCHES_AT_A_PAUSE = 2  # at most, for a checkpoint, a validation loss or validation videos
 _USUAL_CARD = Machine.of_cards(1, 24 * GIB)
@@ -61,11 +63,11 @@ class Resources:
         """Each bucket's memory estimate, with its clips and samples in the first epoch of any phase."""
         stream = self.workload.stream
         epochs = [stream.of(phase).epochs.batches(0).rows for phase in phases_of(self.workload.params)]
-        rows = np.unique(np.concatenate(epochs))
+        rows = np.flatnonzero(np.bincount(np.concatenate(epochs)))
         bucket_ids = stream.epochs.buckets[rows]
         clips = self.workload.rows["clip_id"].to_numpy()[rows]
         return [
-            {"clips": len(np.unique(clips[bucket_ids == number])), "samples": int((bucket_ids == number).sum())}
+            {"clips": len(pd.unique(clips[bucket_ids == number])), "samples": int((bucket_ids == number).sum())}
             | self._bucket_memory(shape)
             for number, shape in enumerate(self._batch_shapes)
         ]
@@ -141,7 +143,9 @@ class Resources:
         machine = self.machine
         footprint = self.plan.footprint
         spec = self._model.spec
-        process = machine.process_bytes + _ROW_BYTES * len(self.workload.samples)
+        process = machine.process_bytes
+        rows = len(self.workload.samples)
+        tables = ROW_BYTES * rows  # in the stage's own process
         encoders = machine.processes(self._params, self.workload.windows.total())[1]
         decoders = decoder_processes(self._params.runtime.workers, encoders)
         clip_bytes = 3 * max(map(math.prod, self.workload.windows))
@@ -165,9 +169,9 @@ class Resources:
         export = whole if self._params.export.merged or not footprint.frozen else 4 * spec.other_weights
         lora_bytes = 12 * footprint.trainable if footprint.frozen else 0
         return {
-            "extract": encoders * (process + extract),
-            "train": self.local_world_size * process + train,
-            "export": process + export + lora_bytes,
+            "extract": tables + encoders * (process + extract),
+            "train": tables + self.local_world_size * (process + _RANK_ROW_BYTES * rows) + train,
+            "export": tables + process + export + lora_bytes,
         }
 
     @cached_property

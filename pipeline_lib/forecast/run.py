@@ -35,7 +35,7 @@ def forecast(root: Path, gpu_gib: float | None, gpus: int, json_file: Path | Non
     # As the stages would, which then find the footage's probes and measures in the store.
     plan, captions = plan_footage(project)
     announce_plan(plan.summary())
-    workload = Workload(project.params, project.model, plan.samples)
+    workload = Workload(project.params, project.model, plan.table)
     if gpu_gib:
         found = figures(Resources(workload, Machine.of_cards(gpus, gpu_gib * GIB)))
     else:

@@ -12,14 +12,14 @@ from pipeline_lib.forecast.resources import Resources
 from pipeline_lib.forecast.workload import Workload
 from pipeline_lib.memory.plan import run_flops
 from pipeline_lib.project import Project
-from pipeline_lib.tables import STAND_IN_CAPTION
+from pipeline_lib.tables import STAND_IN_CAPTION, Rows
 from pipeline_lib.utils.hardware import ram_bytes
 
 _CAPTIONS_DRAWN = 5000
 _ROUGH_FLOPS = {"cuda": 1e14, "cpu": 1e11}  # a second, of each device
 
 
-def announce_forecast(project: Project, samples: pd.DataFrame) -> None:
+def announce_forecast(project: Project, samples: Rows) -> None:
     """Print a quick forecast. It imports no torch and times nothing, so its hours are rough."""
     try:
         resources = Resources(

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+import numpy as np
 import torch
 
 from pipeline_lib.forecast.resources import Resources
@@ -169,7 +170,9 @@ class TimingRun:
         params = self._params
         samples = self._workload.samples
         every = params.runtime.evaluate_every
-        rows = samples[["frames", "height", "width"]][(samples["split"] == "holdout") & (samples["choice"] == 0)]
+        rows = samples.filter(samples.has("split", "holdout") & samples.has("choice", 0)).read(
+            ["frames", "height", "width"]
+        )
         times = math.ceil(params.train.steps / every) if every and every < params.train.steps else 0
         once = sum(self._spec.flops(*row) for row in rows[: params.evaluate.loss_samples].to_numpy().tolist())
         videos = videos_during_training(params, self._spec, samples.assign(status="ok", latent_key=""))
@@ -196,7 +199,8 @@ class TimingRun:
         """The seconds to decode all windows on one core."""
         samples = self._workload.samples
         seconds = []
-        for row in samples.sample(min(len(samples), _WINDOWS_DECODED), random_state=0).itertuples():
+        drawn = np.random.default_rng(0).choice(len(samples), min(len(samples), _WINDOWS_DECODED), replace=False)
+        for row in samples.take(drawn).read().itertuples():
             with suppress(MediaError):
                 started = time.perf_counter()
                 read_window(self._source_folder(row.source) / row.path, Window.of(row))

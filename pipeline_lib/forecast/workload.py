@@ -8,8 +8,6 @@ from itertools import islice
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
-import pyarrow as pa
 
 from pipeline_lib.conditioning.cached import CachedConditions
 from pipeline_lib.conditioning.cached_inputs import CachedInputs, EncodedWindow
@@ -20,8 +18,8 @@ from pipeline_lib.errors import ReelmillError, first_line
 from pipeline_lib.models.cost import BatchShape
 from pipeline_lib.models.locate import LocatedModel
 from pipeline_lib.models.scratch.spec import words_of
-from pipeline_lib.sampling.steps import BUCKET_COLUMNS, Position, StepStream
-from pipeline_lib.tables import CAPTION_LISTS, SAMPLES, completed
+from pipeline_lib.sampling.steps import Position, StepStream
+from pipeline_lib.tables import SAMPLES, LazyTable, Rows, completed, lazy
 from pipeline_lib.utils.hashing import digest
 
 Shape = tuple[int, int, int]
@@ -30,6 +28,7 @@ Shape = tuple[int, int, int]
 _SHAPE = ["frames", "height", "width"]
 _WINDOWS_DRAWN = 16  # to find how many degraded copies a window has
 _STEPS_DRAWN = 400
+_MOST_CAPTIONS = 10**6
 
 
 @dataclass(frozen=True)
@@ -44,23 +43,21 @@ class Captions:
 
 
 class Workload:
-    def __init__(
-        self, params: Params, model: LocatedModel, samples: pd.DataFrame, most_captions: int | None = None
-    ) -> None:
+    def __init__(self, params: Params, model: LocatedModel, samples: Rows, most_captions: int = _MOST_CAPTIONS) -> None:
         self.params = params
         self.model = model
-        self.samples = samples
+        self.samples = completed(lazy(samples), SAMPLES)
         self._most_captions = most_captions
-        self.rows = samples.filter([*BUCKET_COLUMNS, "sample_id", "clip_id", "source"])[samples["split"] == "train"]
+        self.rows = self.samples.filter(self.samples.has("split", "train"))
         self.stream = StepStream(self.rows, model.spec.flops, params.seed)
 
     @cached_property
     def windows(self) -> Counter[Shape]:
-        return Counter({(f, h, w): number for (f, h, w), number in self._distinct.groupby(_SHAPE).size().items()})
+        return Counter({(f, h, w): number for (f, h, w), number in self._distinct.counts(*_SHAPE).items()})
 
     @cached_property
-    def _distinct(self) -> pd.DataFrame:
-        return completed(self.samples, SAMPLES)[[*_SHAPE, "sha256", "start", "extra_inputs"]].drop_duplicates()
+    def _distinct(self) -> LazyTable:
+        return self.samples.distinct(*_SHAPE, "sha256", "start", "extra_inputs")
 
     @cached_property
     def videos(self) -> dict[Shape, float]:
@@ -74,37 +71,39 @@ class Workload:
                     shape = length, height, width
                     videos[shape] = videos.get(shape, 0) + times * number / _WINDOWS_DRAWN
         inputs = CachedInputs(self.params, spec, lambda height, width: "", "")
-        for (frames, height, width), rows in self._distinct.groupby(_SHAPE) if inputs else ():
-            drawn = rows["extra_inputs"][:_WINDOWS_DRAWN]
+        for (frames, height, width), rows in (
+            self._distinct.read(_SHAPE).groupby(_SHAPE).indices.items() if inputs else ()
+        ):
+            drawn = self._distinct.take(rows[:_WINDOWS_DRAWN])["extra_inputs"]
             windows = (EncodedWindow(digest(draw), frames, height, width, text) for draw, text in enumerate(drawn))
             kinds = {each.key: each.kind for window in windows for each in inputs.of(window)}.values()
             for length, times in (
                 (frames, sum(kind.is_video for kind in kinds)),
                 (1, sum(kind.images(spec, frames) for kind in kinds)),
             ):
-                shape = length, height, width
+                shape = int(length), int(height), int(width)
                 videos[shape] = videos.get(shape, 0) + times * len(rows) / len(drawn)
         return {shape: number for shape, number in videos.items() if number}
 
     @cached_property
     def captions(self) -> Captions:
-        lists = pa.array(self.samples["captions"], CAPTION_LISTS)
-        drawn = min(len(lists), self._most_captions or len(lists))
-        rows = lists.take(np.sort(np.random.default_rng(0).choice(len(lists), drawn, replace=False)))
-        written = [each for row in rows.to_pylist() for each in row]
+        total = len(self.samples)
+        drawn = min(total, self._most_captions)
+        rows = self.samples.take(np.sort(np.random.default_rng(0).choice(total, drawn, replace=False)))
+        written = [each for row in rows.arrow(["captions"])["captions"].to_pylist() for each in row]
         read = list(dict.fromkeys(training_captions(list(dict.fromkeys(written)), self.params.data)))
         # A caption that was seen more than once is likely to be one of a few.
         once = sum(number == 1 for number in Counter(written).values()) * len(read) / len(set(written))
-        distinct = len(read) + round(once * (len(lists) - drawn) / drawn)
+        distinct = len(read) + round(once * (total - drawn) / drawn)
         return Captions(distinct, read, token_counts(self.model, read))
 
     def steps(self, groups: int) -> list[list[list[BatchShape]]]:
         """For the first steps of each phase, in proportion: the batch shapes that each data-parallel group runs."""
         params = self.params
-        shapes = self.rows[_SHAPE].to_numpy()
+        shapes = self.stream.buckets[_SHAPE].to_numpy()
 
         def passes(rows: np.ndarray) -> list[BatchShape]:
-            size = shapes[rows[0]].tolist()
+            size = shapes[self.stream.epochs.buckets[rows[0]]].tolist()
             return [BatchShape(len(each), *size) for each in params.runtime.split_into_passes(rows, len(rows))]
 
         drawn = min(1, _STEPS_DRAWN / params.train.steps)

@@ -4,8 +4,6 @@ from dataclasses import dataclass
 from itertools import cycle
 from typing import Any, NamedTuple
 
-import pandas as pd
-
 from pipeline_lib.conditioning.cached import trained_masks, usual_mask
 from pipeline_lib.conditioning.cached_inputs import EncodedWindow
 from pipeline_lib.conditioning.control import NONE, trained_controls, usual_control
@@ -15,7 +13,7 @@ from pipeline_lib.dataset import demo
 from pipeline_lib.fileio import safe_name
 from pipeline_lib.models.constraints import needs_a_clip
 from pipeline_lib.models.spec import ModelSpec
-from pipeline_lib.tables import largest_buckets
+from pipeline_lib.tables import LazyTable, Rows, largest_buckets
 from pipeline_lib.window import Window
 
 _AUTOMATIC_PROMPTS = 4
@@ -73,12 +71,12 @@ class VideoRequest:
 
 
 class _Candidates(NamedTuple):
-    trained: pd.DataFrame
-    validation: pd.DataFrame
-    clips: pd.DataFrame  # those to take conditioning frames and controls from
+    trained: LazyTable
+    validation: LazyTable
+    clips: LazyTable  # those to take conditioning frames and controls from
 
 
-def automatic_settings(params: Params, spec: ModelSpec, latents: pd.DataFrame) -> dict[str, Any]:
+def automatic_settings(params: Params, spec: ModelSpec, latents: Rows) -> dict[str, Any]:
     """The keys of `evaluate` that are left to the footage, with the values that this footage gives them."""
     settings = params.evaluate
     candidates = _candidates(params, spec, latents)
@@ -97,10 +95,10 @@ def _prompts(params: Params, spec: ModelSpec, candidates: _Candidates) -> list[s
         return list(dict.fromkeys(params.evaluate.prompts))
     if needs_a_clip(params, spec):
         return [clip.caption for clip in _clips(candidates.clips, _AUTOMATIC_PROMPTS)]
-    return _automatic_prompts(pd.concat([candidates.validation, candidates.trained]))
+    return _automatic_prompts(candidates.validation, candidates.trained)
 
 
-def requests_for(params: Params, spec: ModelSpec, latents: pd.DataFrame) -> list[VideoRequest]:
+def requests_for(params: Params, spec: ModelSpec, latents: Rows) -> list[VideoRequest]:
     """Those of the prompts, and then a few clips with each other mask and each other control that is trained."""
     settings = params.evaluate
     if not settings.samples_per_prompt:
@@ -137,20 +135,20 @@ def spread(requests: list[VideoRequest], most: int) -> list[VideoRequest]:
     return [request for request in requests if request in chosen]
 
 
-def _candidates(params: Params, spec: ModelSpec, latents: pd.DataFrame) -> _Candidates:
+def _candidates(params: Params, spec: ModelSpec, latents: Rows) -> _Candidates:
     trained = largest_buckets(latents, "train")
-    is_regularization = trained["source"].isin(params.data.regularization)
+    is_regularization = trained.has("source", *params.data.regularization)
     if not is_regularization.all():
-        trained = trained[~is_regularization]
+        trained = trained.filter(~is_regularization)
     validation = largest_buckets(latents, "holdout")
     # What training never saw shows the most. An image can have a control, but no conditioning frame.
-    choices = [validation[validation["frames"] > 1], trained[trained["frames"] > 1]]
+    choices = [_videos(validation), _videos(trained)]
     if spec.control:
         choices += [validation, trained]
     return _Candidates(trained, validation, next((each for each in choices if len(each)), choices[0]))
 
 
-def _from_text(settings: Evaluate, prompts: list[str], trained: pd.DataFrame) -> list[VideoRequest]:
+def _from_text(settings: Evaluate, prompts: list[str], trained: LazyTable) -> list[VideoRequest]:
     usual = _fullest_bucket(trained)
     shape = (settings.frames or usual[0], settings.height or usual[1], settings.width or usual[2])
     batch_size = usual[3] if shape == usual[:3] else 1
@@ -161,9 +159,13 @@ def _from_text(settings: Evaluate, prompts: list[str], trained: pd.DataFrame) ->
     ]
 
 
-def _clips(rows: pd.DataFrame, most: int) -> list[ConditioningClip]:
+def _videos(rows: LazyTable) -> LazyTable:
+    return rows.filter(rows["frames"] > 1)
+
+
+def _clips(table: LazyTable, most: int) -> list[ConditioningClip]:
     """Clips of different files, sorted by shape. Ids are hashes, so the first few are a fair choice."""
-    rows = rows.drop_duplicates("sha256")[:most].sort_values(["frames", "height", "width"], kind="stable")
+    rows = table.distinct("sha256").head(most).read().sort_values(["frames", "height", "width"], kind="stable")
     return [
         ConditioningClip(
             row.source,
@@ -178,14 +180,19 @@ def _clips(rows: pd.DataFrame, most: int) -> list[ConditioningClip]:
     ]
 
 
-def _automatic_prompts(rows: pd.DataFrame) -> list[str]:
-    if (rows["source"] == DEMO).all():
+def _automatic_prompts(*tables: LazyTable) -> list[str]:
+    if all(rows.has("source", DEMO).all() for rows in tables):
         return list(demo.PROMPTS)
-    return list(rows["captions"].explode().drop_duplicates()[:_AUTOMATIC_PROMPTS])
+    prompts: dict[str, None] = {}
+    for batch in (batch for rows in tables for batch in rows.batches(["captions"])):
+        prompts |= dict.fromkeys(batch["captions"].explode().drop_duplicates()[:_AUTOMATIC_PROMPTS])
+        if len(prompts) >= _AUTOMATIC_PROMPTS:
+            break
+    return list(prompts)[:_AUTOMATIC_PROMPTS]
 
 
-def _fullest_bucket(rows: pd.DataFrame) -> tuple[int, ...]:
+def _fullest_bucket(rows: LazyTable) -> tuple[int, ...]:
     """Frames, height, width and batch size; of a video bucket, if there is one."""
-    videos = rows[rows["frames"] > 1]
-    sizes = (videos if len(videos) else rows).groupby(["frames", "height", "width", "batch_size"]).size()
+    videos = _videos(rows)
+    sizes = (videos if len(videos) else rows).counts("frames", "height", "width", "batch_size")
     return tuple(map(int, sizes.idxmax()))

@@ -5,21 +5,21 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pipeline_lib.checkpoint.folders import LOG, RECORD, Checkpoint, Checkpoints
+from pipeline_lib.checkpoint.folders import RECORD, Checkpoint, Checkpoints
 from pipeline_lib.checkpoint.init_from import InitSource
 from pipeline_lib.checkpoint.lineage import Lineage, StepChoice, find_run, read_record
+from pipeline_lib.checkpoint.step_log import log_md5, read_log
 from pipeline_lib.config.edit import with_changes
 from pipeline_lib.config.load import ParamsError, flattened, read_params
 from pipeline_lib.config.schema import Params
 from pipeline_lib.console import say
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.fileio import partial_path, publish
-from pipeline_lib.maintenance.inventory import run_folders
+from pipeline_lib.maintenance.inventory import checkpoint_folders, run_folders
 from pipeline_lib.preflight import store_of
 from pipeline_lib.project import Project
 from pipeline_lib.store import Store
 from pipeline_lib.utils.dvc_files import locked_outputs, read_lock
-from pipeline_lib.utils.hashing import file_md5
 
 _LOG = "outputs/train/log.csv"
 _FALSE_START = 0.25  # of an earlier run's steps
@@ -114,11 +114,10 @@ def _last_run(root: Path, store: Store) -> Path:
 def _own_runs(root: Path, store: Store) -> Iterator[Path]:
     """Those whose log is in dvc.lock, or begins the one in outputs/."""
     locked_md5 = locked_outputs(read_lock(root)).get(_LOG)
-    own_log = (root / _LOG).read_bytes() if (root / _LOG).is_file() else b""
+    own_log = (root / _LOG).read_text("utf-8", "replace") if (root / _LOG).is_file() else ""
     for run_folder in run_folders(store):
-        checkpoints = Checkpoints(run_folder)
-        logs = (checkpoints.folder_of(step) / LOG for step in checkpoints.steps())
-        if any(log.is_file() and (file_md5(log) == locked_md5 or own_log.startswith(log.read_bytes())) for log in logs):
+        logs = (read_log(each).text for each in map(Checkpoint.read, checkpoint_folders(run_folder)) if each)
+        if any(log and (log_md5(log) == locked_md5 or own_log.startswith(log)) for log in logs):
             yield run_folder
 
 

@@ -4,7 +4,7 @@ Each run cost GPU hours, so any doubt keeps one.
 """
 
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,19 +12,21 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock, Timeout
 
-from pipeline_lib.checkpoint.folders import LOG, LORA_FOLDER, RECORD, Checkpoint
+from pipeline_lib.checkpoint.folders import LORA_FOLDER, RECORD, Checkpoint
 from pipeline_lib.checkpoint.lineage import Lineage
+from pipeline_lib.checkpoint.step_log import log_md5, read_log
 from pipeline_lib.console import format_bytes, pluralize, say
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.fileio import make_lock_folder, partial_path, remove
 from pipeline_lib.maintenance.inventory import checkpoint_folders, run_folders, run_names, size_of
 from pipeline_lib.store import Store
+from pipeline_lib.store.keys import KEY, distinct_keys, key_array, key_order, places_in
 from pipeline_lib.store.pack import ENTRY, copy_items
 from pipeline_lib.store.pack_store import PackStore, abandoned
 from pipeline_lib.store.references import References, Workspace
-from pipeline_lib.tables import LATENTS, read_table
+from pipeline_lib.tables import LATENTS, open_table
 from pipeline_lib.utils.dvc_files import cache_file, locked_outputs, parse_lock
-from pipeline_lib.utils.hashing import file_md5, file_sha256, signature
+from pipeline_lib.utils.hashing import file_md5, signature
 
 _TABLE = "data/latents.parquet"
 _LOG = "outputs/train/log.csv"
@@ -37,7 +39,7 @@ class Referenced:
 
     roots: list[Path]
     key_sets: set[str] = field(default_factory=set)
-    keys: list[np.ndarray] = field(default_factory=list)
+    tables: list[Path] = field(default_factory=list)  # of latents, from a release that recorded no references
     logs: set[str] = field(default_factory=set)  # the MD5 of each log.csv, by which a run is known
     params_texts: set[str] = field(default_factory=set)  # of each params.yaml, which may name a run
     versions: int = 0
@@ -67,10 +69,16 @@ class Referenced:
         for md5, path in tables.items():
             key_sets = references.key_sets_of(md5)
             found.key_sets |= key_sets
-            if not key_sets and path.is_file():  # It is from a release that recorded no references.
-                found.keys.append(_keys_in(path))
-        found.keys += references.keys(found.key_sets)
+            if not key_sets and path.is_file():
+                found.tables.append(path)
+        for _ in found.keys(references):  # A damaged one stops pruning before anything is deleted.
+            pass
         return found
+
+    def keys(self, references: References) -> Iterator[np.ndarray]:
+        """Sorted arrays, one at a time: each may have tens of millions."""
+        yield from map(_keys_in, self.tables)
+        yield from references.keys(self.key_sets)
 
     def _in_folder(self, folder: Path) -> Iterator[tuple[str, Path]]:
         with suppress(FileNotFoundError):
@@ -103,8 +111,8 @@ class Referenced:
 
 
 def _keys_in(table: Path) -> np.ndarray:
-    rows = read_table(table, LATENTS, set(LATENTS.names) - {"latent_key", "text_keys"})
-    return np.array([*rows["latent_key"], *rows["text_keys"].explode().unique()], ENTRY["key"])
+    batches = open_table(table, LATENTS).batches(["latent_key", "text_keys"])
+    return distinct_keys(key_array([*rows["latent_key"], *rows["text_keys"].explode()]) for rows in batches)
 
 
 def _git(root: Path, *arguments: str) -> bytes | None:
@@ -162,14 +170,14 @@ def _last_start(run: Path) -> str:
 
 def _why_kept(run: Path, used: Referenced) -> str | None:
     found = [Checkpoint.read(folder) for folder in checkpoint_folders(run)]
-    logs = {each.folder / LOG: each.meta["files"].get(LOG) for each in found if each}
+    logs = [read_log(each) for each in found if each]
     if any(run.name in text for text in used.params_texts):
         return "a params.yaml names it"
     if any(run == earlier for other in run.parent.glob("[!.]*") for earlier, _ in Lineage.of(other).parts[:-1]):
         return "another run continues it"
-    if any(log.is_file() and file_md5(log) in used.logs for log in logs):
+    if any(log_md5(log.text) in used.logs for log in logs):
         return "a workspace or experiment has its result"
-    if not all(found) or not all(log.is_file() and file_sha256(log) == sha256 for log, sha256 in logs.items()):
+    if not all(found) or not all(log.is_intact for log in logs):
         return "it is damaged, so what uses it is not known"
     if found and found[0] and not found[0].meta["final"]:
         return "it is unfinished, and can go on; delete its folder if it never will"
@@ -212,12 +220,11 @@ def prune(store: Store, root: Path, delete: bool, runs: bool) -> None:
 
 def _prune_items(store: Store, used: Referenced, delete: bool) -> int:
     """Count the unreferenced latents and embeddings, remove them if `delete` is set, and return their bytes."""
-    keys = np.sort(np.concatenate([np.empty(0, ENTRY["key"]), *used.keys]))
     freed = 0
     to_compact = []
     markers: list[Path] = []
     for pack_store in (store.latents, store.text):
-        packs = list(_to_rewrite(pack_store, keys))
+        packs = list(_to_rewrite(pack_store, used.keys(store.references)))
         leftovers = list(abandoned(pack_store.folder))
         size = sum(map(size_of, leftovers)) + sum(size_of(pack) - _bytes_of(kept) for pack, kept, _ in packs)
         unused = sum(count for _, _, count in packs)
@@ -249,11 +256,26 @@ def _compact(pack: Path, kept: np.ndarray) -> None:
         pack.unlink()
 
 
-def _to_rewrite(pack_store: PackStore, keys: np.ndarray) -> Iterator[tuple[Path, np.ndarray, int]]:
+def _to_rewrite(pack_store: PackStore, used: Iterable[np.ndarray]) -> Iterator[tuple[Path, np.ndarray, int]]:
     """Each pack that has something unused or damaged, the entries that stay, and how many do not."""
     marked = pack_store.marked_packs()
-    for pack, entries in pack_store.packs():
+    packs = list(pack_store.packs())
+    is_used = _are_among(
+        np.concatenate([np.empty(0, KEY), *(each["key"] for _, each in packs if each is not None)]), used
+    )
+    first = 0
+    for pack, entries in packs:
         held = np.empty(0, ENTRY) if entries is None else entries
-        kept = held[np.searchsorted(keys, held["key"], "right") > np.searchsorted(keys, held["key"], "left")]
-        if entries is None or len(kept) < len(held) or pack.stem in marked:
-            yield pack, kept, len(held) - len(kept)
+        stays = is_used[first : first + len(held)]
+        first += len(held)
+        if entries is None or not stays.all() or pack.stem in marked:
+            yield pack, held[stays], int((~stays).sum())
+
+
+def _are_among(keys: np.ndarray, key_sets: Iterable[np.ndarray]) -> np.ndarray:
+    order = key_order(keys)
+    keys = keys[order]  # Then each search goes on from where the last one ended.
+    found = np.zeros(len(keys), bool)
+    for key_set in key_sets:
+        found[order] |= places_in(key_set, keys)[1]
+    return found

@@ -12,6 +12,7 @@ import fsspec
 import numpy as np
 
 from pipeline_lib.checkpoint.folders import META, RECORD, VALIDATION_FILE, Checkpoint
+from pipeline_lib.checkpoint.step_log import PARTS_FOLDER, part_files
 from pipeline_lib.console import format_bytes, pluralize, progress, say
 from pipeline_lib.errors import ReelmillError, first_line, is_disk_full
 from pipeline_lib.fileio import PARTIAL_SUFFIX, atomic, locked
@@ -225,6 +226,10 @@ def _push_checkpoint(folder: Path, remote: _Remote) -> bool:
     run = f"runs/{folder.parent.name}"
     for path in filter(Path.is_file, (folder.parent / name for name in _RUN_FILES)):
         remote.put(path, run)
+    pushed_parts = remote.names(f"{run}/{PARTS_FOLDER}")
+    for path in filter(Path.is_file, part_files(checkpoint)):
+        if path.name not in pushed_parts:
+            remote.put(path, f"{run}/{PARTS_FOLDER}")
     try:
         for name in (*checkpoint.meta["files"], META):  # Its description last, since that makes it count.
             remote.put(folder / name, str(PurePosixPath(run, folder.name, name).parent))
@@ -251,6 +256,7 @@ def _pull_checkpoint(name: str, remote: _Remote, store: Store) -> bool:
                 checkpoint = Checkpoint.read(partial)
                 if not checkpoint or not checkpoint.is_sound():
                     raise DamagedPack
+                _pull_log_parts(checkpoint, remote)
         except DamagedPack:
             say(f"runs/{name} in {remote.name} is damaged, and is skipped.")
             return False
@@ -260,3 +266,12 @@ def _pull_checkpoint(name: str, remote: _Remote, store: Store) -> bool:
             with suppress(FileNotFoundError), atomic(own) as partial:
                 remote.files.get_file(f"{remote.root}/runs/{run.name}/{own.name}", str(partial))
     return True
+
+
+def _pull_log_parts(checkpoint: Checkpoint, remote: _Remote) -> None:
+    folder = f"runs/{checkpoint.folder.parent.name}/{PARTS_FOLDER}"
+    there = remote.names(folder, "file")
+    for path in part_files(checkpoint):
+        if path.name in there and not path.exists():
+            with atomic(path) as partial:
+                remote.files.get_file(f"{remote.root}/{folder}/{path.name}", str(partial))

@@ -1,5 +1,6 @@
 """The folder through which workers get their jobs and leave their results or errors."""
 
+import mmap
 import os
 import pickle
 import signal
@@ -22,6 +23,7 @@ from pipeline_lib.parallel.devices import is_gpu_full, out_of_memory
 from pipeline_lib.parallel.worker import Worker, WorkerFunction
 
 _EXPLAINED = (ReelmillError, OSError, KeyboardInterrupt)  # Anything else is a bug, and keeps its traceback.
+_ALIGNMENT = 64
 _LOST_PEER = ("gloo", "nccl", "connection", "broken pipe")
 
 
@@ -32,11 +34,11 @@ class JobDir:
     folder: Path
 
     def submit(self, work: WorkerFunction, jobs: Sequence[object]) -> None:
-        """Write each rank's job. One that many ranks share, which may hold a million rows, is written once."""
+        """Write each rank's job. One that many ranks share, which may hold millions of rows, is written once."""
         first_holder: dict[int, int] = {}
         holders = [first_holder.setdefault(id(job), rank) for rank, job in enumerate(jobs)]
         for rank in first_holder.values():
-            self._write(f"job-{rank}", jobs[rank])
+            self._write_job(f"job-{rank}", jobs[rank])
         self._write("work", (work, holders))
 
     def run_worker(self, worker: Worker) -> NoReturn:
@@ -48,7 +50,7 @@ class JobDir:
             if worker.device.type == "cuda":
                 torch.cuda.set_device(worker.device)
             work, holders = self._read("work")
-            result = work(worker, self._read(f"job-{holders[worker.rank]}"))
+            result = work(worker, self._read_job(f"job-{holders[worker.rank]}"))
             on_stop(signal.SIG_IGN)
             self._write(f"result-{worker.rank}", result)
         except (Exception, KeyboardInterrupt) as error:
@@ -89,6 +91,31 @@ class JobDir:
         except OSError:  # The disk is full, which is likely to be the error itself.
             if not follows:
                 print(f"rank {rank}: {explain_os_error(error) or error}", file=sys.stderr, flush=True)
+
+    def _write_job(self, name: str, job: object) -> None:
+        """Its large NumPy and Arrow arrays go to a file of their own, which ranks map and do not load."""
+        spans = []
+        with atomic(self.folder / f"{name}.arrays") as partial, partial.open("wb") as file:
+
+            def stays_in_the_pickle(array: pickle.PickleBuffer) -> bool:
+                content = array.raw()
+                if content.nbytes < mmap.PAGESIZE:
+                    return True
+                spans.append(slice(file.tell(), file.tell() + content.nbytes))
+                file.write(content)
+                file.write(bytes(-content.nbytes % _ALIGNMENT))
+                return False
+
+            pickled = pickle.dumps(job, protocol=5, buffer_callback=stays_in_the_pickle)
+        self._write(name, (pickled, spans))
+
+    def _read_job(self, name: str) -> Any:
+        pickled, spans = self._read(name)
+        if not spans:
+            return pickle.loads(pickled)
+        with (self.folder / f"{name}.arrays").open("rb") as file:
+            arrays = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+        return pickle.loads(pickled, buffers=[arrays[span] for span in spans])
 
     def _write(self, name: str, value: object) -> None:
         with atomic(self.folder / name) as partial:

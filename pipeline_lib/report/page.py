@@ -63,7 +63,7 @@ def render(results: Results, params: Params) -> str:
         singles=[each for each in evaluation["samples"] if "base" not in each][:_MAX_VIDEOS],
         validation_videos=_series(results, params.train.steps),
         previews=results.preview["clips"][:_MAX_VIDEOS],
-        validation_clips=int((results.clips["split"] == "holdout").sum()),
+        validation_clips=int(results.clips.has("split", "holdout").sum()),
         causes=list(results.dropped["cause"].value_counts()[:_MAX_CAUSES].items()),
         pictured=[each for each in dropped if each["picture"]],
         listed=listed,

@@ -12,13 +12,12 @@ from pipeline_lib.dataset.reasons import causes_of, may_decode
 from pipeline_lib.fileio import read_json
 from pipeline_lib.metrics import rounded, training_loss
 from pipeline_lib.project import Project
-from pipeline_lib.tables import CLIPS, FILES, HAS_AUDIO, LATENTS, audio_counts, read_table
+from pipeline_lib.tables import CLIPS, FILES, HAS_AUDIO, LATENTS, LazyTable, audio_counts, open_table
 
 _ORIGIN = ["source", "path"]
 _CLIP = [*_ORIGIN, "clip_id"]
 _DROPPED = [*_ORIGIN, "start", "end", "reason", "cause", "is_readable"]
 _SCAN_NOTES = ("captions_without_a_file", "duplicate_rows", "uncovered_times", "overridden_rows", "doubts")
-_UNREAD = ("captions", "sha256", "latent_key", "text_keys", "extra_inputs")
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ class Results:
 
     outputs: Path
     files: int
-    clips: pd.DataFrame  # those in use, with their split
+    clips: LazyTable  # those in use, with their split
     dropped: pd.DataFrame  # source, path, start, end, reason, its cause, and whether the file can be read
     failed_windows: pd.DataFrame  # of clips that are in use all the same
     notes: dict[str, int]
@@ -49,14 +48,15 @@ class Results:
     @classmethod
     def read(cls, data: Path, outputs: Path, project: Project | None = None) -> "Results":
         """Read a finished pipeline's folders. Without the project, the report has no thumbnails."""
-        files = read_table(data / "files.parquet", FILES, _UNREAD)
+        files = open_table(data / "files.parquet", FILES)
         has_caption_stage = (data / "captioned.parquet").is_file()
-        clips = read_table(data / ("captioned.parquet" if has_caption_stage else "clips.parquet"), CLIPS, _UNREAD)
-        latents = read_table(data / "latents.parquet", LATENTS, _UNREAD)
+        clips = open_table(data / ("captioned.parquet" if has_caption_stage else "clips.parquet"), CLIPS)
+        latents = open_table(data / "latents.parquet", LATENTS)
         plan = read_json(outputs / "plan.json")
         scan = _optional_json(outputs / "scan.json")
-        encoded = latents["status"] == "ok"
-        in_use = encoded.groupby([latents[name] for name in _CLIP]).transform("any")
+        encoded = latents.has("status", "ok")
+        clip_ids = latents.hashes(*_CLIP)
+        in_use = pd.Index(clip_ids).isin(clip_ids[encoded])
         notes = {
             f"{name.replace('_', ' ')} (outputs/scan.json)": len(scan[name]) for name in _SCAN_NOTES if scan.get(name)
         }
@@ -66,10 +66,10 @@ class Results:
         validation = _optional_csv(outputs / "progress/held_out.csv")
         return cls(
             outputs=outputs,
-            files=len(files.drop_duplicates(_ORIGIN)),
-            clips=latents[encoded].drop_duplicates(_CLIP),
-            dropped=_dropped(files, clips, latents[~in_use], plan["dropped"]),
-            failed_windows=latents[in_use & ~encoded].drop_duplicates(_CLIP),
+            files=len(files.distinct(*_ORIGIN)),
+            clips=latents.take(np.flatnonzero(encoded)[~pd.Index(clip_ids[encoded]).duplicated()]),
+            dropped=_dropped(files, clips, latents.filter(~in_use), plan["dropped"]),
+            failed_windows=latents.filter(in_use & ~encoded).distinct(*_CLIP).read(),
             notes=notes | plan["notes"],
             buckets=read_json(outputs / "buckets.json"),
             preview=read_json(outputs / "preview/preview.json"),
@@ -120,11 +120,12 @@ def of_each_cause(dropped: pd.DataFrame, limit: int) -> pd.DataFrame:
 
 
 def _dropped(
-    files: pd.DataFrame, clips: pd.DataFrame, undecodable: pd.DataFrame, without_bucket: list[dict[str, Any]]
+    files: LazyTable, clips: LazyTable, failed: LazyTable, without_bucket: list[dict[str, Any]]
 ) -> pd.DataFrame:
     """What scan, curate, caption, extract and plan left out, in one table."""
-    rejected = files[files["status"] != "ok"]
-    filtered = clips[~clips["kept"]]
+    rejected = files.filter(~files.has("status", "ok")).read([*_ORIGIN, "start", "end", "duration", "reason"])
+    filtered = clips.filter(~clips["kept"]).read([*_ORIGIN, "start", "end", "reason", "duplicate_of"])
+    undecodable = failed.distinct(*_CLIP).read([*_ORIGIN, "reason"])
     original = (" of " + filtered["duplicate_of"]).where(filtered["duplicate_of"] != "", "")
     unplanned = pd.DataFrame(without_bucket, columns=[*_ORIGIN, "start", "end", "reason"])
     parts = [
@@ -134,7 +135,7 @@ def _dropped(
             is_readable=may_decode(rejected["reason"]),
         ),
         filtered.assign(cause=causes_of(filtered["reason"]), reason=filtered["reason"] + original, is_readable=True),
-        undecodable.drop_duplicates(_CLIP).assign(cause="failed to decode", start=0.0, is_readable=False),
+        undecodable.assign(cause="failed to decode", start=0.0, is_readable=False),
         unplanned.assign(cause="fits no bucket (buckets.table)", is_readable=True),
     ]
     dropped = pd.concat([each.reindex(columns=_DROPPED) for each in parts])

@@ -20,7 +20,7 @@ from pipeline_lib.footage import measurer_of, scan_project
 from pipeline_lib.project import Project
 from pipeline_lib.review.previews import PreviewOf
 from pipeline_lib.sampling.plan import clip_buckets
-from pipeline_lib.tables import CLIPS, SCORES, CaptionFrom, completed, has_captions, records_of, table_of
+from pipeline_lib.tables import CLIPS, SCORES, CaptionFrom, completed, has_captions, lazy, records_of, table_of
 from pipeline_lib.window import CROP_COLUMNS
 
 _REFERENCE_SIDE = 256
@@ -124,10 +124,8 @@ class Catalogue:
         unedited: dict[FileName, list[Clip]] = {}
         for rows, settings in groups:
             if len(rows):
-                clips, _ = unedited_clips(
-                    rows.reset_index(drop=True), settings, params.data.seed, measurer, params.data.regularization
-                )
-                for clip in records_of(clips, CLIPS):
+                clips, _ = unedited_clips(lazy(rows), settings, params.data.seed, measurer, params.data.regularization)
+                for clip in records_of(clips.read(CLIPS.names), CLIPS):
                     unedited.setdefault((clip["source"], clip["path"]), []).append(clip)
         self.unedited = dict(sorted(unedited.items()))
         self.rejected = _rejected(files[files["status"] != "ok"])

@@ -5,27 +5,31 @@ from typing import Any
 
 import pandas as pd
 
-from pipeline_lib.console import listing, pluralize, printable, say
+from pipeline_lib.console import LISTED, listing, pluralize, printable, say
 from pipeline_lib.errors import ReelmillError
 
 
 def announce_plan(summary: dict[str, Any]) -> None:
     """Say what the plan holds, or stop if that is nothing to train on."""
+    dropped = summary["dropped"]
     paths = [
         f"{row['path']} ({row['start']:.2f} to {row['end']:.2f} s)" if row.get("start") else row["path"]
-        for row in summary["dropped"]
+        for row in dropped[:LISTED]
     ]
-    reasons = [row["reason"] for row in summary["dropped"]]
+    reasons = [row["reason"] for row in dropped[:LISTED]]
     if summary["samples"] == summary["held_out_samples"]:
         others = ""
         if summary["samples"]:
             others = " Those that fit are all in the validation split (curate.holdout, or split in edits.csv)."
-        raise ReelmillError(f"no clip of the training split fits a bucket.{others}{listing(paths, reasons, '')}")
+        raise ReelmillError(
+            f"no clip of the training split fits a bucket.{others}{listing(paths, reasons, '', len(dropped))}"
+        )
     say(f"{pluralize(summary['clips'], 'clip')} → {pluralize(summary['samples'], 'sample')}")
     for note, number in summary["notes"].items():
         say(f"{note[0].upper()}{note[1:]}: {number:,}")
     if paths:
-        say(f"Dropped, as they fit no bucket: {len(paths):,}{listing(paths, reasons, 'outputs/plan.json')}")
+        listed = listing(paths, reasons, "outputs/plan.json", len(dropped))
+        say(f"Dropped, as they fit no bucket: {len(dropped):,}{listed}")
 
 
 def statistics_table(statistics: dict[str, Any], for_several_gpus: bool = True) -> str:

@@ -1,12 +1,23 @@
-"""One epoch's batches, as a pure function of the rows, the seed and the epoch's number."""
+"""One epoch's batches, as a pure function of the rows, the seed and the epoch's number.
+
+Every rank computes them, so they take little memory: narrow integers, and draws for a block of rows at a time.
+"""
 
 import copy
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from pipeline_lib.randomness import Purpose, scramble, uniform
+from pipeline_lib.utils.arrays import cuts_between, is_sorted, opens_run
+
+_BLOCK_ROWS = 2**16
+
+OfRows = Callable[[np.ndarray], np.ndarray]
+"""The numbers of all rows of some samples -> a value for each."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +41,9 @@ class Batches:
 
     def costs(self, sample_costs: np.ndarray) -> np.ndarray:
         """The cost of each batch, from the cost of one sample of each bucket."""
-        return sample_costs[self.buckets] * self.sizes
+        costs = sample_costs[self.buckets].astype(float, copy=False)
+        costs *= self.sizes
+        return costs
 
     def first_rows(self, count: int) -> np.ndarray:
         """The rows of the first `count` batches, as one array."""
@@ -98,38 +111,30 @@ class Epochs:
         if self.keep_probs.shape != self.batch_sizes.shape or not (abs(self.keep_probs - 0.5) <= 0.5).all():
             raise ValueError("keep_probs must have one number from 0 to 1 for each batch size")
 
-        self._by_sample = np.argsort(self.ids, kind="stable")
-        self._sorted_ids = self.ids[self._by_sample]
-        opens_sample = np.ones(count, bool)
-        opens_sample[1:] = self._sorted_ids[1:] != self._sorted_ids[:-1]
-        self._firsts = np.flatnonzero(opens_sample)
-        self._choice = np.arange(count) - self._firsts[opens_sample.cumsum() - 1]
-        is_last = np.roll(opens_sample, -1)
-        self._keep = np.where(is_last, 1.0, self.keep_probs[self.buckets[self._by_sample]])
-        self._rates: np.ndarray | None = None
+        self.buckets = self.buckets.astype(np.min_scalar_type(len(self.batch_sizes)))
+        self._index_type: type[np.integer] = np.int32 if count < 2**31 else np.int64
+        self._by_sample = None if is_sorted(self.ids) else np.argsort(self.ids, kind="stable")
+        self._cuts = cuts_between(self.ids if self._by_sample is None else self.ids[self._by_sample], _BLOCK_ROWS)
+        self._weights: OfRows | None = None
+        self._rates: OfRows | None = None
+        self._highest_rate = float(count > 0)
 
-    def mixed(self, weights: np.ndarray | None, rates: np.ndarray | None) -> "Epochs":
-        """The same rows in another mix. Both are given for each row.
+    def mixed(self, weights: OfRows | None, rates: OfRows | None) -> "Epochs":
+        """The same rows in another mix.
 
         A sample lands in each of its rows in proportion to `weights`, and is left out if those are all 0. It is in a
         share of the epochs that is its rate over the highest.
         """
         mixed = copy.copy(self)
-        if weights is not None:
-            own = weights[self._by_sample]
-            from_here = own.copy()  # the sum over a sample's rows from this one on
-            for choice in range(int(self._choice.max(initial=0)), 0, -1):
-                later = np.flatnonzero(self._choice == choice)
-                from_here[later - 1] += from_here[later]
-            mixed._keep = np.divide(own, from_here, out=np.ones_like(own), where=from_here > 0)
-            rates = (weights > 0) * (1.0 if rates is None else rates)
-        if rates is not None:
-            mixed._rates = rates / (rates.max(initial=0) or 1)
+        mixed._weights = weights
+        mixed._rates = rates
+        if weights or rates:
+            mixed._highest_rate = max(mixed._mix(rows)[1].max(initial=0) for rows in self._blocks())
         return mixed
 
     @property
     def is_empty(self) -> bool:
-        return not (len(self.ids) if self._rates is None else self._rates.any())
+        return not self._highest_rate
 
     def batches(
         self, epoch: int, *, shuffle: bool = True, drop_last: bool = False, seen: np.ndarray | None = None
@@ -138,26 +143,23 @@ class Epochs:
 
         Without `shuffle`, rows keep their order, and batches are in the order of their first rows.
         """
-        rows = self._assign_buckets(epoch)
-        if self._rates is not None:
-            rows = rows[self._is_due(rows, epoch)]
+        rows = np.concatenate([self._chosen(block, epoch) for block in self._blocks()])
         if seen is not None:
             rows = rows[~seen[rows]]
         rows = rows[self._order(rows, epoch, Purpose.SAMPLE_ORDER, shuffle)]
-        narrow = np.min_scalar_type(len(self.batch_sizes))  # NumPy sorts narrow keys in linear time.
-        rows = rows[np.argsort(self.buckets[rows].astype(narrow), kind="stable")]
+        rows = rows[np.argsort(self.buckets[rows], kind="stable")]  # NumPy sorts narrow keys in linear time.
 
         rows_per_bucket = np.bincount(self.buckets[rows], minlength=len(self.batch_sizes))
-        batches_per_bucket = rows_per_bucket // self.batch_sizes
+        batches_per_bucket, left_over = np.divmod(rows_per_bucket, self.batch_sizes)
         if not drop_last:
-            batches_per_bucket += rows_per_bucket % self.batch_sizes > 0
-        first_row = rows_per_bucket.cumsum() - rows_per_bucket
-        first_batch = batches_per_bucket.cumsum() - batches_per_bucket
-
-        buckets = np.repeat(np.arange(len(self.batch_sizes)), batches_per_bucket)
-        offsets = (np.arange(len(buckets)) - first_batch[buckets]) * self.batch_sizes[buckets]
-        starts = first_row[buckets] + offsets
-        sizes = np.minimum(self.batch_sizes[buckets], rows_per_bucket[buckets] - offsets)
+            batches_per_bucket += left_over > 0
+        buckets = np.repeat(np.arange(len(self.batch_sizes), dtype=self.buckets.dtype), batches_per_bucket)
+        sizes = np.minimum(self.batch_sizes, rows_per_bucket).astype(rows.dtype)[buckets]
+        if not drop_last:
+            sizes[batches_per_bucket.cumsum()[left_over > 0] - 1] = left_over[left_over > 0]
+        starts = sizes.cumsum(dtype=rows.dtype) - sizes
+        if drop_last:
+            starts += (left_over.cumsum() - left_over)[buckets]
         order = self._order(rows[starts], epoch, Purpose.BATCH_ORDER, shuffle)
         return Batches(rows, starts, sizes, buckets).select(order)
 
@@ -176,35 +178,70 @@ class Epochs:
         First come `head` batches that finish the previous epoch's last step, then whole steps, then the remainder.
         Both ends are the cheapest batches, so a step that spans two epochs is of like cost too.
         """
-        by_cost = np.argsort(batches.costs(sample_costs), kind="stable")
+        by_cost = np.argsort(batches.costs(sample_costs), kind="stable").astype(self._index_type)
         at_the_ends = min(len(batches), head + (len(batches) - head) % per_step)
         steps = by_cost[at_the_ends:].reshape(-1, per_step)
         if shuffle:
-            keys = scramble(np.arange(len(steps)), self.seed, epoch, Purpose.STEP_ORDER)
+            steps = steps[
+                self._shuffle(len(steps), lambda first, stop: np.arange(first, stop), epoch, Purpose.STEP_ORDER)
+            ]
         else:
-            keys = batches.rows[batches.starts[steps]].min(axis=1)
-        steps = steps[np.argsort(keys)]
+            steps = steps[np.argsort(batches.rows[batches.starts[steps]].min(axis=1))]
         return batches.select(np.concatenate([by_cost[:head], steps.ravel(), by_cost[head:at_the_ends]]))
 
     def _order(self, rows: np.ndarray, epoch: int, purpose: Purpose, shuffle: bool) -> np.ndarray:
         """The indexes that shuffle `rows` by their sample ids, or else sort them."""
         if shuffle:
-            return np.argsort(scramble(self.ids[rows], self.seed, epoch, purpose))
+            return self._shuffle(len(rows), lambda first, stop: self.ids[rows[first:stop]], epoch, purpose)
         return np.argsort(rows)
 
-    def _is_due(self, rows: np.ndarray, epoch: int) -> np.ndarray:
-        """A sample with a rate of 1/4 is in every fourth epoch, from a start of its own."""
-        assert self._rates is not None
-        rates = self._rates[rows]
-        return (uniform(self.ids[rows], self.seed, Purpose.MIX) + epoch * rates) % 1 < rates
+    def _shuffle(self, count: int, ids: Callable[[int, int], np.ndarray], epoch: int, purpose: Purpose) -> np.ndarray:
+        """The indexes that shuffle `count` items. `ids` gives those of the items in a range."""
+        keys = np.empty(count, np.uint64)
+        for first, stop in pairwise([*range(0, count, _BLOCK_ROWS), count]):
+            keys[first:stop] = scramble(ids(first, stop), self.seed, epoch, purpose)
+        return np.argsort(keys)
 
-    def _assign_buckets(self, epoch: int) -> np.ndarray:
-        """For each sample, the first of its rows whose draw keeps it."""
-        if len(self._firsts) == len(self.ids):
-            return self._by_sample
-        draws = uniform(self._sorted_ids, self.seed, epoch, Purpose.KEEP, self._choice)
-        kept = np.flatnonzero(draws < self._keep)
-        return self._by_sample[kept[np.searchsorted(kept, self._firsts)]]
+    def _blocks(self) -> Iterator[np.ndarray]:
+        """The rows by their sample ids. A sample's are all in one block."""
+        for first, stop in pairwise(self._cuts):
+            rows = np.arange(first, stop) if self._by_sample is None else self._by_sample[first:stop]
+            yield rows.astype(self._index_type)
+
+    def _mix(self, block: np.ndarray) -> tuple[np.ndarray | None, np.ndarray]:
+        """Each row's weight, if there are weights, and its rate."""
+        weights = self._weights(block) if self._weights else None
+        rates = self._rates(block) if self._rates else np.ones(len(block))
+        return weights, rates if weights is None else (weights > 0) * rates
+
+    def _chosen(self, block: np.ndarray, epoch: int) -> np.ndarray:
+        """For each sample that is in the epoch, the row that it lands in."""
+        weights, rates = self._mix(block)
+        places = self._assign_buckets(block, weights, epoch)
+        if self._weights or self._rates:
+            # A sample with a rate of 1/4 is in every fourth epoch, from a start of its own.
+            rates = rates[places] / (self._highest_rate or 1)
+            places = places[(uniform(self.ids[block[places]], self.seed, Purpose.MIX) + epoch * rates) % 1 < rates]
+        return block[places]
+
+    def _assign_buckets(self, block: np.ndarray, weights: np.ndarray | None, epoch: int) -> np.ndarray:
+        """For each sample, the place in the block of the first of its rows whose draw keeps it."""
+        ids = self.ids[block]
+        opens_sample = opens_run(ids)
+        firsts = np.flatnonzero(opens_sample)
+        if len(firsts) == len(block):
+            return firsts
+        choices = np.arange(len(block)) - firsts[opens_sample.cumsum() - 1]
+        if weights is None:
+            keep = np.where(np.roll(opens_sample, -1), 1.0, self.keep_probs[self.buckets[block]])
+        else:
+            from_here = weights.copy()  # the sum over a sample's rows from this one on
+            for choice in range(int(choices.max()), 0, -1):
+                later = np.flatnonzero(choices == choice)
+                from_here[later - 1] += from_here[later]
+            keep = np.divide(weights, from_here, out=np.ones_like(weights), where=from_here > 0)
+        kept = np.flatnonzero(uniform(ids, self.seed, epoch, Purpose.KEEP, choices) < keep)
+        return kept[np.searchsorted(kept, firsts)]
 
 
 def _whole_numbers(values: ArrayLike, name: str) -> np.ndarray:

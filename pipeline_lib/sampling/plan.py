@@ -2,9 +2,10 @@
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,7 +15,18 @@ from pipeline_lib.config.schema import Bucket, Buckets
 from pipeline_lib.console import pluralize
 from pipeline_lib.randomness import ids_of, scramble
 from pipeline_lib.sampling.shapes import Grid
-from pipeline_lib.tables import CLIPS, SAMPLES, completed, joined_captions
+from pipeline_lib.tables import (
+    CLIPS,
+    SAMPLES,
+    LazyTable,
+    Rows,
+    Spill,
+    check_row_count,
+    completed,
+    content_ids,
+    lazy,
+    ranks_among_copies,
+)
 from pipeline_lib.window import CROP_COLUMNS, FRAME_FOLDER, ON_SHOW, SPEED_TOLERANCE, takes_those_on_show
 
 _END_SLACK_S = 0.002  # Rounded durations must not add a frame.
@@ -30,6 +42,7 @@ _NUMBER_COLUMNS = (
     "period",
     *CROP_COLUMNS,
 )
+_ROWS_AT_ONCE = 2**17
 _UNWEIGHTED = "no phase gives a weight to a bucket that it fits (train.phases)"
 _TEXT_COLUMNS = ("source", "path", "sha256", "captions", "split", "corrections", "extra_inputs")
 
@@ -38,21 +51,19 @@ _TEXT_COLUMNS = ("source", "path", "sha256", "captions", "split", "corrections",
 class Plan:
     """The samples table, and what was left out of it."""
 
-    samples: pd.DataFrame
+    table: LazyTable
+    counts: dict[str, int]  # of clips, samples, and samples for validation
     # The source, path and reason of each clip that fits no bucket, and a video's times.
     dropped: list[dict[str, Any]]
     notes: dict[str, int]  # what happens to clips that the user may not expect -> how many
 
+    @functools.cached_property
+    def samples(self) -> pd.DataFrame:
+        """The whole table, in memory."""
+        return self.table.read()
+
     def summary(self) -> dict[str, Any]:
-        first = self.samples[["clip_id", "split"]][self.samples["choice"] == 0]
-        return {
-            "clips": first["clip_id"].nunique(),
-            "samples": len(first),
-            "held_out_samples": int((first["split"] == "holdout").sum()),
-            "rows": len(self.samples),
-            "notes": self.notes,
-            "dropped": self.dropped,
-        }
+        return self.counts | {"rows": len(self.table), "notes": self.notes, "dropped": self.dropped}
 
 
 @dataclass(frozen=True)
@@ -66,16 +77,41 @@ class _BucketFit:
     aspects: np.ndarray
 
 
-def plan_samples(clips: pd.DataFrame, buckets: Buckets, grid: Grid, phases: Sequence[Phase] = ()) -> Plan:
+def plan_samples(clips: Rows, buckets: Buckets, grid: Grid, phases: Sequence[Phase] = ()) -> Plan:
     """A row for each sample and each bucket that it can be assigned to, in any phase."""
-    # Sorted by content, so that neither ids nor order depend on names. Copies go by their captions.
-    # Texts are left out until the end: they are most of the memory.
-    every = completed(clips, CLIPS)
-    clips = every[list(_NUMBER_COLUMNS)]
-    clips = clips.assign(row=np.arange(len(clips)), content=ids_of(every["sha256"]))
-    clips["has_rate"] = (every["corrections"] != FRAME_FOLDER).to_numpy(bool)
-    clips = _in_content_order(clips[every["kept"].to_numpy()], every)
-    buckets = _usable(buckets, grid)
+    table = completed(lazy(clips), CLIPS)
+    kept = table.filter(table["kept"])
+    # Neither ids nor order depend on names. Copies go by their captions.
+    content = content_ids(kept)
+    kept = kept.assign(content=content, copy=ranks_among_copies(kept, content, kept["start"].to_numpy()))
+    samples = Spill(SAMPLES)
+    counts = Counter[str]()
+    notes = Counter[str]()
+    dropped = []
+    for batch in kept.batches([*_NUMBER_COLUMNS, *_TEXT_COLUMNS, "content", "copy"], kept.cuts(batches=1 / 4)):
+        part = _plan_batch(batch, _usable(buckets, grid), grid, phases, samples)
+        counts.update(part.counts)
+        notes.update(part.notes)
+        dropped += part.dropped
+    dropped.sort(key=lambda row: (row["source"], row["path"], row.get("start", 0)))
+    unsorted = samples.finish()
+    order = np.lexsort((unsorted["choice"], unsorted["sample_id"]))
+    return Plan(unsorted.take(order), dict(counts), dropped, dict(+notes))
+
+
+class _Planned(NamedTuple):
+    """A batch of clips' share of a `Plan`."""
+
+    counts: dict[str, int]
+    dropped: list[dict[str, Any]]
+    notes: dict[str, int]
+
+
+def _plan_batch(every: pd.DataFrame, buckets: Buckets, grid: Grid, phases: Sequence[Phase], samples: Spill) -> _Planned:
+    """Adds the clips' rows to `samples`. Texts are left out until then: they are most of the memory."""
+    clips = every[[*_NUMBER_COLUMNS, "content"]].assign(
+        row=np.arange(len(every)), has_rate=(every["corrections"] != FRAME_FOLDER).to_numpy(bool)
+    )
     available, fits = _fits(clips, buckets, grid)
     reach = _reachable_buckets(fits, phases)
     window_frames = (reach * np.array([fit.bucket.frames for fit in fits])).max(1, initial=0)
@@ -84,26 +120,25 @@ def plan_samples(clips: pd.DataFrame, buckets: Buckets, grid: Grid, phases: Sequ
     clip_of, first_frame = _windows(tiles, buckets.max_windows)
     first_frame *= window_frames[clip_of]
 
-    copy = clips.groupby(["content", "start"]).cumcount().to_numpy()
+    copy = every["copy"].to_numpy()
     start_ms = np.rint(clips["start"].to_numpy() * 1000)
     clips["clip_id"] = scramble(clips["content"].to_numpy(), start_ms, copy)
     ids = scramble(clips["content"].to_numpy()[clip_of], start_ms[clip_of], copy[clip_of], first_frame)
-    is_trained = (every["split"] == "train").to_numpy()[clips["row"]]
-    window, repeat = _repeat_with_numbers(np.where(is_trained, clips["repeats"], 1)[clip_of])
+    repeats = np.where(every["split"] == "train", clips["repeats"], 1)[clip_of]
+    fix = "lower buckets.max_windows or data.repeats, or have fewer rows in buckets.table"
+    check_row_count(samples.rows + int(repeats @ reach.sum(1)[clip_of]), "the samples table would have at least", fix)
+    window, repeat = _repeat_with_numbers(repeats)
     clip_of = clip_of[window]
     first_frame = first_frame[window]
     ids = np.where(repeat, scramble(ids[window], repeat), ids[window])
     choice = reach.cumsum(1, np.int16) - 1
-    parts = []
     for column, fit in enumerate(fits):
-        here = reach[clip_of, column]
-        rows = _rows(clips, clip_of[here], first_frame[here], fit, buckets)
-        parts.append(rows.assign(sample_id=ids[here], choice=choice[clip_of[here], column]))
-    samples = pd.concat(parts).sort_values(["sample_id", "choice"], ignore_index=True)
-    del parts
-    for name in _TEXT_COLUMNS:
-        samples[name] = every[name].array.take(samples["row"].to_numpy())
-    samples = samples[SAMPLES.names]
+        here = np.flatnonzero(reach[clip_of, column])
+        for first in range(0, len(here), _ROWS_AT_ONCE):
+            some = here[first : first + _ROWS_AT_ONCE]
+            rows = _rows(clips, clip_of[some], first_frame[some], fit, buckets)
+            texts = {name: every[name].array.take(clip_of[some]) for name in _TEXT_COLUMNS}
+            samples.add(rows.assign(sample_id=ids[some], choice=choice[clip_of[some], column], **texts))
 
     unplaced = clips.assign(available=available, fits=_fits_any(fits))[window_frames == 0]
     names = every[["source", "path"]].take(unplaced["row"]).itertuples()
@@ -126,11 +161,12 @@ def plan_samples(clips: pd.DataFrame, buckets: Buckets, grid: Grid, phases: Sequ
         "clips of a lower frame rate, whose frames repeat (buckets.fps)": slow,
         "exact copies of another file, trained on once per copy": (copy > 0) & (window_frames > 0),
     }
-    return Plan(
-        samples,
-        sorted(dropped, key=lambda row: (row["source"], row["path"])),
-        {note: int(flags.sum()) for note, flags in notes.items() if flags.any()},
-    )
+    counts = {
+        "clips": len(np.unique(clip_of)),
+        "samples": len(clip_of),
+        "held_out_samples": int((every["split"] == "holdout").to_numpy()[clip_of].sum()),
+    }
+    return _Planned(counts, dropped, {note: int(flags.sum()) for note, flags in notes.items()})
 
 
 def clip_buckets(clips: pd.DataFrame, buckets: Buckets, grid: Grid, phases: Sequence[Phase] = ()) -> pd.DataFrame:
@@ -160,15 +196,6 @@ def _fits(clips: pd.DataFrame, buckets: Buckets, grid: Grid) -> tuple[np.ndarray
     available = _available_frames(clips, buckets)
     table = _largest_first(_usable(buckets, grid).table)
     return available, [_fit(clips, available, bucket, buckets, grid) for bucket in table]
-
-
-def _in_content_order(clips: pd.DataFrame, every: pd.DataFrame) -> pd.DataFrame:
-    is_copy = clips.duplicated(["content", "start"], keep=False).to_numpy()
-    copies = every.take(clips["row"][is_copy])
-    by_text = copies[["source", "path", "end"]].assign(text=joined_captions(copies)).reset_index(drop=True)
-    rank = np.zeros(len(clips), np.int64)
-    rank[is_copy] = np.argsort(by_text.sort_values(["text", "source", "path", "end"]).index)
-    return clips.take(np.lexsort((rank, clips["start"], clips["content"]))).reset_index(drop=True)
 
 
 def _largest_first(table: list[Bucket]) -> list[Bucket]:
@@ -265,7 +292,7 @@ def _rows(
             differs = ~by_frame & ~takes_those_on_show(rows["period"].to_numpy(), start, step_s, fit.bucket.frames)
             # An end far past the window would only tie its key to the cut there.
             until[differs] = np.minimum(rows["end"].to_numpy(), start + 2 * step_s * fit.bucket.frames)[differs]
-    return rows[["row", "clip_id", *CROP_COLUMNS]].assign(
+    return rows[["clip_id", *CROP_COLUMNS]].assign(
         **fit.bucket.model_dump(),
         unit=np.where(by_frame & ~(is_image_bucket & (start == 0)), "frames", "seconds"),
         start=start,

@@ -77,7 +77,8 @@ class BucketBatchSampler:
         self._epochs = Epochs(numbers, sizes, sample_ids, chances, seed)
 
         identity = hashlib.sha256(f"{seed} {shuffle} {drop_last}".encode())
-        for array in (self._epochs.buckets, self._epochs.batch_sizes, self._epochs.ids, self._epochs.keep_probs):
+        epochs = self._epochs
+        for array in (epochs.buckets.astype(np.int64), epochs.batch_sizes, epochs.ids, epochs.keep_probs):
             identity.update(array.tobytes())
         if sample_costs is None:
             self._sample_costs = 1 / self._epochs.batch_sizes

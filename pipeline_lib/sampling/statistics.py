@@ -5,10 +5,10 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from pipeline_lib.config.phases import Phase
 from pipeline_lib.sampling.steps import CostOfShape, Position, Step, StepStream
+from pipeline_lib.tables import Rows
 
 _WORLD_SIZES = (1, 2, 4, 8, 16, 64)
 _SIMULATED_BATCHES = 20_000
@@ -16,7 +16,7 @@ _SIMULATED_STEPS = 200
 
 
 def bucket_statistics(
-    rows: pd.DataFrame,
+    rows: Rows,
     tokens: Callable[[int, int, int], int],
     cost: CostOfShape,
     batches_per_step: int,
@@ -36,7 +36,7 @@ def bucket_statistics(
 
 
 def _of_an_epoch(
-    stream: StepStream, rows: pd.DataFrame, tokens: Callable[[int, int, int], int], batches_per_step: int
+    stream: StepStream, rows: Rows, tokens: Callable[[int, int, int], int], batches_per_step: int
 ) -> dict[str, Any]:
     batches = stream.epochs.batches(0)
     table = stream.buckets
@@ -65,9 +65,7 @@ def _of_an_epoch(
         "by_bucket": summed(["bucket", "shape", "batch_size", "tokens_per_sample"]),
         "by_shape": summed(["shape"]),
         "by_aspect": summed(["aspect"]),
-        "by_source": rows["source"].take(batches.rows).value_counts().sort_index().to_dict()
-        if "source" in rows
-        else {},
+        "by_source": stream.count_by_source(batches.rows),
         "waiting": [_waiting(stream, world_size, batches_per_step) for world_size in _WORLD_SIZES],
     }
 

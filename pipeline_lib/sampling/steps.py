@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import count, islice
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ import pandas as pd
 from pipeline_lib.config.phases import Phase
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.sampling.epochs import Batches, Epochs
+from pipeline_lib.tables import LazyTable, Rows, lazy
 
 CostOfShape = Callable[[int, int, int], float]
 """Frames, height and width -> the cost of one sample."""
@@ -62,23 +64,24 @@ class Step:
 class StepStream:
     """The steps of a run. They depend on the seed and the rows alone, never on the world size."""
 
-    def __init__(self, rows: pd.DataFrame, cost: CostOfShape, seed: int) -> None:
+    def __init__(self, rows: Rows, cost: CostOfShape, seed: int) -> None:
         """`rows` are from the samples table, each sample's in the order of their `choice`."""
-        grouped = rows.groupby(BUCKET_COLUMNS)
-        table = grouped.size().index.to_frame(index=False)
+        rows = lazy(rows)
+        table, numbers = _numbered(rows, BUCKET_COLUMNS)
         self.buckets = table
         self._costs = np.array([cost(row.frames, row.height, row.width) for row in table.itertuples()], float)
-        self.epochs = Epochs(grouped.ngroup(), table["batch_size"], rows["sample_id"], table["keep_prob"], seed)
-        self._sources = pd.Categorical(rows["source"]) if "source" in rows else None
+        self.epochs = Epochs(numbers, table["batch_size"], rows["sample_id"], table["keep_prob"], seed)
+        self._sources: list[str] = []
+        self._source_numbers = np.zeros(0, np.uint8)
+        if "source" in rows:
+            sources, self._source_numbers = _numbered(rows, ["source"])
+            self._sources = sources["source"].tolist()
 
     def of(self, phase: Phase) -> "StepStream":
         """With this phase's mix of buckets and sources."""
-        rates = None
-        if phase.source_weights and self._sources is not None:
-            rates = np.array([phase.source_weights.get(each, 1.0) for each in self._sources.categories])
-            rates = rates[self._sources.codes]
+        rates = partial(self._row_rates, phase) if phase.source_weights and self._sources else None
         stream = copy.copy(self)
-        stream.epochs = self.epochs.mixed(self._row_weights(phase) if phase.bucket_weights else None, rates)
+        stream.epochs = self.epochs.mixed(partial(self._row_weights, phase) if phase.bucket_weights else None, rates)
         if stream.epochs.is_empty:
             raise ReelmillError(
                 f"phase {phase.name} has nothing to train on: no clip of a source with a weight fits a bucket with "
@@ -99,16 +102,25 @@ class StepStream:
                 start = step.after
                 steps_done += 1
 
-    def _row_weights(self, phase: Phase) -> np.ndarray:
+    def count_by_source(self, rows: np.ndarray) -> dict[str, int]:
+        counts = np.bincount(self._source_numbers[rows]).tolist() if self._sources else []
+        return {source: number for source, number in zip(self._sources, counts, strict=False) if number}
+
+    def _row_rates(self, phase: Phase, rows: np.ndarray) -> np.ndarray:
+        assert phase.source_weights
+        return np.array([phase.source_weights.get(each, 1.0) for each in self._sources])[self._source_numbers[rows]]
+
+    def _row_weights(self, phase: Phase, rows: np.ndarray) -> np.ndarray:
         """A video is taken as an image only if it fits none of the phase's buckets for videos."""
         assert phase.bucket_weights
         table = self.buckets
-        buckets = self.epochs.buckets
+        buckets = self.epochs.buckets[rows]
+        ids = self.epochs.ids[rows]
         keys = zip(table["resolution"], table["frames"], strict=True)
-        weights = np.array([phase.bucket_weights.get(key, 0.0) for key in keys])[buckets]
+        weights = np.array([phase.bucket_weights.get(key, 0.0) for key in keys], float)[buckets]
         is_image = (table["frames"] == 1).to_numpy()[buckets]
-        videos = self.epochs.ids[~is_image & (weights > 0)]
-        weights[is_image & pd.Index(self.epochs.ids).isin(videos)] = 0
+        if is_image.any():
+            weights[is_image & pd.Index(ids).isin(ids[~is_image & (weights > 0)])] = 0
         return weights
 
     def costs(self, batches: Batches) -> np.ndarray:
@@ -123,9 +135,9 @@ class StepStream:
             # Steps begin at `head + n * per_step`, so any position tells the head of its epoch.
             head = (offset - len(pending)) % per_step
             batches = self.epochs.in_steps(self.epochs.batches(epoch), self._costs, epoch, per_step, head=head)
-            costs = self.costs(batches)
             for index in range(offset, len(batches)):
-                pending.append(MicroBatch(epoch, batches[index], costs[index]))
+                rows = batches[index].copy()  # A view would keep the whole epoch in memory during the next.
+                pending.append(MicroBatch(epoch, rows, self._costs[batches.buckets[index]] * len(rows)))
                 if len(pending) == per_step:
                     after = Position(epoch, index + 1)
                     if after.offset == len(batches):
@@ -133,6 +145,20 @@ class StepStream:
                     yield Step(pending, after)
                     pending = []
             offset = 0
+            del batches
+
+
+def _numbered(rows: LazyTable, names: list[str]) -> tuple[pd.DataFrame, np.ndarray]:
+    """The distinct values of these columns, sorted, and each row's number among them."""
+    of_batches = []
+    for batch in rows.batches(names):
+        grouped = batch.groupby(names)
+        of_batches.append((grouped.size().index.to_frame(index=False), grouped.ngroup().to_numpy(np.int32)))
+    grouped = pd.concat([values for values, _ in of_batches], ignore_index=True).groupby(names)
+    ends = np.cumsum([len(values) for values, _ in of_batches])
+    renumbered = np.split(grouped.ngroup().to_numpy(np.min_scalar_type(grouped.ngroups)), ends[:-1])
+    numbers = np.concatenate([new[own] for new, (_, own) in zip(renumbered, of_batches, strict=True)])
+    return grouped.size().index.to_frame(index=False), numbers
 
 
 def assign_to_ranks(costs: np.ndarray, world_size: int) -> np.ndarray:

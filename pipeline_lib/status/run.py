@@ -3,8 +3,6 @@
 import tempfile
 from pathlib import Path
 
-import pandas as pd
-
 from pipeline_lib.checkpoint.folders import Checkpoint, Checkpoints
 from pipeline_lib.console import pluralize, say, silenced
 from pipeline_lib.dataset.changes import TABLE, changes_since_lock
@@ -14,7 +12,7 @@ from pipeline_lib.models.identity import ModelIdentity, identify
 from pipeline_lib.project import Project
 from pipeline_lib.status.stages import PIPELINE, DvcStatus, Verdict, describe_stages, judge_stages
 from pipeline_lib.status.tables import DryRun
-from pipeline_lib.tables import usable_rows
+from pipeline_lib.tables import LazyTable, usable_rows
 from pipeline_lib.training.run_key import RunKey
 from pipeline_lib.utils.dvc_files import LOCK, locked_outputs, read_lock
 
@@ -52,8 +50,8 @@ def status(root: Path) -> None:
     say(describe_stages(verdicts))
 
 
-def _footage(root: Path, files: pd.DataFrame, locked_md5: str | None, md5: str) -> str:
-    total = pluralize(len(files.drop_duplicates(["source", "path"])), "file")
+def _footage(root: Path, files: LazyTable, locked_md5: str | None, md5: str) -> str:
+    total = pluralize(len(files.distinct("source", "path")), "file")
     if locked_md5 is None:
         return f"Footage: {total}, all new, since {LOCK} records none."
     changes = changes_since_lock(root, files) if md5 != locked_md5 else None
@@ -75,7 +73,7 @@ def _encoding(pending: Pending, uncurated: int) -> str:
     if not (pending.latents or pending.conditions or pending.texts):
         line = "Encoding: nothing."
     else:
-        total = pluralize(pending.rows["latent_key"].nunique(), "latent")
+        total = pluralize(len(pending.rows.distinct("latent_key")), "latent")
         line = f"Encoding: {about}{pending.latents:,} of {total}, and {pluralize(pending.texts, 'text')}."
     if pending.conditions:
         line += f" Conditioning images, controls, masks and sound: {about}{pending.conditions:,}."
@@ -84,7 +82,7 @@ def _encoding(pending: Pending, uncurated: int) -> str:
     return line
 
 
-def _training(project: Project, latents: pd.DataFrame, identity: ModelIdentity | None, verdict: Verdict | None) -> str:
+def _training(project: Project, latents: LazyTable, identity: ModelIdentity | None, verdict: Verdict | None) -> str:
     steps = project.params.train.steps
     if verdict and not verdict.may_change_outputs:
         return "Training: up to date."

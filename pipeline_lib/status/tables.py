@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
+import numpy as np
 import pyarrow as pa
 
 from pipeline_lib.captioning.stored import PendingCaptions, with_expected_captions
@@ -16,7 +16,7 @@ from pipeline_lib.models.identity import ModelIdentity
 from pipeline_lib.project import Project
 from pipeline_lib.stamps import DERIVED_KEYS, STAGE_KEYS, stamp_of
 from pipeline_lib.status.stages import Expected
-from pipeline_lib.tables import CLIPS, FILES, LATENTS, SAMPLES, read_table, write_table
+from pipeline_lib.tables import CLIPS, FILES, LATENTS, SAMPLES, LazyTable, open_table, spilled, write_table
 from pipeline_lib.utils.dvc_files import LockedStage, local_copy
 from pipeline_lib.utils.hashing import file_md5
 
@@ -55,33 +55,34 @@ class DryRun:
                 change = _stamp_change(read_json(before), stamp)
             self._expect(name, change)
 
-    def scan(self) -> pd.DataFrame:
+    def scan(self) -> LazyTable:
         scan = scan_project(self._project)
-        self._expect_table(TABLE, scan.files, FILES, "the footage has changed")
+        self._expect_table(TABLE, scan.table, FILES, "the footage has changed")
         self._expect_json("outputs/scan.json", scan.summary(), "the footage has changed")
-        return scan.files
+        return scan.table
 
-    def curate(self, files: pd.DataFrame) -> pd.DataFrame:
+    def curate(self, files: LazyTable) -> LazyTable:
         if (clips := self._locked_table("curate", _CLIPS, CLIPS)) is not None:
             return clips
         project = self._project
         measurer = measurer_of(project, retry=False)
-        unmeasured = files[:0]
+        is_unmeasured = np.zeros(len(files), bool)
         if project.params.curate.enabled:
-            unmeasured = measurer.missing(files[files["status"] == "ok"])
-        distinct = unmeasured.drop_duplicates("sha256")
-        if (distinct["frames"] * distinct["height"] * distinct["width"]).sum() <= _MAX_PIXELS:
+            is_unmeasured = files.has("status", "ok") & measurer.lacks(files)
+        unmeasured = files.filter(is_unmeasured)
+        distinct = unmeasured.distinct("sha256").read(["frames", "height", "width"])
+        if distinct.prod(axis=1).sum() <= _MAX_PIXELS:
             clips = curate_project(project, files, measurer)
             self._expect_table(_CLIPS, clips, CLIPS, "the clips have changed")
             return clips
         self.uncurated = len(distinct)
-        measured = files.drop(unmeasured.index)
+        measured = files.filter(~is_unmeasured)
         parts = [curate_project(project, unmeasured, None)]
-        if (measured["status"] == "ok").any():
+        if measured.has("status", "ok").any():
             parts.append(curate_project(project, measured, measurer))
-        return pd.concat(parts, ignore_index=True)
+        return spilled((batch for part in parts for batch in part.arrow_batches(CLIPS.names)), CLIPS)
 
-    def caption(self, clips: pd.DataFrame) -> pd.DataFrame:
+    def caption(self, clips: LazyTable) -> LazyTable:
         if (captioned := self._locked_table("caption", _CAPTIONED, CLIPS)) is not None:
             return captioned
         captioned, self.captions = with_expected_captions(self._project, clips)
@@ -89,35 +90,35 @@ class DryRun:
             self._expect_table(_CAPTIONED, captioned, CLIPS, "the clips or their captions have changed")
         return captioned
 
-    def plan(self, clips: pd.DataFrame) -> pd.DataFrame:
+    def plan(self, clips: LazyTable) -> LazyTable:
         if (samples := self._locked_table("plan", _SAMPLES, SAMPLES)) is not None:
             self._keep("plan", "outputs/plan.json")
             return samples
         plan = plan_project(self._project, clips)
         if self.is_exact:
-            self._expect_table(_SAMPLES, plan.samples, SAMPLES, "the samples have changed")
+            self._expect_table(_SAMPLES, plan.table, SAMPLES, "the samples have changed")
             self._expect_json("outputs/plan.json", plan.summary(), "the samples have changed")
-        return plan.samples
+        return plan.table
 
-    def extract(self, latents: pd.DataFrame, identity: ModelIdentity) -> None:
+    def extract(self, latents: LazyTable, identity: ModelIdentity) -> None:
         identity.write(self._scratch / "data/model.json")
         self._expect("data/model.json", "the model's files have changed")
         if self.is_exact:
             self._expect_table(_LATENTS, latents, LATENTS, "the latents table has changed")
 
-    def _locked_table(self, stage: str, name: str, schema: pa.Schema) -> pd.DataFrame | None:
+    def _locked_table(self, stage: str, name: str, schema: pa.Schema) -> LazyTable | None:
         """A stage's table as dvc.lock records it, if DVC would skip the stage."""
         locked = self._lock.get(stage, LockedStage({}, {}))
         is_skipped = all(path in self.expected and self.expected[path].md5 == md5 for path, md5 in locked.deps.items())
         if is_skipped and name in locked.outs and (path := local_copy(self._project.root, name, locked.outs[name])):
             self._keep(stage, name)
-            return read_table(path, schema)
+            return open_table(path, schema)
         return None
 
     def _keep(self, stage: str, name: str) -> None:
         self.expected[name] = Expected(self._lock[stage].outs.get(name, ""), f"{name} has changed")
 
-    def _expect_table(self, name: str, rows: pd.DataFrame, schema: pa.Schema, change: str) -> None:
+    def _expect_table(self, name: str, rows: LazyTable, schema: pa.Schema, change: str) -> None:
         write_table(self._scratch / name, rows, schema)
         self._expect(name, change)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pipeline_lib.console import pluralize, say
 from pipeline_lib.errors import is_disk_full
-from pipeline_lib.store.pack import FULL_BYTES, DamagedPack, PackWriter, read_index, read_item
+from pipeline_lib.store.pack import FULL_BYTES, DamagedPack, PackWriter, intact_items, read_index
 from pipeline_lib.store.pack_store import MANY_PACKS, PackStore, mark_damage
 from pipeline_lib.store.store import Store
 
@@ -17,7 +17,7 @@ _SMALL_BYTES = FULL_BYTES // 8
 def merge_small_packs(store: Store) -> None:
     """Do so in each folder that has many. A job that reads meanwhile finds its items in their new packs."""
     for packs in store.pack_stores:
-        if len(_small_packs(packs)) >= MANY_PACKS:
+        if packs.count_packs() >= MANY_PACKS and len(_small_packs(packs)) >= MANY_PACKS:
             with store.references.locked():  # Pruning moves items too.
                 small = _small_packs(packs)
                 say(f"Merging {pluralize(len(small), 'small pack')} in {packs.folder}")
@@ -46,7 +46,7 @@ def _merge(sizes: dict[Path, int]) -> None:
     """Only packs of the same metadata are joined, since that says how their items were computed."""
     groups: dict[str, list[Path]] = {}
     filled: dict[str, int] = {}
-    for pack, size in sorted(sizes.items()):
+    for pack, size in sorted(sizes.items(), key=lambda each: each[0].name):
         with suppress(DamagedPack):
             metadata = json.dumps(read_index(pack)[1], sort_keys=True)
             groups.setdefault(metadata, []).append(pack)
@@ -65,13 +65,12 @@ def _join(packs: list[Path], metadata: str) -> None:
     with PackWriter(packs[0].parent, json.loads(metadata), max_bytes=2**62, max_seconds=math.inf) as writer:
         for pack in packs:
             entries, _ = read_index(pack)
-            try:
-                items = [read_item(pack, entry) for entry in entries]
-            except DamagedPack:
+            items = [(key, item, failed) for key, item, failed in intact_items(pack, entries) if item is not None]
+            if len(items) < len(entries):
                 mark_damage(pack, entries)
                 continue
-            for entry, item in zip(entries, items, strict=True):
-                writer.add(entry["key"].decode(), item, failed=entry["failed"])
+            for key, item, failed in items:
+                writer.add(key, item, failed=failed)
             copied.append(pack)
     for pack in copied:
         with suppress(PermissionError):  # On Windows, while it is being read.

@@ -7,7 +7,7 @@ import struct
 import time
 import uuid
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import TracebackType
 from typing import BinaryIO, Self
@@ -20,6 +20,7 @@ from pipeline_lib.fileio import check_format, partial_path, publish
 FORMAT_VERSION = 1
 FULL_BYTES = 2**29
 ENTRY = np.dtype([("key", "S32"), ("offset", "<u8"), ("size", "<u8"), ("crc", "<u4"), ("failed", "?")])
+_ENTRY = struct.Struct("<32sQQI?")
 _FOOTER = struct.Struct("<QQII8s")  # entries, metadata bytes, CRC-32 of index and metadata, version, magic
 _MAGIC = b"REELPACK"
 
@@ -32,6 +33,13 @@ def read_index(path: Path) -> tuple[np.ndarray, dict[str, object]]:
     """The entries and the metadata, without touching the items."""
     with path.open("rb") as file:
         return index_of(file, path)
+
+
+def stated_items(path: Path) -> int:
+    """How many items a pack's footer claims, unchecked."""
+    with path.open("rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - _FOOTER.size))
+        return int.from_bytes(file.read(8), "little")
 
 
 def index_of(file: BinaryIO, name: object) -> tuple[np.ndarray, dict[str, object]]:
@@ -74,6 +82,23 @@ def read_item(path: Path, entry: np.void) -> bytes:
     return payload
 
 
+def write_index(file: BinaryIO, entries: np.ndarray, metadata: Mapping[str, object]) -> None:
+    """End a pack whose items have been written."""
+    text = json.dumps(dict(metadata)).encode()
+    tail = entries.tobytes() + text
+    file.write(tail)
+    file.write(_FOOTER.pack(len(entries), len(text), zlib.crc32(tail), FORMAT_VERSION, _MAGIC))
+
+
+def intact_items(pack: Path, entries: np.ndarray) -> Iterator[tuple[str, bytes | None, bool]]:
+    """Each entry's key, its item or None if that is damaged, and whether it is a failure."""
+    with pack.open("rb") as file:
+        for key, offset, size, crc, failed in _ENTRY.iter_unpack(entries.tobytes()):
+            file.seek(offset)
+            payload = file.read(size)
+            yield key.decode(), payload if zlib.crc32(payload) == crc else None, failed
+
+
 class PackWriter:
     """Closes a pack, and so makes its items visible, once it is large or old. It takes no lock."""
 
@@ -85,7 +110,7 @@ class PackWriter:
         self._max_bytes = max_bytes
         self._max_seconds = max_seconds
         self._file: BinaryIO | None = None
-        self._entries: list[tuple[str, int, int, int, bool]] = []
+        self._entries = bytearray()
         self._since = time.monotonic()
 
     def add(self, key: str, payload: bytes, *, failed: bool = False) -> None:
@@ -95,7 +120,7 @@ class PackWriter:
         offset = self._file.tell()
         with naming(self._folder):
             self._file.write(payload)
-        self._entries.append((key, offset, len(payload), zlib.crc32(payload), failed))
+        self._entries += _ENTRY.pack(key.encode(), offset, len(payload), zlib.crc32(payload), failed)
         if self._file.tell() >= self._max_bytes or time.monotonic() - self._since >= self._max_seconds:
             self.flush()
 
@@ -103,15 +128,13 @@ class PackWriter:
         file = self._file
         entries = self._entries
         self._file = None
-        self._entries = []
+        self._entries = bytearray()
         self._since = time.monotonic()
         if file is None:
             return
         try:
             with naming(self._folder), file:
-                metadata = json.dumps(self._metadata).encode()
-                tail = np.array(entries, ENTRY).tobytes() + metadata
-                file.write(tail + _FOOTER.pack(len(entries), len(metadata), zlib.crc32(tail), FORMAT_VERSION, _MAGIC))
+                write_index(file, np.frombuffer(entries, ENTRY), self._metadata)
             publish(Path(file.name), self._folder / f"{uuid.uuid4().hex}.pack")
         finally:
             Path(file.name).unlink(missing_ok=True)
@@ -129,9 +152,9 @@ def copy_items(pack: Path, entries: np.ndarray, folder: Path) -> int:
     """Copy these entries' items into one new pack in `folder`. Returns how many were left out as damaged."""
     damaged = 0
     with PackWriter(folder, read_index(pack)[1], max_bytes=2**62, max_seconds=math.inf) as writer:
-        for entry in entries:
-            try:
-                writer.add(entry["key"].decode(), read_item(pack, entry), failed=entry["failed"])
-            except DamagedPack:
+        for key, payload, failed in intact_items(pack, entries):
+            if payload is None:
                 damaged += 1
+            else:
+                writer.add(key, payload, failed=failed)
     return damaged

@@ -1,27 +1,24 @@
 """A folder of packs, seen as one map from key to item."""
 
 import errno
-import getpass
 import os
-import shutil
-import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
-from typing import Self
 
 import numpy as np
 
 from pipeline_lib.console import say
 from pipeline_lib.errors import ReelmillError
-from pipeline_lib.fileio import PARTIAL_SUFFIX, atomic, remove
-from pipeline_lib.store.pack import ENTRY, DamagedPack, PackWriter, read_index, read_item
-from pipeline_lib.utils.hashing import digest
+from pipeline_lib.fileio import PARTIAL_SUFFIX, remove
+from pipeline_lib.store.index import Index, SavedIndexes
+from pipeline_lib.store.keys import key_array, places_in
+from pipeline_lib.store.pack import DamagedPack, PackWriter, intact_items, read_index, read_item, stated_items
 
 MANY_PACKS = 256  # From this many on, the index is kept in a file, and small packs are merged.
+_MANY_ITEMS = 2**16  # From this many on, it is kept in a file too.
 _ABANDONED_AFTER_S = 24 * 3600
 
 
@@ -36,25 +33,6 @@ class CacheMiss(ReelmillError):
         return f"{self.what}. Run `dvc repro` to encode it again."
 
 
-@dataclass(frozen=True)
-class _Index:
-    packs: np.ndarray  # their file names
-    keys: np.ndarray  # sorted; of equal keys, a good item comes before a failure
-    entries: np.ndarray
-    pack_numbers: np.ndarray
-
-    @classmethod
-    def mapped(cls, folder: Path) -> Self:
-        """The processes of a machine share its pages, and touch only those of the keys that they look up."""
-        return cls(*(np.load(folder / f"{each.name}.npy", mmap_mode="r") for each in fields(cls)))
-
-    def save(self, folder: Path) -> None:
-        with atomic(folder) as partial:
-            partial.mkdir()
-            for each in fields(self):
-                np.save(partial / f"{each.name}.npy", getattr(self, each.name))
-
-
 class PackStore:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -63,15 +41,11 @@ class PackStore:
         """The key of every item and failure held. One that was written twice appears twice."""
         return self._index.keys.astype(str).tolist()
 
-    def lookup(self, keys: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+    def lookup(self, keys: Iterable[str] | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each key: is the item held, and is a failure to make it held instead."""
         index = self._index
-        wanted = np.array(keys, ENTRY["key"])
-        if not len(index.keys):
-            return np.zeros(len(wanted), bool), np.zeros(len(wanted), bool)
-        places = np.searchsorted(index.keys, wanted).clip(max=len(index.keys) - 1)
-        found = index.keys[places] == wanted
-        failed = index.entries["failed"][places]
+        places, found = places_in(index.keys, key_array(keys))
+        failed = index.entries["failed"][places] if len(index.keys) else found
         return found & ~failed, found & failed
 
     def read(self, key: str) -> bytes:
@@ -101,11 +75,11 @@ class PackStore:
         for marker in self.folder.glob("*.*.damaged"):
             name, key = marker.name.split(".")[:2]
             damaged.setdefault(name, []).append(key.encode())
-        seen: set[Path] = set()
+        seen: set[str] = set()
         # Until no more appear: if pruning took one away meanwhile, it has written another before.
-        while unseen := sorted(set(self.folder.glob("[!.]*.pack")) - seen):
+        while unseen := [name for name in self._names() if name.endswith(".pack") and name not in seen]:
             seen.update(unseen)
-            for pack in unseen:
+            for pack in map(self.folder.joinpath, unseen):
                 try:
                     entries, _ = read_index(pack)
                 except DamagedPack:
@@ -116,6 +90,9 @@ class PackStore:
                     if pack.stem in damaged:
                         entries = entries[~np.isin(entries["key"], damaged[pack.stem])]
                     yield pack, entries
+
+    def count_packs(self) -> int:
+        return sum(name.endswith(".pack") for name in self._names())
 
     def marked_packs(self) -> set[str]:
         """The stems of the packs in which damage has been marked."""
@@ -130,46 +107,33 @@ class PackStore:
         """See the packs that were closed since the index was read."""
         self.__dict__.pop("_index", None)
 
-    @cached_property
-    def _index(self) -> _Index:
-        """Packs never change, so an index is valid for as long as the folder lists the same names."""
-        names = self._names()
-        if len(names) < MANY_PACKS:
-            return self._read_packs()
-        saved = self.folder / f".index-{digest(names)}"
-        with suppress(OSError, ValueError, EOFError):
-            return self._mapped(saved)
-        index = self._read_packs()
-        # A damaged pack must be looked at again, as it may be restored. The store may be read-only or full.
-        if index.packs.tolist() == [name for name in names if name.endswith(".pack")] and self._names() == names:
-            with suppress(OSError, ValueError, EOFError):
-                self.drop_saved_index()
-                index.save(saved)
-                return self._mapped(saved)
-        return index
+    def prepare_for_ranks(self) -> None:
+        """Save the index if it is large, so that the processes that start next find it."""
+        self.refresh()
+        self.lookup([])
 
     def drop_saved_index(self) -> None:
-        for each in (*self.folder.glob(".index-*"), *self._local_folder.glob(".index-*")):
-            remove(each)
+        SavedIndexes(self.folder).drop()
 
-    def _mapped(self, saved: Path) -> _Index:
-        """From this machine's own copy. A mapped file that another NFS client deletes would crash the process."""
-        from filelock import FileLock  # Slow to import, and most stores have few packs.
+    @cached_property
+    def _index(self) -> Index:
+        names = self._names()
+        saved = SavedIndexes(self.folder)
+        if len(names) < MANY_PACKS and not saved.has(names) and self._count_items(names) < _MANY_ITEMS:
+            return self._read_packs()
 
-        local = self._local_folder / saved.name
-        self._local_folder.parent.mkdir(mode=0o700, exist_ok=True)
-        self._local_folder.mkdir(exist_ok=True)
-        with FileLock(self._local_folder / "lock"):
-            if not local.is_dir():
-                for older in self._local_folder.glob(".index-*"):
-                    remove(older)
-                with atomic(local) as partial:
-                    shutil.copytree(saved, partial)
-            return _Index.mapped(local)
+        def build() -> tuple[Index, bool]:
+            index = self._read_packs()
+            # A damaged pack must be looked at again, as it may be restored.
+            is_whole = index.packs.tolist() == [name for name in names if name.endswith(".pack")]
+            return index, is_whole and self._names() == names
 
-    @property
-    def _local_folder(self) -> Path:
-        return Path(tempfile.gettempdir(), f"reelmill-indexes-{getpass.getuser()}", digest(str(self.folder.resolve())))
+        return saved.get(names, build)
+
+    def _count_items(self, names: list[str]) -> int:
+        with suppress(FileNotFoundError):  # One was pruned just now.
+            return sum(stated_items(self.folder / name) for name in names if name.endswith(".pack"))
+        return 0
 
     def _names(self) -> list[str]:
         """Of the packs, and of the files that mark damage."""
@@ -178,29 +142,22 @@ class PackStore:
             return sorted(name for name in names if name[0] != "." and name.endswith((".pack", ".damaged")))
         return []
 
-    def _read_packs(self) -> _Index:
-        packs = []
-        parts = []
+    def _read_packs(self) -> Index:
+        by_pack = {}
         for pack, entries in self.packs():
             if entries is None:
                 say(f"{pack} is damaged and is skipped, so its items count as missing. You can delete it.")
             else:
-                packs.append(pack.name)
-                parts.append(entries)
-        entries = np.concatenate([np.empty(0, ENTRY), *parts])
-        numbers = np.repeat(np.arange(len(parts), dtype=np.int32), [len(part) for part in parts])
-        order = np.lexsort((entries["failed"], entries["key"]))
-        return _Index(np.array(packs, str), entries["key"][order], entries[order], numbers[order])
+                by_pack[pack.name] = entries
+        return Index.of(by_pack)
 
 
 def mark_damage(pack: Path, entries: np.ndarray) -> int:
     """Read these items, and have each that is damaged count as missing. Returns how many were."""
     damaged = 0
-    for entry in entries:
-        try:
-            read_item(pack, entry)
-        except DamagedPack:
-            pack.with_suffix(f".{entry['key'].decode()}.damaged").touch()
+    for key, payload, _ in intact_items(pack, entries):
+        if payload is None:
+            pack.with_suffix(f".{key}.damaged").touch()
             damaged += 1
     return damaged
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.fileio import atomic, check_format, locked, read_json, write_json, write_text
+from pipeline_lib.store.keys import key_array, key_order
 from pipeline_lib.store.pack import ENTRY
 from pipeline_lib.utils.hashing import digest, file_md5
 
@@ -45,7 +46,7 @@ class References:
     def locked(self) -> AbstractContextManager[None]:
         return locked(self._lock_file, "The store is being pruned; waiting for that.")
 
-    def claim(self, root: Path, keys: Iterable[str]) -> None:
+    def claim(self, root: Path, keys: Iterable[str] | np.ndarray) -> None:
         """Have this workspace reference these keys, in place of those that it referenced before."""
         array = _as_array(keys)
         name = _name_of(array)
@@ -145,10 +146,9 @@ def _id_of(root: Path) -> str:
 
 
 def _name_of(keys: np.ndarray) -> str:
-    return hashlib.sha256(keys.tobytes()).hexdigest()[:32]
+    return hashlib.sha256(keys.data).hexdigest()[:32]
 
 
-def _as_array(keys: Iterable[str]) -> np.ndarray:
-    array = np.fromiter(keys, ENTRY["key"])
-    array.sort()
-    return array
+def _as_array(keys: Iterable[str] | np.ndarray) -> np.ndarray:
+    array = key_array(keys)
+    return array[key_order(array)]

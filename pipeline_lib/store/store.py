@@ -40,6 +40,10 @@ class Store:
         self.latents.refresh()
         self.text.refresh()
 
+    def prepare_for_ranks(self) -> None:
+        self.latents.prepare_for_ranks()
+        self.text.prepare_for_ranks()
+
     def __reduce__(self) -> tuple[type["Store"], tuple[Path]]:
         return Store, (self.folder,)  # A worker reads the indexes itself, if it needs them.
 

@@ -19,9 +19,10 @@ from pipeline_lib.checkpoint.folders import (
     sampled_weights_bytes,
 )
 from pipeline_lib.checkpoint.shard import FlatShard, FlatShards, Shapes
+from pipeline_lib.checkpoint.step_log import write_log
 from pipeline_lib.checkpoint.weights import OfExpert, write_weights
 from pipeline_lib.console import say
-from pipeline_lib.fileio import remove, write_text
+from pipeline_lib.fileio import remove
 from pipeline_lib.inference.manifest import ExportManifest
 from pipeline_lib.models.lora.load import fill_from_lora_file
 from pipeline_lib.models.lora.save import write_lora
@@ -139,7 +140,7 @@ class Checkpointer:
         try:
             contents = write_checkpoint_shards(shards, partial, self._group)
             if is_first:
-                write_text(partial / LOG, log)
+                meta = meta | {"log_parts": write_log(log, partial, self._job.run_folder)}
                 contents["files"][LOG] = file_sha256(partial / LOG)
                 if self._job.exports_at(step):  # First, since a resume would not come back to this step.
                     self._export_lora_snapshot(step, partial, contents["shapes"])

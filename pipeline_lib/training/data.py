@@ -6,9 +6,9 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import islice
+from typing import Any, Self
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -22,6 +22,7 @@ from pipeline_lib.conditioning.visual import VisualConditioning, dummy_condition
 from pipeline_lib.config.phases import Phase, phases_of
 from pipeline_lib.config.schema import Params
 from pipeline_lib.extraction.reader import CacheReader
+from pipeline_lib.memory.plan import run_flops
 from pipeline_lib.models.cost import BatchShape
 from pipeline_lib.models.inputs import PackedText, pack_text
 from pipeline_lib.models.latents import normalise, sample_posterior
@@ -31,6 +32,7 @@ from pipeline_lib.randomness import Draws, Purpose
 from pipeline_lib.sampling.steps import MicroBatch, Position, Step, StepStream
 from pipeline_lib.sampling.turns import expert_at
 from pipeline_lib.store.pack_store import CacheMiss
+from pipeline_lib.tables import Rows, lazy
 from pipeline_lib.training.loss import sample_sigma
 from pipeline_lib.utils.prefetch import prefetch
 
@@ -97,13 +99,13 @@ class SampleRef:
 
 
 class BatchReader:
-    def __init__(self, rows: pd.DataFrame, cache: CacheReader, masks: MaskGenerator) -> None:
-        self._latent_keys = rows["latent_key"].to_numpy()
-        self._text_keys = rows["text_keys"].to_numpy()
-        self._paths = rows["path"].to_numpy()
+    """What it has of the rows is in NumPy's and Arrow's arrays alone, which the ranks of a machine share."""
+
+    def __init__(self, rows: Rows, cache: CacheReader, masks: MaskGenerator) -> None:
+        rows = lazy(rows)
+        self._texts = rows.arrow(["latent_key", "text_keys", "path", *(["extra_inputs"] if cache.keys.inputs else [])])
         self._ids = rows["sample_id"].to_numpy()
-        self._sizes = rows[["frames", "height", "width"]].to_numpy()
-        self._extra_inputs = rows["extra_inputs"].array if cache.keys.inputs else None
+        self._sizes = rows.compute(lambda batch: batch.to_numpy(np.int32), ["frames", "height", "width"])
         self._cache = cache
         self._masks = masks
 
@@ -114,10 +116,10 @@ class BatchReader:
         return BatchShape(len(rows), *self._sizes[rows[0]].tolist())
 
     def captions(self, row: int) -> int:
-        return len(self._text_keys[row])
+        return len(self._text("text_keys", row))
 
     def text_key(self, row: int, caption: int = 0) -> str:
-        return str(self._text_keys[row][caption])
+        return str(self._text("text_keys", row)[caption])
 
     def with_masks(self, masks: MaskGenerator) -> "BatchReader":
         reader = copy.copy(self)
@@ -126,8 +128,11 @@ class BatchReader:
 
     def window(self, row: int) -> EncodedWindow:
         frames, height, width = self._sizes[row].tolist()
-        extra_inputs = "" if self._extra_inputs is None else self._extra_inputs[row]
-        return EncodedWindow(self._latent_keys[row], frames, height, width, extra_inputs)
+        extra_inputs = self._text("extra_inputs", row) if self._cache.keys.inputs else ""
+        return EncodedWindow(self._text("latent_key", row), frames, height, width, extra_inputs)
+
+    def _text(self, column: str, row: int) -> Any:
+        return self._texts[column][int(row)].as_py()
 
     def read(self, samples: Sequence[SampleRef]) -> Batch:
         cache = self._cache
@@ -145,7 +150,7 @@ class BatchReader:
             text=pack_text([cache.text(sample.text_key) for sample in samples], cache.spec),
             conditioning=conditioning,
             draws=draws,
-            paths=[self._paths[sample.row] for sample in samples],
+            paths=[self._text("path", sample.row) for sample in samples],
             shape=self.shape([sample.row for sample in samples]),
             loss_weights=self._loss_weights(windows, conditioning.reference_frames),
             audio=self._audio(windows, draws) if cache.spec.audio else None,
@@ -189,14 +194,28 @@ class StepData:
     load_error: CacheMiss | None = None  # of the next step, known in time to save this one
 
 
+@dataclass(frozen=True)
+class TrainingSamples:
+    """All that ranks need of the training split. It is made once, before they start."""
+
+    stream: StepStream
+    reader: BatchReader
+    flops: float  # of the whole run
+
+    @classmethod
+    def of(cls, rows: Rows, cache: CacheReader, params: Params) -> Self:
+        stream = StepStream(rows, cache.spec.flops, params.seed)
+        return cls(stream, BatchReader(rows, cache, trained_masks(params)), run_flops(stream, params))
+
+
 class StepLoader:
     """One rank's batches for each step, read ahead of the device. Ranks that share sequences get the same."""
 
     def __init__(
-        self, rows: pd.DataFrame, cache: CacheReader, params: Params, dims: ParallelDims, device: torch.device
+        self, samples: TrainingSamples, cache: CacheReader, params: Params, dims: ParallelDims, device: torch.device
     ) -> None:
-        self.stream = StepStream(rows, cache.spec.flops, params.seed)
-        self._reader = BatchReader(rows, cache, trained_masks(params))
+        self._stream = samples.stream
+        self._reader = samples.reader
         self._phases = phases_of(params)
         self._empty_text_key = cache.keys.of_caption("")
         self._controls = trained_controls(params)
@@ -206,7 +225,7 @@ class StepLoader:
         self._device = device
 
     def steps(self, start: Position, number: int, steps_done: int = 0) -> Generator[StepData, None, None]:
-        steps = islice(self.stream.run(self._phases, self._params.train.batches_per_step, start, steps_done), number)
+        steps = islice(self._stream.run(self._phases, self._params.train.batches_per_step, start, steps_done), number)
         with closing(prefetch(self._load, enumerate(steps, steps_done + 1), threads=1)) as loaded:
             current = next(loaded, None)
             while current:

@@ -5,8 +5,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
-
 from pipeline_lib.checkpoint.folders import Checkpoint, ValidationHistory
 from pipeline_lib.checkpoint.init_from import InitSource
 from pipeline_lib.config.schema import Params
@@ -14,6 +12,7 @@ from pipeline_lib.extraction.reader import CacheReader
 from pipeline_lib.inference.videos import VideoGenerator
 from pipeline_lib.models.identity import ModelIdentity
 from pipeline_lib.models.locate import LocatedModel
+from pipeline_lib.training.data import TrainingSamples
 from pipeline_lib.training.validation import ValidationSet
 from pipeline_lib.utils.user_code import UserCode
 
@@ -26,7 +25,7 @@ class TrainingJob:
     model: LocatedModel
     identity: ModelIdentity
     cache: CacheReader
-    rows: pd.DataFrame  # of the training split
+    samples: TrainingSamples
     validation: ValidationSet
     run_folder: Path
     log_file: Path

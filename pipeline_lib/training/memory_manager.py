@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 from pipeline_lib.config.schema import Params
 from pipeline_lib.console import format_bytes, warn
-from pipeline_lib.memory.plan import largest_batches, plan_memory, run_flops
+from pipeline_lib.memory.plan import largest_batches, plan_memory
 from pipeline_lib.models.cost import BatchShape
 from pipeline_lib.models.denoiser import Denoiser
 from pipeline_lib.models.optimizations.compile import Compiler
@@ -25,12 +25,12 @@ _RAM_SHARE = 0.75  # The process itself and the copy of a checkpoint need the re
 class MemoryManager:
     """Its plan is the same on all ranks: those that share a sequence exchange it whenever they recompute a block."""
 
-    def __init__(self, params: Params, spec: ModelSpec, worker: Worker, stream: StepStream) -> None:
-        """Before the model is loaded, and once the process group is open."""
+    def __init__(self, params: Params, spec: ModelSpec, worker: Worker, stream: StepStream, flops: float) -> None:
+        """Before the model is loaded, and once the process group is open. `flops` are the whole run's."""
         device = worker.device
         itemsize = training_dtype(params.train.precision, device).itemsize
         can_compile = device.type != "cuda" or find_spec("triton") is not None
-        flops = run_flops(stream, params) if can_compile else 0  # Then no job repays compiling.
+        flops = flops if can_compile else 0  # Then no job repays compiling.
         usable = usable_bytes(device, worker.local_world_size)
         plan = plan_memory(params, spec, itemsize, device.type, usable, worker.world_size, flops)
         compiles = plan.footprint.compiled and Compiler("the transformer").works_on(device)

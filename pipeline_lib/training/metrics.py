@@ -3,13 +3,14 @@
 import math
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import astuple, dataclass
 from pathlib import Path
-from typing import Self, TextIO
+from typing import Self
 
 import torch
 
+from pipeline_lib.checkpoint.step_log import read_log
 from pipeline_lib.config.schema import Train
 from pipeline_lib.console import format_bytes, progress, say
 from pipeline_lib.memory.plan import GIB
@@ -21,6 +22,7 @@ from pipeline_lib.parallel.worker import ParallelDims
 from pipeline_lib.training.data import Batch, StepData
 from pipeline_lib.training.job import TrainingJob
 from pipeline_lib.training.optimizers.base import learning_rate
+from pipeline_lib.training.rank_logs import TrimmedLog
 
 _LOG_HEADER = "step,loss,lr,grad_norm,epoch,samples\n"
 _LOSSES_HEADER = "step,sample_id,frames,height,width,sigma,loss\n"
@@ -38,7 +40,7 @@ class MetricsLogger(ExitStack):
         self._opening = opening
         # From the checkpoint, so that steps that ran after it and were lost are not logged twice.
         start = job.resume or job.continues
-        self._csv_lines = [(start.folder / "log.csv").read_text() if start else _LOG_HEADER]
+        self._csv_lines = [read_log(start).text if start and dims.rank == 0 else _LOG_HEADER]
         self._smooth_loss: float | None = None
 
     def __enter__(self) -> Self:
@@ -47,9 +49,9 @@ class MetricsLogger(ExitStack):
         self.throughput = ThroughputMeter(job.model.spec, job.params.train, self._dims.world_size, self._device)
         logs = job.run_folder / "logs"
         logs.mkdir(parents=True, exist_ok=True)
-        self._own_log = self.enter_context((logs / f"rank-{rank}.log").open("a", buffering=1, encoding="utf-8"))
-        self._speeds = self._open_table(logs / f"speed-{rank}.csv", _SPEED_HEADER)
-        self._losses = self._open_table(logs / f"losses-{rank}.csv", _LOSSES_HEADER)
+        self._own_log = self._open_log(logs / f"rank-{rank}.log")
+        self._speeds = self._open_log(logs / f"speed-{rank}.csv", _SPEED_HEADER)
+        self._losses = self._open_log(logs / f"losses-{rank}.csv", _LOSSES_HEADER)
         self.note(self._opening, aloud=rank == 0)
         if rank == 0:
             job.log_file.parent.mkdir(parents=True, exist_ok=True)
@@ -97,10 +99,8 @@ class MetricsLogger(ExitStack):
         ]
         self._losses.write("".join(f"{step},{each},{loss:.5g}\n" for each, loss in zip(samples, losses, strict=True)))
 
-    def _open_table(self, path: Path, header: str) -> TextIO:
-        file = self.enter_context(path.open("a", buffering=1, encoding="utf-8", newline=""))
-        file.write("\n" if file.tell() else header)  # A kill may have left half a line.
-        return file
+    def _open_log(self, path: Path, header: str = "") -> TrimmedLog:
+        return self.enter_context(closing(TrimmedLog(path, self._dims.world_size, header)))
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Find a run by its key, launch the workers that bring it to `train.steps`, and write its final weights and log."""
 
-import shutil
+import io
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ import pandas as pd
 from pipeline_lib.checkpoint.folders import LOG, LORA_FOLDER, Checkpoint, Checkpoints
 from pipeline_lib.checkpoint.init_from import InitSource
 from pipeline_lib.checkpoint.lineage import Lineage, read_record
+from pipeline_lib.checkpoint.step_log import PARTS_FOLDER, read_log
 from pipeline_lib.checkpoint.weights import SavedState, write_weights
 from pipeline_lib.config.plugins import most_processes
 from pipeline_lib.config.schema import BUILTIN
@@ -25,7 +26,8 @@ from pipeline_lib.inference.videos import VideoGenerator
 from pipeline_lib.models.identity import ModelIdentity
 from pipeline_lib.parallel.launcher import claim_workers
 from pipeline_lib.project import Project
-from pipeline_lib.tables import data_summary, usable_rows
+from pipeline_lib.tables import LazyTable, Rows, data_summary, lazy, usable_rows
+from pipeline_lib.training.data import TrainingSamples
 from pipeline_lib.training.job import DIVERGENCE_FIX, TrainingJob
 from pipeline_lib.training.run_key import RunKey
 from pipeline_lib.training.summary import write_progress
@@ -40,7 +42,7 @@ _DIVERGED_STEPS = 3
 
 def train(
     project: Project,
-    latents: pd.DataFrame,
+    latents: Rows,
     identity: ModelIdentity,
     folder: Path,
     code: str = "",
@@ -49,25 +51,37 @@ def train(
     """Writes `weights/` and `log.csv` in `folder`, and how it went in `progress`. `code` is kept in checkpoints."""
     store = project.store
     store.create()
-    run_key = RunKey.of(project, usable_rows(latents, "train"), identity)
+    latents = lazy(latents)
+    rows = usable_rows(latents, "train")
+    run_key = RunKey.of(project, rows, identity)
     key = run_key.key
-    job = _make_job(project, latents, identity, run_key, folder, code)
+    job = _make_job(project, latents, rows, identity, run_key, folder, code)
     with locked(store.lock_file(f"run-{key}"), f"Another process is training this same run ({key}); waiting for it."):
         with locked(job.workers_lock, "The workers of an earlier start of this run are saving; waiting for them."):
             is_new = not Checkpoints(job.run_folder).steps()
-        _record_start(job, run_key, is_new, automatic_settings(project.params, project.model.spec, latents))
+        _record_start(job, rows, run_key, is_new, automatic_settings(project.params, project.model.spec, latents))
         last = with_repairs(project, latents, identity, lambda: _train_to_the_end(project, job))
-        _report_skips(pd.read_csv(last.folder / LOG))
+        log = read_log(last)
+        if not log.is_intact:
+            warn(f"files in {job.run_folder / PARTS_FOLDER} are damaged or gone, so log.csv lacks their steps.")
+        _report_skips(pd.read_csv(io.StringIO(log.text)))
         _report_best(job, last)
         _write_final_weights(last, folder)
+        write_text(folder / LOG, log.text)
         if progress:
             for run_folder, _ in Lineage.of(job.run_folder).parts:
                 ValidationVideos(job.params, job.model, run_folder).decode_the_rest()
-            write_progress(job, progress)
+            write_progress(job, rows, progress)
 
 
 def _make_job(
-    project: Project, latents: pd.DataFrame, identity: ModelIdentity, run_key: RunKey, folder: Path, code: str
+    project: Project,
+    latents: LazyTable,
+    rows: LazyTable,
+    identity: ModelIdentity,
+    run_key: RunKey,
+    folder: Path,
+    code: str,
 ) -> TrainingJob:
     params = project.params
     cache = CacheReader(project.store, CacheKeys(params, project.model.spec, identity))
@@ -77,7 +91,7 @@ def _make_job(
         model=project.model,
         identity=identity,
         cache=cache,
-        rows=usable_rows(latents, "train"),
+        samples=TrainingSamples.of(rows, cache, params),
         validation=ValidationSet(latents, cache, params),
         run_folder=project.store.run_folder(run_key.key),
         log_file=(folder / LOG).absolute(),
@@ -95,7 +109,7 @@ def _make_job(
     )
 
 
-def _record_start(job: TrainingJob, run_key: RunKey, is_new: bool, automatic: dict[str, Any]) -> None:
+def _record_start(job: TrainingJob, rows: LazyTable, run_key: RunKey, is_new: bool, automatic: dict[str, Any]) -> None:
     """Write what later runs and commands read of this one, and say why a new run does not resume an earlier one."""
     instead_of = read_record(job.run_folder).get("instead_of")
     continues = None
@@ -105,10 +119,10 @@ def _record_start(job: TrainingJob, run_key: RunKey, is_new: bool, automatic: di
             job.history.inherit(job.continues.folder.parent, job.first_step)
     if is_new and (earlier := run_key.nearest_run(job.run_folder.parent)):
         start = f"again from step {job.first_step:,} (train.init_from)" if job.first_step else "afresh"
-        say(f"Starting {start}, {earlier.explain_restart(job.rows)}")
+        say(f"Starting {start}, {earlier.explain_restart(rows)}")
         instead_of = earlier.folder.name
     run_key.record(job.run_folder, continues=continues, instead_of=instead_of, automatic=automatic)
-    record_files(job.run_folder, job.rows)
+    record_files(job.run_folder, rows)
     earlier_runs = [folder for folder, _ in Lineage.of(job.run_folder).parts[:-1]]
     if seen := trained_before(earlier_runs, job.validation.rows):
         names = ", ".join(map(printable, seen[:8]))
@@ -131,6 +145,8 @@ def _train_to_the_end(project: Project, job: TrainingJob) -> Checkpoint:
             say(f"{cause}, so it starts from step {job.first_step:,}.")
         if job.init_from:
             _announce_init_from(job, job.init_from)
+    if (start := resume or job.continues) and not read_log(start).is_intact:
+        warn(f"files in {start.folder.parent / PARTS_FOLDER} are damaged or gone, so log.csv will lack their steps.")
     if job.validates:
         job.validation.check_items()  # Later it would cost the steps since the last checkpoint.
     if job.videos:
@@ -195,8 +211,8 @@ def _launch(job: TrainingJob) -> None:
                 f"{pluralize(idle, 'slot')} of each step's {batches + idle} will be idle, because "
                 f"train.batches_per_step is {batches}, and not a multiple of the {dp_size} that run at once."
             )
-        without_texts = replace(job, rows=job.rows.drop(columns=["captions", "sha256"]))  # Every rank holds its own.
-        stops = [each for each in launcher.run(run_steps, [without_texts] * launcher.size) if each]
+        job.cache.store.prepare_for_ranks()
+        stops = [each for each in launcher.run(run_steps, [job] * launcher.size) if each]
     if stops:  # A wish to stop goes before a repair.
         raise max(stops, key=lambda each: isinstance(each, KeyboardInterrupt))
 
@@ -206,8 +222,6 @@ def _write_final_weights(checkpoint: Checkpoint, folder: Path) -> None:
     with atomic(folder / "weights") as weights:
         for kind, tensors in {"raw": saved.raw, "ema": saved.ema}.items():
             write_weights(tensors.shapes, tensors.fill, weights / kind)
-    with atomic(folder / LOG) as log:
-        shutil.copyfile(checkpoint.folder / LOG, log)
 
 
 def _report_best(job: TrainingJob, last: Checkpoint) -> None:

@@ -7,8 +7,6 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
-
 from pipeline_lib.checkpoint.folders import RECORD, Checkpoints
 from pipeline_lib.checkpoint.lineage import Lineage
 from pipeline_lib.conditioning.masks import MaskGenerator, is_degraded
@@ -22,6 +20,7 @@ from pipeline_lib.fileio import read_json, write_json
 from pipeline_lib.models.identity import FAMILY_CODE, ModelIdentity
 from pipeline_lib.models.spec import ALL_SIGMAS, ControlInput
 from pipeline_lib.project import Project
+from pipeline_lib.tables import LazyTable, Rows, lazy
 from pipeline_lib.training.trained_files import changed_files
 from pipeline_lib.utils.hashing import digest
 
@@ -68,10 +67,10 @@ class EarlierRun:
     changes: list[str]  # that set a new run apart from it
     has_other_samples: bool
 
-    def explain_restart(self, rows: pd.DataFrame) -> str:
+    def explain_restart(self, rows: Rows) -> str:
         """Why a run on these rows does not resume this one. It ends a sentence."""
         text = f"because of {'; '.join(self.changes)}. The run {self.folder.name} is kept, at step {self.step:,}."
-        if self.has_other_samples and (files := changed_files(self.folder, rows)):
+        if self.has_other_samples and (files := changed_files(self.folder, lazy(rows))):
             text += f"\nFiles that differ from that run's: {files}"
         furthest, step = self._furthest_continuation()
         where = "that step" if furthest == self.folder else f"step {step:,}, which it was continued to,"
@@ -92,17 +91,11 @@ class RunKey:
     settings: dict[str, Any]  # all params but `runtime`, by dotted names
 
     @classmethod
-    def of(cls, project: Project, rows: pd.DataFrame, identity: ModelIdentity) -> "RunKey":
+    def of(cls, project: Project, rows: Rows, identity: ModelIdentity) -> "RunKey":
         """The key covers all that shapes training, but no path, nothing in `runtime`, and the steps only if it must."""
         params = project.params
         spec = project.model.spec
-        samples = hashlib.sha256()
-        for *fields, text_keys in zip(*(rows[name].tolist() for name in (*_KEYED_COLUMNS, "text_keys")), strict=True):
-            samples.update(repr((*fields, *text_keys)).encode())
-        for sample_id, text in rows[["sample_id", "extra_inputs"]][rows["extra_inputs"] != ""].to_numpy().tolist():
-            samples.update(
-                digest(sample_id, [(each.role, each.content) for each in ExtraInputs.parse(text).every]).encode()
-            )
+        rows = lazy(rows)
         train = params.train.model_dump(mode="json", exclude=_unused(params.train))
         train["timesteps"]["shift"] = spec.timestep_shift(params.train.timesteps.shift)
         if project.masks.gives_frames:
@@ -113,7 +106,7 @@ class RunKey:
             train["control"] = params.train.control.model_dump(mode="json") | {"seed": params.data.seed}
         if project.init_from:
             train["init_from"] = project.init_from.digest(project.store)
-        parts = {"recipe": TRAINING_VERSION, "samples": samples.hexdigest(), "transformer": identity["transformer"]}
+        parts = {"recipe": TRAINING_VERSION, "samples": _samples_digest(rows), "transformer": identity["transformer"]}
         if spec.noise_schedule_digest or spec.sigmas != ALL_SIGMAS:
             parts["noise"] = digest(spec.noise_schedule_digest, spec.sigmas)
         if spec.boundary is not None:
@@ -180,7 +173,19 @@ class RunKey:
         return list(dict.fromkeys(changes))
 
 
-def _mix_digest(params: Params, rows: pd.DataFrame) -> str:
+def _samples_digest(rows: LazyTable) -> str:
+    samples = hashlib.sha256()
+    for batch in rows.arrow_batches([*_KEYED_COLUMNS, "text_keys"]):
+        values = zip(*(column.to_pylist() for column in batch.columns), strict=True)
+        samples.update("".join([repr((*fields, *text_keys)) for *fields, text_keys in values]).encode())
+    for batch in rows.filter(~rows.has("extra_inputs", "")).arrow_batches(["sample_id", "extra_inputs"]):
+        for sample_id, text in zip(*(column.to_pylist() for column in batch.columns), strict=True):
+            inputs = [(each.role, each.content) for each in ExtraInputs.parse(text).every]
+            samples.update(digest(sample_id, inputs).encode())
+    return samples.hexdigest()
+
+
+def _mix_digest(params: Params, rows: LazyTable) -> str:
     """Of the phases and the sources' weights, if there are any. It holds no name, nor the run's length."""
     phases = phases_of(params)
     if not (params.train.phases or phases[0].source_weights):

@@ -13,13 +13,13 @@ import pandas as pd
 from pipeline_lib.checkpoint.lineage import Lineage
 from pipeline_lib.fileio import atomic, write_json
 from pipeline_lib.media.write import write_overview
-from pipeline_lib.tables import bucket_names, write_csv
+from pipeline_lib.tables import LazyTable, bucket_names, first_choices, write_csv
 from pipeline_lib.training.job import TrainingJob
+from pipeline_lib.training.rank_logs import KEPT_BYTES
 from pipeline_lib.training.validation_videos import ValidationVideos
 
 Item = TypeVar("Item")
 
-_MOST_BYTES = 2**26  # of each kind of log, from its end: over a million samples
 _LEVELS = 10
 _HARDEST = 12
 _MOST_STEPS_SHOWN = 100
@@ -29,7 +29,8 @@ _WHOLE_NUMBERS = {"step": "int64", "sample_id": "uint64"} | dict.fromkeys(_SHAPE
 _REAL = rb"-?(?:\d+(?:\.\d+)?(?:e[+-]\d+)?|nan|inf)"
 
 
-def write_progress(job: TrainingJob, folder: Path) -> None:
+def write_progress(job: TrainingJob, rows: LazyTable, folder: Path) -> None:
+    """`rows` are those of the latents table that are trained on."""
     steps = job.params.train.steps
     logs = job.run_folder / "logs"
     parts = job.history.parts
@@ -44,7 +45,7 @@ def write_progress(job: TrainingJob, folder: Path) -> None:
     seen = seen[np.isfinite(seen["loss"]) & (seen["step"] > steps // 2)]
     seen = seen.assign(level=(np.minimum(seen["sigma"] * _LEVELS // 1, _LEVELS - 1) + 0.5) / _LEVELS)
     by_shape = seen.groupby([*_SHAPE, "level"], as_index=False).agg(loss=("loss", "mean"), samples=("loss", "size"))
-    by_clip = _by_clip(seen, job.rows)
+    by_clip = _by_clip(seen, rows)
     lineage = Lineage.of(job.run_folder)
     with atomic(folder) as partial:
         write_csv(partial / "loss_by_clip.csv", by_clip.reset_index())
@@ -54,7 +55,7 @@ def write_progress(job: TrainingJob, folder: Path) -> None:
             by_shape.assign(bucket=bucket_names(by_shape))[["bucket", "level", "loss", "samples"]],
         )
         summary = {
-            "hardest": _hardest(by_clip, job.rows),
+            "hardest": _hardest(by_clip, rows),
             "speed": _speed(logs, steps),
             "samples": _copy_videos(job, lineage, partial),
             "exportable": [step for step in lineage.exportable() if step <= steps],
@@ -64,17 +65,17 @@ def write_progress(job: TrainingJob, folder: Path) -> None:
         write_json(partial / "progress.json", summary | {"measured_on": job.validation.key})
 
 
-def _by_clip(seen: pd.DataFrame, rows: pd.DataFrame) -> pd.DataFrame:
+def _by_clip(seen: pd.DataFrame, rows: LazyTable) -> pd.DataFrame:
     """By clip_id: the mean loss, its ratio to the mean at the same noise level and bucket, and the times seen."""
-    samples = rows[["sample_id", "clip_id"]][rows["sample_id"].isin(seen["sample_id"])].drop_duplicates("sample_id")
+    samples = first_choices(rows.filter(rows["sample_id"].isin(seen["sample_id"]))).read(["sample_id", "clip_id"])
     seen = seen.assign(ratio=seen["loss"] / seen.groupby([*_SHAPE, "level"])["loss"].transform("mean"))
     by_clip = seen.merge(samples, on="sample_id").groupby("clip_id")
     return by_clip.agg(loss=("loss", "mean"), ratio=("ratio", "mean"), seen=("loss", "size")).dropna()
 
 
-def _hardest(by_clip: pd.DataFrame, rows: pd.DataFrame) -> list[dict[str, Any]]:
+def _hardest(by_clip: pd.DataFrame, rows: LazyTable) -> list[dict[str, Any]]:
     worst = by_clip.nlargest(_HARDEST, "ratio")
-    windows = rows[rows["clip_id"].isin(worst.index)].sort_values("start")
+    windows = rows.filter(rows["clip_id"].isin(worst.index)).read().sort_values("start")
     shown = windows.drop_duplicates("clip_id").set_index("clip_id")
     shown["end"] = (windows["start"] + windows["step"] * windows["frames"]).groupby(windows["clip_id"]).max()
     return [
@@ -125,7 +126,7 @@ def _last_rows(files: Iterable[Path], names: list[str], steps: int) -> pd.DataFr
     is_whole = re.compile(b",".join(rb"\d+" if name in _WHOLE_NUMBERS else _REAL for name in names)).fullmatch
     for path in paths:
         with path.open("rb") as file:
-            file.seek(max(0, path.stat().st_size - _MOST_BYTES // len(paths)))
+            file.seek(max(0, path.stat().st_size - KEPT_BYTES // len(paths)))
             lines += filter(is_whole, file.read().split(b"\n")[1:-1])
     kinds = {name: _WHOLE_NUMBERS.get(name, "float64") for name in names}
     rows = pd.read_csv(io.BytesIO(b"\n".join([",".join(names).encode(), *lines])), dtype=kinds)

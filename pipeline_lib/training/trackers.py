@@ -113,21 +113,29 @@ _SECONDS = 3
 
 
 class _Tail:
-    """The rows that a CSV file gains."""
+    """The rows that a CSV file of steps gains."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._offset = path.stat().st_size if path.exists() else 0
+        self._file_id = path.stat().st_ino if path.exists() else None
+        self._last_line = b""
 
     def rows(self) -> Iterator[dict[str, float]]:
         with suppress(FileNotFoundError), self._path.open("rb") as file:
             header = file.readline()
             names = header.decode().strip().split(",")
-            start = max(self._offset, len(header))
+            file_id = os.fstat(file.fileno()).st_ino
+            was_trimmed = file_id != self._file_id
+            start = len(header) if was_trimmed else max(self._offset, len(header))
             file.seek(start)
             lines = file.read().rpartition(b"\n")[0]
             self._offset = start + len(lines)
-            for line in lines.splitlines():
+            self._file_id = file_id
+            if was_trimmed and self._last_line:
+                lines = lines.rpartition(self._last_line)[2]
+            for line in filter(None, lines.splitlines()):
+                self._last_line = line
                 with suppress(ValueError):
                     yield dict(zip(names, map(float, line.split(b",")), strict=True))
 

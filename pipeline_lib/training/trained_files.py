@@ -4,13 +4,13 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from pipeline_lib.dataset.changes import compare_fingerprints, describe_changes
+from pipeline_lib.dataset.changes import compare_fingerprints, describe_changes, summable_hashes, summed_by_file
 from pipeline_lib.errors import ReelmillError
-from pipeline_lib.tables import joined_captions, read_table, write_table
+from pipeline_lib.randomness import scramble
+from pipeline_lib.tables import LazyTable, first_choices, joined_captions, open_table, write_table
 
 _FILE = "files.parquet"
 _NAME = ["source", "path"]
@@ -18,23 +18,19 @@ _SCHEMA = pa.schema(dict.fromkeys((*_NAME, "sha256"), pa.string()) | dict.fromke
 _WINDOW = ["sample_id", "start", "crop_top", "crop_bottom", "crop_left", "crop_right"]
 
 
-def record_files(run_folder: Path, rows: pd.DataFrame) -> None:
+def record_files(run_folder: Path, rows: LazyTable) -> None:
     """`rows` are those of the latents table that are trained on."""
     write_table(run_folder / _FILE, _fingerprints(rows), _SCHEMA)
 
 
-def changed_files(run_folder: Path, rows: pd.DataFrame) -> str | None:
+def changed_files(run_folder: Path, rows: LazyTable) -> str | None:
     """How these rows' files differ from an earlier run's. None if they do not, or it has no record of them."""
     try:
-        before = read_table(run_folder / _FILE, _SCHEMA)
+        before = open_table(run_folder / _FILE, _SCHEMA)
     except ReelmillError:
         return None
-    now = _fingerprints(rows)
-    changes = compare_fingerprints(before, now)
+    changes = compare_fingerprints(before, _fingerprints(rows))
     changes = changes[changes["kind"] != "renamed"]  # A name is no part of a run's key.
-    both = before.merge(now, on=[*_NAME, "sha256", "text"])
-    recut = both[["path"]][both["windows_x"] != both["windows_y"]]
-    changes = pd.concat([changes, recut.assign(kind="with other samples", how="other clips, windows or crops")])
     changes = changes.replace({"kind": {"gone": "no longer trained on"}, "how": {"gone": "no longer trained on"}})
     return describe_changes(changes) if len(changes) else None
 
@@ -44,18 +40,15 @@ def trained_before(run_folders: Iterable[Path], rows: pd.DataFrame) -> list[str]
     hashes: set[str] = set()
     for run_folder in run_folders:
         with suppress(ReelmillError):
-            hashes.update(read_table(run_folder / _FILE, _SCHEMA)["sha256"])
+            files = open_table(run_folder / _FILE, _SCHEMA)
+            hashes.update(files.filter(files.has("sha256", *rows["sha256"]))["sha256"])
     return sorted(set(rows["path"][rows["sha256"].isin(hashes)]))
 
 
-def _fingerprints(rows: pd.DataFrame) -> pd.DataFrame:
-    rows = rows.drop_duplicates("sample_id")
-    hashes = rows[[*_NAME, "sha256"]].assign(text=_hashed(joined_captions(rows)), windows=_hashed(rows[_WINDOW]))
+def _fingerprints(rows: LazyTable) -> LazyTable:
+    samples = first_choices(rows)
+    names = samples.hashes(*_NAME)
+    text = samples.compute(lambda batch: summable_hashes(joined_captions(batch)), ["captions"])
     # Each distinct caption counts once, so that a file with more samples is not called recaptioned.
-    hashes["text"] = hashes["text"].mask(hashes.duplicated([*_NAME, "text"]), 0)
-    return hashes.groupby(_NAME, as_index=False).agg({"sha256": "first", "text": "sum", "windows": "sum"})
-
-
-def _hashed(values: pd.Series | pd.DataFrame) -> np.ndarray:
-    """Small enough to be summed."""
-    return np.asarray(pd.util.hash_pandas_object(values, index=False)).astype(np.uint32).astype(np.int64)
+    text[pd.Index(scramble(names, text)).duplicated()] = 0
+    return summed_by_file(samples, names, text=text, windows=samples.compute(summable_hashes, _WINDOW))

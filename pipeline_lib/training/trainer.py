@@ -65,14 +65,14 @@ class Trainer:
         self.job = job
         self.worker = worker
         self.dims = ParallelDims(worker.rank, worker.world_size, params.runtime.sp_size)
-        self.loader = StepLoader(job.rows, job.cache, params, self.dims, worker.device)
+        self.loader = StepLoader(job.samples, job.cache, params, self.dims, worker.device)
         self.family = open_family(job.model)
         self.loss_function: LossFunction = mse_loss
         if params.train.loss and job.loss_code:
             self.loss_function = CustomLoss(params.train.loss, job.loss_code, params.custom)
 
         plugin, why = choose_plugin(params, worker.world_size)
-        self.memory = MemoryManager(params, job.model.spec, worker, self.loader.stream)
+        self.memory = MemoryManager(params, job.model.spec, worker, job.samples.stream, job.samples.flops)
         self.experts = Experts(worker.device)
         for name, located in job.model.experts.items():
             self.experts.clear_device()

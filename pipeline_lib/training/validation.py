@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import cached_property, partial
 
 import numpy as np
-import pandas as pd
 import torch
 
 from pipeline_lib.conditioning.cached import usual_mask
@@ -19,7 +18,7 @@ from pipeline_lib.models.noise_schedule import NoiseSchedule
 from pipeline_lib.parallel.devices import explaining_memory
 from pipeline_lib.parallel.worker import ParallelDims
 from pipeline_lib.randomness import Draws
-from pipeline_lib.tables import HAS_AUDIO, largest_buckets
+from pipeline_lib.tables import HAS_AUDIO, Rows, largest_buckets
 from pipeline_lib.training.data import BatchReader, SampleRef
 from pipeline_lib.training.loss import add_noise, mse_losses
 from pipeline_lib.utils.hashing import digest
@@ -30,14 +29,14 @@ _SEED = 0x5EED_0000_0000  # Beyond the range of `seed`, so that no run has train
 class ValidationSet:
     """The held-out samples, each at every noise level of each expert that is trained."""
 
-    def __init__(self, latents: pd.DataFrame, cache: CacheReader, params: Params) -> None:
+    def __init__(self, latents: Rows, cache: CacheReader, params: Params) -> None:
         settings = params.evaluate
         self._cache = cache
         self._measures_ema = params.exports_ema
         self.mask = usual_mask(params)
         self.control = usual_control(params)
         # Ids are hashes, so the first few are a fair choice.
-        self.rows = largest_buckets(latents, "holdout")[: settings.loss_samples]
+        self.rows = largest_buckets(latents, "holdout").head(settings.loss_samples).read()
 
         steps = self._levels_each = settings.loss_timesteps
         sigmas: list[float] = []

@@ -14,7 +14,6 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
 import torch
 from safetensors import safe_open
 from safetensors.torch import save
@@ -38,11 +37,12 @@ from pipeline_lib.models.spec import ModelSpec
 from pipeline_lib.models.vae import VAE, AudioVAE
 from pipeline_lib.parallel.devices import claim_devices, explaining_memory
 from pipeline_lib.parallel.worker import ParallelDims
+from pipeline_lib.tables import Rows
 from pipeline_lib.training.validation import inference_advice
 from pipeline_lib.utils.hardware import usable_cores
 
 
-def videos_during_training(params: Params, spec: ModelSpec, latents: pd.DataFrame) -> list[VideoRequest]:
+def videos_during_training(params: Params, spec: ModelSpec, latents: Rows) -> list[VideoRequest]:
     """Those to generate every `runtime.sample_every` steps."""
     if not generates_in_training(params, spec):
         return []

@@ -19,7 +19,7 @@ from pipeline_lib.models.cost import BatchShape
 from pipeline_lib.models.registry import open_family
 from pipeline_lib.parallel.worker import Worker
 from pipeline_lib.sampling.steps import Position
-from pipeline_lib.training.data import StepData, dummy_batch
+from pipeline_lib.training.data import StepData, TrainingSamples, dummy_batch
 from pipeline_lib.training.job import TrainingJob
 from pipeline_lib.training.model_setup import process_groups
 from pipeline_lib.training.trainer import Trainer
@@ -63,7 +63,13 @@ def dry_training(project, gib, processes=1):
     cache = SimpleNamespace(spec=project.model.spec, store=None, keys=SimpleNamespace(of_caption=str, inputs=None))
     rows = work.samples.assign(latent_key="", text_keys="", path="")
     fields = {"identity": None, "validation": None, "run_folder": None, "log_file": None, "labels": {}}
-    job = TrainingJob(params=project.params, model=project.model, cache=cache, rows=rows, **fields)
+    job = TrainingJob(
+        params=project.params,
+        model=project.model,
+        cache=cache,
+        samples=TrainingSamples.of(rows, cache, project.params),
+        **fields,
+    )
     plugin, _ = choose_plugin(project.params, processes)
     gc.collect()
     with card_of(gib), dry_run() as trace, without_values():

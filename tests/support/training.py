@@ -31,7 +31,7 @@ from pipeline_lib.models.spec import PROMPT_EMBEDS
 from pipeline_lib.parallel.worker import ParallelDims
 from pipeline_lib.sampling.steps import Position
 from pipeline_lib.tables import usable_rows
-from pipeline_lib.training.data import StepLoader
+from pipeline_lib.training.data import StepLoader, TrainingSamples
 from pipeline_lib.training.model_setup import load_denoiser, parallelize_for_training, process_groups
 from pipeline_lib.training.run import train
 from pipeline_lib.window import Window
@@ -157,7 +157,10 @@ class Bench:
 
     def steps(self, settings, number):
         rows, params = usable_rows(self.latents, "train"), self.project(settings).params
-        return StepLoader(rows, self.cache(settings), params, ParallelDims(), CPU).steps(Position(), number)
+        cache = self.cache(settings)
+        return StepLoader(TrainingSamples.of(rows, cache, params), cache, params, ParallelDims(), CPU).steps(
+            Position(), number
+        )
 
 
 def text_of(batch):

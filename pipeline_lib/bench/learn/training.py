@@ -16,7 +16,7 @@ from pipeline_lib.models.registry import open_family
 from pipeline_lib.parallel.worker import ParallelDims
 from pipeline_lib.sampling.steps import Position
 from pipeline_lib.tables import usable_rows
-from pipeline_lib.training.data import StepLoader
+from pipeline_lib.training.data import StepLoader, TrainingSamples
 from pipeline_lib.training.loss import add_noise, mse_loss
 from pipeline_lib.training.model_setup import parallelize_for_training
 from pipeline_lib.training.optimizers.base import TrainerOptimizer, learning_rate
@@ -57,7 +57,8 @@ class Run:
         dtype = training_dtype(params.train.precision, device)
         self._model = self._family.denoiser_class.for_training(transformer, device, dtype, params.train.adapter)
         self._parallel = parallelize_for_training(self._model, params, "single", device)
-        loader = StepLoader(usable_rows(footage.latents, "train"), self._cache, params, ParallelDims(), device)
+        samples = TrainingSamples.of(usable_rows(footage.latents, "train"), self._cache, params)
+        loader = StepLoader(samples, self._cache, params, ParallelDims(), device)
         self._steps = loader.steps(Position(), params.train.steps)
         self._step = 0
         self._cost = Cost()

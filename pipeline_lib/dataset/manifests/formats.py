@@ -33,7 +33,7 @@ from pipeline_lib.dataset.manifests.columns import (
 )
 from pipeline_lib.dataset.text_encoding import Decoder, Undecodable
 from pipeline_lib.errors import ReelmillError, StorageError, first_line
-from pipeline_lib.tables import is_own_table
+from pipeline_lib.tables import check_row_count, is_own_table, most_rows
 from pipeline_lib.utils import input_limits
 from pipeline_lib.utils.archives import PICTURE_SUFFIXES
 from pipeline_lib.utils.object_storage import is_url
@@ -41,6 +41,7 @@ from pipeline_lib.utils.parquet_cells import bytes_column, member_name
 
 _DELIMITERS = ",;\t|"
 _LINES_BEFORE_A_HEADER = 50
+_ROWS_FOR_AN_ESTIMATE = 50_000
 _NUMBER = re.compile(r"\s*-?[\d.]+\s*")
 _MEDIA_NAME = re.compile(
     r".+\.(mp4|m4v|mov|mkv|webm|avi|m?ts|m2ts|mpe?g|wmv|flv|gif|png|jpe?g|webp|bmp|tiff?|heic|heif|avif)\s*",
@@ -111,7 +112,18 @@ def _lines(file: TextIO, path: Path) -> Iterator[str]:
 
 def _csv(path: Path, chosen: Columns, decoder: Decoder) -> Iterator[Row]:
     with _open(path, decoder) as file:
-        yield from _table(path, _lines(file, path), chosen, "line")
+        yield from _unless_far_too_many(_table(path, _lines(file, path), chosen, "line"), file, path)
+
+
+def _unless_far_too_many(rows: Iterator[Row], file: TextIO, path: Path) -> Iterator[Row]:
+    """Tell from a text file's first rows that it is over the limit, which counting would take minutes to find."""
+    yield from islice(rows, _ROWS_FOR_AN_ESTIMATE)
+    if (row := next(rows, None)) is not None:
+        estimate = round(_ROWS_FOR_AN_ESTIMATE * path.stat().st_size / file.buffer.tell())
+        if estimate > 2 * most_rows():  # Later rows may be longer.
+            check_row_count(round(estimate, -3), f"{path} has about")
+        yield row
+        yield from rows
 
 
 def _workbook(path: Path, chosen: Columns) -> Iterator[Row]:
@@ -199,6 +211,7 @@ def _parquet(path: Path, chosen: Columns) -> Iterator[Row]:
             raise NotAManifest("it is one of Reelmill's own tables. Give the footage's folder or manifest")
         if not (layout := Layout.of(names, chosen)):
             raise no_media_column(names)
+        check_row_count(file.metadata.num_rows, f"{path} has")
         names = [names[each] for each in layout.places]
         remark = layout.remark
         layout = Layout.of(names, chosen)
@@ -320,7 +333,7 @@ def _json_lines(path: Path, chosen: Columns, decoder: Decoder) -> Iterator[Row]:
                 raise NotAManifest(cause) from error
 
     with _open(path, decoder) as file:
-        yield from _records(path, records(file), chosen)
+        yield from _unless_far_too_many(_records(path, records(file), chosen), file, path)
 
 
 def _records(path: Path, records: Iterable[tuple[str, Any]], chosen: Columns) -> Iterator[Row]:

@@ -1,0 +1,43 @@
+"""Many keys as one array, which takes a quarter of the memory of as many strings."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from pipeline_lib.store.pack import ENTRY
+from pipeline_lib.utils.arrays import opens_run
+
+KEY = ENTRY["key"]
+
+
+def key_array(keys: Iterable[str] | np.ndarray) -> np.ndarray:
+    return keys.astype(KEY, copy=False) if isinstance(keys, np.ndarray) else np.fromiter(keys, KEY)
+
+
+def key_order(keys: np.ndarray, first: np.ndarray | None = None) -> np.ndarray:
+    """The indexes that sort the keys. Of equal ones, those go first for which `first` is true.
+
+    Numbers sort many times faster than texts, so whole keys are compared only where they begin alike.
+    """
+    beginnings = keys.astype("S8").view(">u8").astype(np.uint64)
+    order = np.argsort(beginnings)
+    opens = opens_run(beginnings[order])
+    tied = np.flatnonzero(~(opens & np.roll(opens, -1)))
+    rows = np.sort(order[tied])
+    order[tied] = rows[np.lexsort((keys[rows],) if first is None else (~first[rows], keys[rows]))]
+    return order
+
+
+def distinct_keys(parts: Iterable[np.ndarray]) -> np.ndarray:
+    """The keys of all parts, sorted, each once."""
+    keys = np.concatenate([np.empty(0, KEY), *parts])
+    keys = keys[key_order(keys)]
+    return keys[opens_run(keys)]
+
+
+def places_in(held: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each key: its first place among the sorted `held` ones, and whether it is there at all."""
+    if not len(held):
+        return np.zeros(len(keys), np.int64), np.zeros(len(keys), bool)
+    places = np.minimum(np.searchsorted(held, keys), len(held) - 1)
+    return places, held[places] == keys

@@ -1,0 +1,57 @@
+"""The Parquet tables that pass between stages: their columns, their files, and reading them in batches."""
+
+from pipeline_lib.tables.files import (
+    FORMAT_VERSION,
+    ROW_BYTES,
+    check_row_count,
+    is_own_table,
+    most_rows,
+    open_table,
+    read_table,
+    write_csv,
+    write_table,
+)
+from pipeline_lib.tables.lazy_table import (
+    LazyTable,
+    Rows,
+    SameRows,
+    Spill,
+    lazy,
+    like,
+    records_of,
+    spilled,
+    table_of,
+    to_frame,
+)
+from pipeline_lib.tables.queries import (
+    audio_counts,
+    bucket_names,
+    completed,
+    content_ids,
+    data_summary,
+    first_choices,
+    has_captions,
+    joined_captions,
+    largest_buckets,
+    ranks_among_copies,
+    usable_rows,
+)
+from pipeline_lib.tables.schemas import (
+    CAPTION_LISTS,
+    CLIPS,
+    FILES,
+    HAS_AUDIO,
+    LATENTS,
+    SAMPLES,
+    SCORES,
+    STAND_IN_CAPTION,
+    CaptionFrom,
+)
+
+__all__ = [
+    "CAPTION_LISTS", "CLIPS", "FILES", "FORMAT_VERSION", "HAS_AUDIO", "LATENTS", "ROW_BYTES", "SAMPLES", "SCORES",
+    "STAND_IN_CAPTION", "CaptionFrom", "LazyTable", "Rows", "SameRows", "Spill", "audio_counts", "bucket_names",
+    "check_row_count", "completed", "content_ids", "data_summary", "first_choices", "has_captions", "is_own_table",
+    "joined_captions", "largest_buckets", "lazy", "like", "most_rows", "open_table", "ranks_among_copies",
+    "read_table", "records_of", "spilled", "table_of", "to_frame", "usable_rows", "write_csv", "write_table",
+]  # fmt: skip
