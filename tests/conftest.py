@@ -37,6 +37,7 @@ _QUICK = {
     "config",
     "dataset",
     "gpus",
+    "lazy_tables",
     "loading",
     "manifests",
     "masks",

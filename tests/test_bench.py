@@ -3,12 +3,13 @@
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
-from pipeline_lib.bench import reading, schedule, stages
+from pipeline_lib.bench import made_up, reading, schedule, stages
 from pipeline_lib.bench.cases import PUBLISHED, Size, case_for
 from pipeline_lib.bench.memory import bench_frugal_step, bench_tiles
 from pipeline_lib.bench.review import bench_review
@@ -16,10 +17,13 @@ from pipeline_lib.bench.scale import bench_scale
 from pipeline_lib.bench.timing import Setting
 from pipeline_lib.cli.init import make_project
 from pipeline_lib.cli.main import main
+from pipeline_lib.config.schema import Data
 from pipeline_lib.fileio import read_json
+from pipeline_lib.footage import scan_project
 from pipeline_lib.models.precision import CPU
 from pipeline_lib.tables import LATENTS, write_table
 from tests.support.footage import pan, write_video
+from tests.support.projects import load_project
 from tests.support.training import on
 
 
@@ -30,10 +34,23 @@ def test_scanning_and_decoding_agree_with_their_baselines(tmp_path, monkeypatch)
     assert all(row.seconds > 0 and row.baseline_seconds > 0 for row in rows)
 
 
+@pytest.mark.exhaustive
 def test_each_stage_is_measured_in_a_process_of_its_own(tmp_path):
     costs = list(bench_scale(tmp_path, make_project, rows=[1200], seconds=[]))
-    assert [cost.work.partition(",")[0] for cost in costs] == ["scan", "scan", "curate", "caption", "plan", "buckets"]
-    assert all(20 < cost.peak_mib < 2048 for cost in costs)
+    stages = {path.stem for path in Path("stages").glob("*.py")} - {"__init__", "common", "prepare"}
+    assert {cost.work.partition(",")[0] for cost in costs} == stages | {"a rank", "store prune"}
+    assert all(20 < cost.peak_mib < 2048 and cost.seconds > 0 for cost in costs)
+
+
+def test_made_up_rows_are_distinct_and_scanning_them_reads_no_file(tmp_path, capsys):
+    project = load_project(tmp_path, {"data.source": "demo"})
+    project = replace(project, params=project.params.model_copy(update={"data": Data(source=made_up.MANIFEST)}))
+    (tmp_path / "data/raw").mkdir(parents=True, exist_ok=True)
+    made_up.write_dataset(project, 1200)
+    files = scan_project(project).files
+    assert "1,200 usable, 0 rejected (0 read" in capsys.readouterr().out
+    captions = files["captions"].explode()
+    assert files["sha256"].nunique() == captions.nunique() == 1200 and captions.str.len().eq(500).all()
 
 
 def test_the_review_page_is_timed_at_two_sizes(tmp_path):

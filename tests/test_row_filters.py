@@ -106,3 +106,8 @@ def test_a_rule_that_cannot_be_read_is_refused(raw, rule):
 def test_numbers_compare_as_numbers(found, wanted, comparison):
     name, sign = comparison.split()
     assert Rule.parse(f"a score{sign} {wanted}").holds(str(found)) == getattr(operator, name)(found, wanted)
+
+
+@pytest.mark.parametrize(("rule", "passing"), [("nsfw == false", ["False", "0", "0.0"]), ("nsfw != 0", ["TRUE", "1"])])
+def test_true_and_false_equal_one_and_zero(rule, passing):
+    assert [cell for cell in ("False", "0", "0.0", "TRUE", "1") if Rule.parse(rule).holds(cell)] == passing

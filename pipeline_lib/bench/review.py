@@ -1,5 +1,7 @@
 """How quickly the review page's server answers for a large dataset, beside the same for a small one."""
 
+import csv
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -8,13 +10,15 @@ from pathlib import Path
 
 from werkzeug.test import TestResponse
 
-from pipeline_lib.bench.scale import write_dataset
+from pipeline_lib.bench.footage import caption, distinct_copy, write_footage
 from pipeline_lib.bench.timing import Comparison
 from pipeline_lib.console import silenced
 from pipeline_lib.footage import curate_footage
 from pipeline_lib.project import Project
 from pipeline_lib.review.server import review_app
 
+_CAPTION_BYTES = 500
+_LINKS_EACH = 1000
 _PARAMS = """
 data: {source: data/raw/clips.csv}
 curate: {find_duplicates: false}
@@ -31,7 +35,7 @@ def bench_review(folder: Path, repeats: int, clips: int = 100_000, few: int = 10
 def _seconds(root: Path, clips: int, repeats: int) -> dict[str, float]:
     (root / "data/raw").mkdir(parents=True)
     (root / "params.yaml").write_text(_PARAMS)
-    write_dataset(root / "data/raw", clips)
+    _write_dataset(root / "data/raw", clips)
     project = Project.load(root / "params.yaml", root)
     with silenced():
         curate_footage(project)  # as `dvc repro caption` has
@@ -61,3 +65,21 @@ def _seconds(root: Path, clips: int, repeats: int) -> dict[str, float]:
         timed("replace in all", lambda: client.post("/replace", json={"find": " ", "replacement": "  "}), 1)
         timed("edit after that", edit)
     return found
+
+
+def _write_dataset(folder: Path, rows: int) -> None:
+    """Each row has a path and a caption of its own. A thousand paths link to each file, so that it fits a disk."""
+    content = write_footage(folder / "original.mp4", 2, 64, 64).read_bytes()
+    with (folder / "clips.csv").open("w", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["path", "text"])
+        for row in range(rows):
+            subfolder = f"videos/{row // _LINKS_EACH:04}"
+            name = f"{subfolder}/{row:08}.mp4"
+            first = f"{subfolder}/{row - row % _LINKS_EACH:08}.mp4"
+            if name != first:
+                os.link(folder / first, folder / name)
+            else:
+                (folder / name).parent.mkdir(parents=True)
+                (folder / name).write_bytes(distinct_copy(content, row))
+            writer.writerow([name, (caption(row) * 3)[:_CAPTION_BYTES]])

@@ -76,7 +76,7 @@ def _partitioned(batches: Iterable[pa.Table], cuts: Sequence[int]) -> Iterator[p
     with ExitStack() as stack:
         files = [stack.enter_context(tempfile.TemporaryFile()) for _ in cuts[1:]]
         writers: list[pa.RecordBatchStreamWriter] = []
-        options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
+        options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
         for batch in batches:
             batch = batch.sort_by(_PLACE)
             bounds = np.searchsorted(batch[_PLACE].to_numpy(), cuts)
@@ -264,7 +264,7 @@ class Spill:
         with _naming_temporary_folder():
             if self._writer is None:
                 self._file = tempfile.TemporaryFile()  # noqa: SIM115 (It lasts as long as the table.)
-                self._writer = pq.ParquetWriter(self._file, self._schema, write_statistics=False)
+                self._writer = pq.ParquetWriter(self._file, self._schema, compression="lz4", write_statistics=False)
             if self._waiting_rows:
                 self._writer.write_table(pa.concat_tables(self._waiting), BATCH_ROWS)
         self._waiting = []
