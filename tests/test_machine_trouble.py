@@ -108,12 +108,16 @@ def test_no_flipped_bit_in_the_probes_is_believed(tmp_path):
     expected = scanned(project := load_project(tmp_path))
     [cache] = tmp_path.glob("data/store/files/probes-*/*.parquet")
     sound = cache.read_bytes()
-    assert len(probe_cache._read(cache)) == 2
+
+    def cached_rows():
+        return [len(batch) for batch in probe_cache.Probes(project.store, tmp_path / "data/raw")._cached()]
+
+    assert cached_rows() == [2]
     for bit in np.random.default_rng(0).integers(8 * len(sound), size=300):
         cache.write_bytes(flipped(sound, bit))
-        assert len(probe_cache._read(cache)) == 0
+        assert cached_rows() == []
     assert scanned(project).equals(expected)
-    assert [len(probe_cache._read(each)) for each in cache.parent.iterdir()] == [2]
+    assert cached_rows() == [2] and len(list(cache.parent.iterdir())) == 1
 
 
 def test_no_flipped_bit_in_the_hashes_of_weights_is_believed(tmp_path):

@@ -58,27 +58,21 @@ def _answers(project: Project, clips: pd.DataFrame, counts: Counter[str]) -> dic
         keys = stored.keys(clips)
     found = stored.answers(keys, retry)
     missing = keys[~keys.isin(list(found))].drop_duplicates()
-    if len(missing):
-        with reserved(store, missing.tolist(), "Another run is captioning the same clips; waiting for it."):
-            store.captions.refresh()
-            found |= stored.answers(missing, retry)
-            missing = missing[~missing.isin(list(found))]
-            found |= _ask_until_answered(project, stored, clips, missing)
-            store.captions.refresh()
-            found = stored.answers(missing) | found
-    counts.update(asked=len(missing), reused=keys.nunique() - len(missing))
-    return {index: found.get(key, _UNREAD) for index, key in keys.items()}
+    asked: list[int] = []  # in each attempt
 
-
-def _ask_until_answered(
-    project: Project, stored: StoredCaptions, clips: pd.DataFrame, keys: pd.Series
-) -> dict[str, Answer]:
     def ask_for_the_rest() -> dict[str, Answer]:
-        project.store.captions.refresh()
-        rest = keys[~keys.isin(list(stored.answers(keys, project.params.runtime.retry_failed)))]
+        store.captions.refresh()
+        rest = missing[~missing.isin(list(stored.answers(missing, retry)))]
+        asked.append(len(rest))
         return _ask(project, _jobs(project, clips.loc[rest.index].assign(key=rest)))
 
-    return despite_lost_nodes(ask_for_the_rest)
+    if len(missing):
+        with reserved(store, missing.tolist(), "Another run is captioning the same clips; waiting for it."):
+            failures = despite_lost_nodes(ask_for_the_rest)
+            store.captions.refresh()
+            found |= stored.answers(missing) | failures
+    counts.update(asked=sum(asked[:1]), reused=keys.nunique() - sum(asked[:1]))
+    return {index: found.get(key, _UNREAD) for index, key in keys.items()}
 
 
 def _jobs(project: Project, clips: pd.DataFrame) -> list[CaptionJob]:

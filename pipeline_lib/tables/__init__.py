@@ -1,5 +1,7 @@
 """The Parquet tables that pass between stages: their columns, their files, and reading them in batches."""
 
+# ruff: noqa: F401
+
 from pipeline_lib.tables.files import (
     FORMAT_VERSION,
     ROW_BYTES,
@@ -47,11 +49,3 @@ from pipeline_lib.tables.schemas import (
     STAND_IN_CAPTION,
     CaptionFrom,
 )
-
-__all__ = [
-    "CAPTION_LISTS", "CLIPS", "FILES", "FORMAT_VERSION", "HAS_AUDIO", "LATENTS", "ROW_BYTES", "SAMPLES", "SCORES",
-    "STAND_IN_CAPTION", "CaptionFrom", "LazyTable", "Rows", "SameRows", "Spill", "audio_counts", "bucket_names",
-    "check_row_count", "completed", "content_ids", "data_summary", "first_choices", "has_captions", "is_own_table",
-    "joined_captions", "largest_buckets", "lazy", "like", "most_rows", "open_table", "ranks_among_copies",
-    "read_table", "records_of", "spilled", "table_of", "to_frame", "usable_rows", "write_csv", "write_table",
-]  # fmt: skip
