@@ -11,7 +11,7 @@ import pytest
 from pipeline_lib.captioning.caption import caption_clips
 from pipeline_lib.checkpoint import step_log
 from pipeline_lib.cli.main import main
-from pipeline_lib.dataset.changes import compare_files
+from pipeline_lib.dataset.changes import changes_since_lock, compare_files
 from pipeline_lib.dataset.manifests import formats
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.extraction.extract import extract
@@ -30,6 +30,7 @@ from pipeline_lib.tables import (
 from pipeline_lib.training import rank_logs
 from pipeline_lib.training.run import train
 from pipeline_lib.training.trackers import _Tail
+from pipeline_lib.utils.hashing import file_md5
 from tests.support.footage import add_clip, add_scenes
 from tests.support.projects import load_project
 from tests.support.training import assert_same_run
@@ -123,6 +124,19 @@ def test_more_rows_than_the_memory_holds_are_refused_before_a_file_is_read(tmp_p
     with pytest.raises(ReelmillError, match=f"{message}, and this machine's .* of RAM hold 20. Run `dvc repro` on one"):
         scan_project(load_project(tmp_path, {"data.source": source}))
     assert not list(tmp_path.glob("data/store/files/probes-*/*"))
+
+
+def test_a_larger_machines_table_is_refused_but_can_be_compared_with(tmp_path, monkeypatch):
+    for seed in range(3):
+        add_clip(tmp_path / "data/raw", f"{seed}.png", seed)
+    now = scan_project(load_project(tmp_path)).table
+    write_table(table := tmp_path / "data/files.parquet", now, FILES)
+    out = f"{{path: data/files.parquet, hash: md5, md5: {file_md5(table)}}}"
+    (tmp_path / "dvc.lock").write_text(f"schema: '2.0'\nstages: {{scan: {{cmd: x, outs: [{out}]}}}}\n")
+    monkeypatch.setattr(files, "ram_bytes", lambda: 2 * ROW_BYTES)
+    with pytest.raises(ReelmillError, match=r"files\.parquet has 3 rows"):
+        open_table(table, FILES)
+    assert "1 gone" in changes_since_lock(tmp_path, now.head(2))
 
 
 def test_repeats_that_multiply_the_rows_past_the_limit_are_refused_before_they_are_made(tmp_path, monkeypatch):

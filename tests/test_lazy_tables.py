@@ -2,7 +2,9 @@
 
 import pickle
 import tracemalloc
+from functools import partial
 from itertools import islice, pairwise
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -141,3 +143,12 @@ def test_a_rank_maps_its_rows_and_needs_under_50_bytes_for_each_across_epochs_an
     assert [step.batches[0].epoch for step in steps] == [0, 0, 1, 2, 2]
     assert mapped_paths == paths
     assert 10 * samples < peak < 50 * samples
+
+
+def test_a_full_temporary_folder_is_named_and_not_the_table_that_is_written(tmp_path, monkeypatch):
+    monkeypatch.setattr(lazy_table, "BATCH_ROWS", 4)
+    backwards = spilled([rows_of(19)], SCHEMA).take(np.arange(19)[::-1])
+    monkeypatch.setattr("tempfile.TemporaryFile", partial(Path("/dev/full").open, "w+b"))
+    with pytest.raises(OSError, match="TMPDIR"):
+        write_table(tmp_path / "table.parquet", backwards, SCHEMA)
+    assert not list(tmp_path.iterdir())

@@ -1,3 +1,4 @@
+import errno
 import struct
 from dataclasses import replace
 
@@ -180,6 +181,34 @@ def test_with_many_packs_a_second_process_maps_the_index_and_opens_only_what_it_
     with pytest.raises(CacheMiss):
         PackStore(tmp_path).read(A)
     assert PackStore(tmp_path).keys() == sorted(items)
+
+
+def test_few_packs_of_many_items_are_mapped_too_and_a_killed_copy_is_cleared_away(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setattr(pack_store_module, "_MANY_ITEMS", 2)
+    fill(tmp_path, {A: b"a", B: b"b"})
+    assert PackStore(tmp_path).read(A) == b"a"
+    [local] = tmp_path.glob("reelmill-indexes-*/*/.index-*")
+    local.rename(leftover := local.with_name(f".{local.name}.killed.partial"))
+    monkeypatch.delattr(pack_store_module, "read_index")
+    assert PackStore(tmp_path).read(B) == b"b"
+    assert local.is_dir() and not leftover.exists()
+
+
+def test_without_room_for_its_own_copy_a_process_warns_and_leaves_the_stores_index(tmp_path, monkeypatch, capsys):
+    items = many_packs(tmp_path)
+    PackStore(tmp_path).keys()
+    [shared] = tmp_path.glob(".index-*/keys.npy")
+    written = shared.stat().st_mtime_ns
+
+    def no_room(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setattr("shutil.copyfile", no_room)
+    monkeypatch.delattr(pack_store_module, "read_index")
+    assert PackStore(tmp_path).keys() == sorted(items)
+    assert "(TMPDIR) cannot take the index" in capsys.readouterr().out and shared.stat().st_mtime_ns == written
 
 
 def test_small_packs_are_merged_under_a_reader_and_keep_their_metadata_and_failures(tmp_path):

@@ -1,7 +1,7 @@
 """The stage `caption`: have the captions written that the store lacks, and put all into the clips table."""
 
-from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
@@ -13,6 +13,7 @@ from pipeline_lib.dataset.curate import list_clips
 from pipeline_lib.dataset.probe_cache import Probes
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.project import CAPTIONER, Project
+from pipeline_lib.store.keys import distinct_keys, key_array
 from pipeline_lib.store.reservations import reserved
 from pipeline_lib.tables import CLIPS, CaptionFrom, LazyTable, SameRows, has_captions, lazy, like, spilled
 from pipeline_lib.utils.ray_cluster import despite_lost_nodes
@@ -22,16 +23,22 @@ _TABLE = "data/captioned.parquet"
 _UNREAD = Answer("its frames could not be read this time", failed=True)
 
 
+@dataclass
+class _Tally:
+    asked: int = 0
+    keys: list[np.ndarray] = field(default_factory=list)  # of all clips that need a caption
+
+
 def caption_clips(project: Project, clips: SameRows) -> SameRows:
     """The clips table, in which each clip that is kept has a caption."""
     table = lazy(clips)
     has_model = bool(project.params.caption.model)
     failures: dict[int, str] = {}
-    counts = Counter[str]()
+    tally = _Tally()
 
     def with_captions() -> Iterator[pd.DataFrame]:
         for batch in table.batches(cuts=table.cuts(_BATCHES_AT_ONCE)):
-            answers = _answers(project, batch, counts) if has_model else {}
+            answers = _answers(project, batch, tally) if has_model else {}
             failures.update((index, each.text) for index, each in answers.items() if each.failed)
             yield with_answers(batch, answers)
 
@@ -39,13 +46,13 @@ def caption_clips(project: Project, clips: SameRows) -> SameRows:
     if has_model or (table["kept"] & ~has_captions(table)).any():
         captioned = spilled(with_captions(), CLIPS)
     if has_model:
-        say(f"Captions: asked for {counts['asked']:,}, reused {counts['reused']:,}")
+        say(f"Captions: asked for {tally.asked:,}, reused {max(0, len(distinct_keys(tally.keys)) - tally.asked):,}")
     _announce(project, table, captioned, failures)
     return like(clips, captioned)
 
 
-def _answers(project: Project, clips: pd.DataFrame, counts: Counter[str]) -> dict[int, Answer]:
-    """For each clip that needs one, by its index. It adds to `counts` how many were asked for and reused."""
+def _answers(project: Project, clips: pd.DataFrame, tally: _Tally) -> dict[int, Answer]:
+    """For each clip that needs one, by its index."""
     settings = project.params.caption
     store = project.store
     retry = project.params.runtime.retry_failed
@@ -71,7 +78,8 @@ def _answers(project: Project, clips: pd.DataFrame, counts: Counter[str]) -> dic
             failures = despite_lost_nodes(ask_for_the_rest)
             store.captions.refresh()
             found |= stored.answers(missing) | failures
-    counts.update(asked=sum(asked[:1]), reused=keys.nunique() - sum(asked[:1]))
+    tally.asked += sum(asked[:1])
+    tally.keys.append(key_array(keys))
     return {index: found.get(key, _UNREAD) for index, key in keys.items()}
 
 

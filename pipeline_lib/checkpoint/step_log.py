@@ -41,6 +41,10 @@ def part_files(checkpoint: Checkpoint) -> list[Path]:
     return [checkpoint.folder.parent / PARTS_FOLDER / name for name in names]
 
 
+def is_sound_part(path: Path) -> bool:
+    return _sha256(_content(path)) == path.stem
+
+
 def read_log(checkpoint: Checkpoint) -> StepLog:
     """The log up to a checkpoint's step."""
     own = _content(checkpoint.folder / LOG)

@@ -36,7 +36,7 @@ def changes_since_lock(folder: Path, files: Rows) -> str | None:
                 f"The footage may differ from that in {LOCK}: its {TABLE} is another. DVC finds that table in neither "
                 "its cache nor a remote, so the files cannot be named."
             )
-        changes = compare_files(open_table(table, FILES), files)
+        changes = compare_files(open_table(table, FILES, of_any_size=True), files)
     if changes.empty:
         return None
     return f"The footage differs from that in {LOCK}: {describe_changes(changes)}"

@@ -111,7 +111,7 @@ class Referenced:
 
 
 def _keys_in(table: Path) -> np.ndarray:
-    batches = open_table(table, LATENTS).batches(["latent_key", "text_keys"])
+    batches = open_table(table, LATENTS, of_any_size=True).batches(["latent_key", "text_keys"])
     return distinct_keys(key_array([*rows["latent_key"], *rows["text_keys"].explode()]) for rows in batches)
 
 

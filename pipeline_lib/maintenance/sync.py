@@ -12,7 +12,7 @@ import fsspec
 import numpy as np
 
 from pipeline_lib.checkpoint.folders import META, RECORD, VALIDATION_FILE, Checkpoint
-from pipeline_lib.checkpoint.step_log import PARTS_FOLDER, part_files
+from pipeline_lib.checkpoint.step_log import PARTS_FOLDER, is_sound_part, part_files
 from pipeline_lib.console import format_bytes, pluralize, progress, say
 from pipeline_lib.errors import ReelmillError, first_line, is_disk_full
 from pipeline_lib.fileio import PARTIAL_SUFFIX, atomic, locked
@@ -227,7 +227,7 @@ def _push_checkpoint(folder: Path, remote: _Remote) -> bool:
     for path in filter(Path.is_file, (folder.parent / name for name in _RUN_FILES)):
         remote.put(path, run)
     pushed_parts = remote.names(f"{run}/{PARTS_FOLDER}")
-    for path in filter(Path.is_file, part_files(checkpoint)):
+    for path in filter(is_sound_part, part_files(checkpoint)):
         if path.name not in pushed_parts:
             remote.put(path, f"{run}/{PARTS_FOLDER}")
     try:
@@ -272,6 +272,6 @@ def _pull_log_parts(checkpoint: Checkpoint, remote: _Remote) -> None:
     folder = f"runs/{checkpoint.folder.parent.name}/{PARTS_FOLDER}"
     there = remote.names(folder, "file")
     for path in part_files(checkpoint):
-        if path.name in there and not path.exists():
+        if path.name in there and not is_sound_part(path):
             with atomic(path) as partial:
                 remote.files.get_file(f"{remote.root}/{folder}/{path.name}", str(partial))

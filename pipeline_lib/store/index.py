@@ -1,22 +1,26 @@
 """The sorted index of a folder of packs. A large one is kept in files, which processes map and do not load."""
 
-import getpass
+import errno
+import functools
+import os
 import shutil
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 
+from pipeline_lib.console import warn
+from pipeline_lib.errors import is_disk_full
 from pipeline_lib.fileio import atomic, remove
 from pipeline_lib.store.keys import key_order
 from pipeline_lib.store.pack import ENTRY
 from pipeline_lib.utils.hashing import digest
 
-_UNUSABLE = (OSError, ValueError, EOFError)  # It is missing or damaged, or the store is read-only or full.
+_DAMAGED = (FileNotFoundError, ValueError, EOFError)  # or missing
 
 
 @dataclass(frozen=True)
@@ -44,53 +48,83 @@ class SavedIndexes:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
-    @property
-    def _local(self) -> Path:
-        """Processes map this machine's own copy. A mapped file that another NFS client deletes would crash them."""
-        return Path(tempfile.gettempdir(), f"reelmill-indexes-{getpass.getuser()}", digest(str(self._folder.resolve())))
-
     def has(self, names: list[str]) -> bool:
-        return self._path(names).is_dir()
+        return (self._folder / _name_for(names)).is_dir()
 
     def get(self, names: list[str], build: Callable[[], tuple[Index, bool]]) -> Index:
         """The index for these names. `build` makes it, and tells whether it may be saved: one process at a time."""
         from filelock import FileLock  # Slow to import, and most stores are small.
 
-        saved = self._path(names)
-        index = None
-        with suppress(*_UNUSABLE):
+        shared = self._folder / _name_for(names)
+        build = functools.cache(build)
+        try:
             self._local.parent.mkdir(mode=0o700, exist_ok=True)
             self._local.mkdir(exist_ok=True)
             with FileLock(self._local / "lock"):
-                with suppress(*_UNUSABLE):
-                    return self._mapped(saved)
-                index, may_be_saved = build()
-                if may_be_saved:
-                    self.drop()
-                    _save(index, saved)
-                    return self._mapped(saved)
-        return index or build()[0]
+                return self._mapped(shared, build)
+        except OSError as error:
+            if not (is_disk_full(error) or error.errno in (errno.EROFS, errno.EACCES)):
+                raise
+            warn(
+                f"{tempfile.gettempdir()} (TMPDIR) cannot take the index of {self._folder} ({error.strerror}), so each "
+                "process holds its own in memory. Free some space there, or set TMPDIR to another folder."
+            )
+        with suppress(*_DAMAGED):
+            return _load(shared, mmap_mode=None)
+        return build()[0]
 
     def drop(self) -> None:
-        for each in (*self._folder.glob(".index-*"), *self._local.glob(".index-*")):
-            remove(each)
+        _remove_indexes(self._folder)
+        _remove_indexes(self._local)
 
-    def _path(self, names: list[str]) -> Path:
-        return self._folder / f".index-{digest(names)}"
+    @property
+    def _local(self) -> Path:
+        """Processes map this machine's own copy. A mapped file that another NFS client deletes would crash them."""
+        user = os.getuid() if hasattr(os, "getuid") else ""  # On Windows each user has a temporary folder.
+        return Path(tempfile.gettempdir(), f"reelmill-indexes-{user}", digest(str(self._folder.resolve())))
 
-    def _mapped(self, saved: Path) -> Index:
+    def _mapped(self, shared: Path, build: Callable[[], tuple[Index, bool]]) -> Index:
         """The processes of a machine share its pages, and touch only those of the keys that they look up."""
-        local = self._local / saved.name
-        if not local.is_dir():
-            for older in self._local.glob(".index-*"):
-                remove(older)
+        local = self._local / shared.name
+        with suppress(*_DAMAGED):
+            return _load(local, mmap_mode="r")
+        for older in self._local.glob(".*"):  # With what a killed process left.
+            remove(older)
+        with suppress(*_DAMAGED):
             with atomic(local) as partial:
-                shutil.copytree(saved, partial)
-        return Index(*(np.asarray(np.load(local / f"{each.name}.npy", mmap_mode="r")) for each in fields(Index)))
+                partial.mkdir()
+                for file in shared.iterdir():
+                    shutil.copyfile(file, partial / file.name)
+            return _load(local, mmap_mode="r")
+        index, may_be_saved = build()
+        if not may_be_saved:
+            return index
+        with suppress(OSError):  # The store may be read-only or full.
+            _remove_indexes(self._folder)
+            _save(index, shared)
+        _save(index, local)
+        return _load(local, mmap_mode="r")
+
+
+def _name_for(names: list[str]) -> str:
+    return f".index-{digest(names)}"
+
+
+def _remove_indexes(folder: Path) -> None:
+    for each in folder.glob(".index-*"):
+        remove(each)
+
+
+def _load(folder: Path, mmap_mode: Literal["r"] | None) -> Index:
+    return Index(*(np.asarray(np.load(folder / f"{each.name}.npy", mmap_mode)) for each in fields(Index)))
 
 
 def _save(index: Index, folder: Path) -> None:
+    """Through Python's own files, since NumPy's error for a full disk has no number."""
     with atomic(folder) as partial:
         partial.mkdir()
         for each in fields(index):
-            np.save(partial / f"{each.name}.npy", getattr(index, each.name))
+            array = getattr(index, each.name)
+            with (partial / f"{each.name}.npy").open("wb") as file:
+                np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(array))
+                file.write(array.data)

@@ -49,3 +49,5 @@ from pipeline_lib.tables.schemas import (
     STAND_IN_CAPTION,
     CaptionFrom,
 )
+
+__all__: list[str] = []

@@ -34,15 +34,19 @@ def _without_nan(column: pa.ChunkedArray) -> pa.ChunkedArray:
     return pc.if_else(pc.is_nan(column), None, column) if pa.types.is_floating(column.type) else column
 
 
-def open_table(path: Path, schema: pa.Schema) -> LazyTable:
-    """A table of this or an earlier release, with the schema's columns and types."""
+def open_table(path: Path, schema: pa.Schema, of_any_size: bool = False) -> LazyTable:
+    """A table of this or an earlier release, with the schema's columns and types.
+
+    One that no stage is to work on, but that is only compared or searched, may be `of_any_size`.
+    """
     try:
         file = pq.ParquetFile(path)
     except (FileNotFoundError, pa.ArrowInvalid) as error:
         raise unreadable(path, error) from error
     version = (file.schema_arrow.metadata or {}).get(_VERSION_KEY, b"0").decode()
     check_format(path, FORMAT_VERSION if version == "1" else version, FORMAT_VERSION)
-    check_row_count(file.metadata.num_rows, f"{path} has")
+    if not of_any_size:
+        check_row_count(file.metadata.num_rows, f"{path} has")
     stored = pa.schema(field for field in schema if field.name in file.schema_arrow.names)
     return completed(LazyTable.on_disk(file, stored, path), schema).select(schema.names)
 

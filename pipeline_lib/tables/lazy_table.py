@@ -5,9 +5,9 @@ A stage keeps a few numbers for each row, decides from them which rows go where,
 
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import chain, count, pairwise
 from typing import IO, Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -37,7 +37,7 @@ class _RowGroups:
 
     def gather(self, schema: pa.Schema, rows: np.ndarray, cuts: Sequence[int]) -> Iterator[pa.Table]:
         """For each pair of `cuts`, those of `rows`, which may be in any order."""
-        if is_sorted(rows):
+        if is_sorted(rows):  # So are none.
             return self._in_file_order(schema, (rows[first:stop] for first, stop in pairwise(cuts)))
         order = np.argsort(rows)
         parts = [order[first : first + BATCH_ROWS] for first in range(0, len(order), BATCH_ROWS)]
@@ -71,25 +71,27 @@ def unreadable(name: object, error: Exception) -> ReelmillError:
     return ReelmillError(f"{name} cannot be read ({first_line(error)}). Run `dvc repro`.")
 
 
-def _partitioned(batches: Iterable[pa.Table], cuts: Sequence[int]) -> Iterator[pa.Table]:
-    """The rows whose places lie between each pair of `cuts`. Each part goes through a temporary file of its own."""
-    with ExitStack() as stack:
-        files = [stack.enter_context(tempfile.TemporaryFile()) for _ in cuts[1:]]
-        writers: list[pa.RecordBatchStreamWriter] = []
-        options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
-        for batch in batches:
-            batch = batch.sort_by(_PLACE)
-            bounds = np.searchsorted(batch[_PLACE].to_numpy(), cuts)
-            with _naming_temporary_folder():
-                writers = writers or [pa.ipc.new_stream(file, batch.schema, options=options) for file in files]
-                for writer, (first, stop) in zip(writers, pairwise(bounds), strict=True):
-                    writer.write_table(batch[first:stop])
-        for writer, file in zip(writers, files, strict=True):
-            with _naming_temporary_folder(), file:
-                writer.close()
-                file.seek(0)
-                part = pa.ipc.open_stream(file, options=pa.ipc.IpcReadOptions(use_threads=False)).read_all()
-            yield part
+def _partitioned(batches: Iterator[pa.Table], cuts: Sequence[int]) -> Iterator[pa.Table]:
+    """The rows whose places lie between each pair of `cuts`.
+
+    Each batch is written to a temporary Arrow file in pieces, one for each part, and each part reads its own back.
+    """
+    first_batch = next(batches)
+    pieces: list[list[int]] = [[] for _ in cuts[1:]]
+    numbers = count()
+    options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
+    with _naming_temporary_folder(), tempfile.TemporaryFile() as file:
+        with pa.ipc.new_file(file, first_batch.schema, options=options) as writer:
+            for batch in chain([first_batch], batches):
+                batch = batch.sort_by(_PLACE)
+                bounds = np.searchsorted(batch[_PLACE].to_numpy(), cuts)
+                for own, (first, stop) in zip(pieces, pairwise(bounds), strict=True):
+                    for piece in batch[first:stop].to_batches():
+                        writer.write_batch(piece)
+                        own.append(next(numbers))
+        reader = pa.ipc.open_file(file, options=pa.ipc.IpcReadOptions(use_threads=False))
+        for own in pieces:
+            yield pa.Table.from_batches(map(reader.get_batch, own), reader.schema)
 
 
 def _in_place_order(batch: pa.Table) -> pa.Table:
@@ -204,8 +206,8 @@ class LazyTable:
     def filter(self, mask: np.ndarray | pd.Series) -> "LazyTable":
         return self if mask.all() else self.take(np.flatnonzero(mask))
 
-    def head(self, count: int) -> "LazyTable":
-        return self.take(np.arange(min(count, len(self))))
+    def head(self, most: int) -> "LazyTable":
+        return self.take(np.arange(min(most, len(self))))
 
     def take(self, rows: np.ndarray) -> "LazyTable":
         columns = {

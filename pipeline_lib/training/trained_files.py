@@ -26,7 +26,7 @@ def record_files(run_folder: Path, rows: LazyTable) -> None:
 def changed_files(run_folder: Path, rows: LazyTable) -> str | None:
     """How these rows' files differ from an earlier run's. None if they do not, or it has no record of them."""
     try:
-        before = open_table(run_folder / _FILE, _SCHEMA)
+        before = open_table(run_folder / _FILE, _SCHEMA, of_any_size=True)
     except ReelmillError:
         return None
     changes = compare_fingerprints(before, _fingerprints(rows))
@@ -40,7 +40,7 @@ def trained_before(run_folders: Iterable[Path], rows: pd.DataFrame) -> list[str]
     hashes: set[str] = set()
     for run_folder in run_folders:
         with suppress(ReelmillError):
-            files = open_table(run_folder / _FILE, _SCHEMA)
+            files = open_table(run_folder / _FILE, _SCHEMA, of_any_size=True)
             hashes.update(files.filter(files.has("sha256", *rows["sha256"]))["sha256"])
     return sorted(set(rows["path"][rows["sha256"].isin(hashes)]))
 
