@@ -19,8 +19,9 @@ from pipeline_lib.errors import ReelmillError
 from pipeline_lib.parallel.job_dir import JobDir
 from pipeline_lib.sampling import epochs
 from pipeline_lib.sampling.steps import Position, StepStream
-from pipeline_lib.store.keys import distinct_keys, key_array, key_order
+from pipeline_lib.store.keys import distinct_keys, key_array, key_order, places_in
 from pipeline_lib.tables import CAPTION_LISTS, lazy_table, open_table, spilled, to_frame, write_table
+from pipeline_lib.utils.hashing import digest
 
 SCHEMA = pa.schema({"number": pa.int64(), "text": pa.string(), "captions": CAPTION_LISTS})
 
@@ -91,6 +92,16 @@ def test_keys_that_begin_alike_are_sorted_by_the_rest(parts):
     expected = sorted(range(len(keys)), key=lambda at: (keys[at], not first[at]))
     assert key_order(key_array(keys), first).tolist() == expected
     assert distinct_keys([key_array(keys[:3]), key_array(keys[3:])]).astype(str).tolist() == sorted(set(keys))
+
+
+@given(st.lists(st.integers(0, 40), max_size=30), st.lists(st.integers(0, 40), max_size=30))
+def test_many_keys_are_found_where_one_at_a_time_would_be(held, wanted):
+    held, wanted = sorted(map(digest, held)), list(map(digest, wanted))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("pipeline_lib.store.keys._SEARCHED_AT_ONCE", 3)
+        places, found = places_in(key_array(held), key_array(wanted))
+    assert found.tolist() == [key in held for key in wanted]
+    assert places[found].tolist() == [held.index(key) for key in wanted if key in held]
 
 
 def mixed_stream(samples):

@@ -90,6 +90,7 @@ def extract_samples(project: Project, samples: LazyTable) -> Extracted:
     keys = CacheKeys(project.params, project.model.spec, identity)
     keyed = KeyedSamples.of(samples, keys, project.params.data)
     store.references.claim(project.root, keyed.every_key(keys))
+    merge_small_packs(store)  # Those of a run that was stopped. The index is then built from few.
     encoded = _encode_lacking(project, identity, keys, keyed.rows)
     merge_small_packs(store)
 

@@ -20,7 +20,7 @@ from pipeline_lib.errors import ReelmillError
 from pipeline_lib.fileio import make_lock_folder, partial_path, remove
 from pipeline_lib.maintenance.inventory import checkpoint_folders, run_folders, run_names, size_of
 from pipeline_lib.store import Store
-from pipeline_lib.store.keys import KEY, distinct_keys, key_array, key_order, places_in
+from pipeline_lib.store.keys import KEY, distinct_keys, key_array, places_in
 from pipeline_lib.store.pack import ENTRY, copy_items
 from pipeline_lib.store.pack_store import PackStore, abandoned
 from pipeline_lib.store.references import References, Workspace
@@ -273,9 +273,7 @@ def _to_rewrite(pack_store: PackStore, used: Iterable[np.ndarray]) -> Iterator[t
 
 
 def _are_among(keys: np.ndarray, key_sets: Iterable[np.ndarray]) -> np.ndarray:
-    order = key_order(keys)
-    keys = keys[order]  # Then each search goes on from where the last one ended.
     found = np.zeros(len(keys), bool)
     for key_set in key_sets:
-        found[order] |= places_in(key_set, keys)[1]
+        found |= places_in(key_set, keys)[1]
     return found

@@ -33,13 +33,13 @@ class Index:
     @classmethod
     def of(cls, by_pack: dict[str, np.ndarray]) -> Self:
         """From each pack's entries. It empties the dict, to free their memory."""
-        packs = np.array(list(by_pack), str)
-        numbers = np.repeat(np.arange(len(packs), dtype=np.int32), [len(part) for part in by_pack.values()])
-        entries = np.frombuffer(b"".join(part.data for part in by_pack.values()), ENTRY)
+        names = sorted(by_pack)
+        numbers = np.repeat(np.arange(len(names), dtype=np.int32), [len(by_pack[name]) for name in names])
+        entries = np.frombuffer(b"".join(by_pack[name].data for name in names), ENTRY)
         by_pack.clear()
         order = key_order(entries["key"], first=~entries["failed"])
         entries = entries.take(order)
-        return cls(packs, entries["key"].copy(), entries, numbers[order])
+        return cls(np.array(names, str), entries["key"].copy(), entries, numbers[order])
 
 
 class SavedIndexes:

@@ -8,6 +8,7 @@ from pipeline_lib.store.pack import ENTRY
 from pipeline_lib.utils.arrays import opens_run
 
 KEY = ENTRY["key"]
+_SEARCHED_AT_ONCE = 2048
 
 
 def key_array(keys: Iterable[str] | np.ndarray) -> np.ndarray:
@@ -39,5 +40,17 @@ def places_in(held: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.ndarra
     """For each key: its first place among the sorted `held` ones, and whether it is there at all."""
     if not len(held):
         return np.zeros(len(keys), np.int64), np.zeros(len(keys), bool)
-    places = np.minimum(np.searchsorted(held, keys), len(held) - 1)
-    return places, held[places] == keys
+    if len(keys) <= _SEARCHED_AT_ONCE:
+        places = np.minimum(np.searchsorted(held, keys), len(held) - 1)
+        return places, held[places] == keys
+    # In sorted order, each few keys lie within a stretch of `held` that the CPU's cache has room for.
+    places = np.empty(len(keys), np.int64)
+    found = np.empty(len(keys), bool)
+    order = key_order(keys)
+    for first in range(0, len(keys), _SEARCHED_AT_ONCE):
+        some = order[first : first + _SEARCHED_AT_ONCE]
+        wanted = keys[some]
+        low, high = np.minimum(np.searchsorted(held, wanted[[0, -1]]), len(held) - 1)
+        within, found[some] = places_in(held[low : high + 1], wanted)
+        places[some] = low + within
+    return places, found

@@ -90,13 +90,12 @@ def write_index(file: BinaryIO, entries: np.ndarray, metadata: Mapping[str, obje
     file.write(_FOOTER.pack(len(entries), len(text), zlib.crc32(tail), FORMAT_VERSION, _MAGIC))
 
 
-def intact_items(pack: Path, entries: np.ndarray) -> Iterator[tuple[str, bytes | None, bool]]:
+def items_in(pack: BinaryIO, entries: np.ndarray) -> Iterator[tuple[str, bytes | None, bool]]:
     """Each entry's key, its item or None if that is damaged, and whether it is a failure."""
-    with pack.open("rb") as file:
-        for key, offset, size, crc, failed in _ENTRY.iter_unpack(entries.tobytes()):
-            file.seek(offset)
-            payload = file.read(size)
-            yield key.decode(), payload if zlib.crc32(payload) == crc else None, failed
+    for key, offset, size, crc, failed in _ENTRY.iter_unpack(entries.tobytes()):
+        pack.seek(offset)
+        payload = pack.read(size)
+        yield key.decode(), payload if zlib.crc32(payload) == crc else None, failed
 
 
 class PackWriter:
@@ -151,8 +150,11 @@ class PackWriter:
 def copy_items(pack: Path, entries: np.ndarray, folder: Path) -> int:
     """Copy these entries' items into one new pack in `folder`. Returns how many were left out as damaged."""
     damaged = 0
-    with PackWriter(folder, read_index(pack)[1], max_bytes=2**62, max_seconds=math.inf) as writer:
-        for key, payload, failed in intact_items(pack, entries):
+    with (
+        pack.open("rb") as file,
+        PackWriter(folder, index_of(file, pack)[1], max_bytes=2**62, max_seconds=math.inf) as writer,
+    ):
+        for key, payload, failed in items_in(file, entries):
             if payload is None:
                 damaged += 1
             else:

@@ -15,7 +15,7 @@ from pipeline_lib.errors import ReelmillError
 from pipeline_lib.fileio import PARTIAL_SUFFIX, remove
 from pipeline_lib.store.index import Index, SavedIndexes
 from pipeline_lib.store.keys import key_array, places_in
-from pipeline_lib.store.pack import DamagedPack, PackWriter, intact_items, read_index, read_item, stated_items
+from pipeline_lib.store.pack import DamagedPack, PackWriter, items_in, read_index, read_item, stated_items
 
 MANY_PACKS = 256  # From this many on, the index is kept in a file, and small packs are merged.
 _MANY_ITEMS = 2**16  # From this many on, it is kept in a file too.
@@ -77,7 +77,7 @@ class PackStore:
             damaged.setdefault(name, []).append(key.encode())
         seen: set[str] = set()
         # Until no more appear: if pruning took one away meanwhile, it has written another before.
-        while unseen := [name for name in self._names() if name.endswith(".pack") and name not in seen]:
+        while unseen := [each.name for each in self.in_disk_order() if each.name not in seen]:
             seen.update(unseen)
             for pack in map(self.folder.joinpath, unseen):
                 try:
@@ -91,8 +91,12 @@ class PackStore:
                         entries = entries[~np.isin(entries["key"], damaged[pack.stem])]
                     yield pack, entries
 
-    def count_packs(self) -> int:
-        return sum(name.endswith(".pack") for name in self._names())
+    def in_disk_order(self) -> list[os.DirEntry[str]]:
+        """The packs by their inodes, in which order a file system reads and deletes many files the fastest."""
+        with suppress(FileNotFoundError), os.scandir(self.folder) as listing:
+            packs = (each for each in listing if each.name[0] != "." and each.name.endswith(".pack"))
+            return sorted(packs, key=os.DirEntry.inode)
+        return []
 
     def marked_packs(self) -> set[str]:
         """The stems of the packs in which damage has been marked."""
@@ -155,10 +159,11 @@ class PackStore:
 def mark_damage(pack: Path, entries: np.ndarray) -> int:
     """Read these items, and have each that is damaged count as missing. Returns how many were."""
     damaged = 0
-    for key, payload, _ in intact_items(pack, entries):
-        if payload is None:
-            pack.with_suffix(f".{key}.damaged").touch()
-            damaged += 1
+    with pack.open("rb") as file:
+        for key, payload, _ in items_in(file, entries):
+            if payload is None:
+                pack.with_suffix(f".{key}.damaged").touch()
+                damaged += 1
     return damaged
 
 
