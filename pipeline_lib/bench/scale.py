@@ -19,6 +19,7 @@ from pipeline_lib.bench.footage import write_footage
 from pipeline_lib.bench.repro import run_in
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.project import Project
+from pipeline_lib.store import Store
 
 ROWS = (100_000, 1_000_000, 10_000_000)
 RANK = "a rank, to its first step"
@@ -74,6 +75,8 @@ def bench_scale(
                 cost = replace(cost, times_as_long=cost.seconds / smaller.seconds, bytes_a_row=bytes_a_row)
             before[cost.work] = number, cost
             yield cost
+        for packs in Store(root / "data/store").pack_stores:  # This machine's copies lie outside it.
+            packs.drop_saved_index()
         shutil.rmtree(root)
     for length in seconds:
         write_footage(folder / "long.mp4", length, 360, 640)
