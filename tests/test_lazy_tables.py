@@ -19,7 +19,7 @@ from pipeline_lib.errors import ReelmillError
 from pipeline_lib.parallel.job_dir import JobDir
 from pipeline_lib.sampling import epochs
 from pipeline_lib.sampling.steps import Position, StepStream
-from pipeline_lib.store.keys import distinct_keys, key_array, key_order, places_in
+from pipeline_lib.store.keys import distinct_keys, key_array, key_order, may_be_among, places_in
 from pipeline_lib.tables import CAPTION_LISTS, lazy_table, open_table, spilled, to_frame, write_table
 from pipeline_lib.utils.hashing import digest
 
@@ -101,6 +101,7 @@ def test_many_keys_are_found_where_one_at_a_time_would_be(held, wanted):
         patch.setattr("pipeline_lib.store.keys._SEARCHED_AT_ONCE", 3)
         places, found = places_in(key_array(held), key_array(wanted))
     assert found.tolist() == [key in held for key in wanted]
+    assert may_be_among(key_array(wanted), [key_array(held[:9]), key_array(held[9:])]).tolist() == found.tolist()
     assert places[found].tolist() == [held.index(key) for key in wanted if key in held]
 
 

@@ -4,10 +4,11 @@ Each run cost GPU hours, so any doubt keeps one.
 """
 
 import subprocess
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from filelock import FileLock, Timeout
@@ -20,7 +21,7 @@ from pipeline_lib.errors import ReelmillError
 from pipeline_lib.fileio import make_lock_folder, partial_path, remove
 from pipeline_lib.maintenance.inventory import checkpoint_folders, run_folders, run_names, size_of
 from pipeline_lib.store import Store
-from pipeline_lib.store.keys import KEY, distinct_keys, key_array, places_in
+from pipeline_lib.store.keys import KEY, distinct_keys, key_array, may_be_among
 from pipeline_lib.store.pack import ENTRY, copy_items
 from pipeline_lib.store.pack_store import PackStore, abandoned
 from pipeline_lib.store.references import References, Workspace
@@ -71,8 +72,6 @@ class Referenced:
             found.key_sets |= key_sets
             if not key_sets and path.is_file():
                 found.tables.append(path)
-        for _ in found.keys(references):  # A damaged one stops pruning before anything is deleted.
-            pass
         return found
 
     def keys(self, references: References) -> Iterator[np.ndarray]:
@@ -186,6 +185,12 @@ def _why_kept(run: Path, used: Referenced) -> str | None:
     return "a workspace that cannot be seen may use it" if used.absent else None
 
 
+class _Rewrite(NamedTuple):
+    pack: Path
+    kept: np.ndarray  # its entries that stay
+    unused: int  # how many do not
+
+
 def prune(store: Store, root: Path, delete: bool, runs: bool) -> None:
     """`reelmill store prune`: list what is unreferenced, and with `delete` remove it; with `runs`, checkpoints too.
 
@@ -197,11 +202,12 @@ def prune(store: Store, root: Path, delete: bool, runs: bool) -> None:
         say(f"Sparing {', '.join(map(str, used.roots))}, and branches, tags and experiments: {used.versions}")
         for absent in used.absent:
             say(f"{absent.root} cannot be seen, so all that it may use is kept. If it is gone, delete {absent.record}")
+        rewrites = _to_rewrite((store.latents, store.text), used.keys(store.references))
         # The disk may be full, so all that can just be deleted goes before any pack is written.
         run_bytes = 0
         for run, name in run_names(run_folders(store)).items():
             run_bytes += idle.prune(run, name, used, delete and runs)
-        freed = _prune_items(store, used, delete)
+        freed = _prune_items(rewrites, delete)
         if delete:
             store.references.forget_all_but(used.key_sets)
             for workspace in used.ended:
@@ -218,13 +224,12 @@ def prune(store: Store, root: Path, delete: bool, runs: bool) -> None:
     say(outcome)
 
 
-def _prune_items(store: Store, used: Referenced, delete: bool) -> int:
+def _prune_items(rewrites: dict[PackStore, list[_Rewrite]], delete: bool) -> int:
     """Count the unreferenced latents and embeddings, remove them if `delete` is set, and return their bytes."""
     freed = 0
     to_compact = []
     markers: list[Path] = []
-    for pack_store in (store.latents, store.text):
-        packs = list(_to_rewrite(pack_store, used.keys(store.references)))
+    for pack_store, packs in rewrites.items():
         leftovers = list(abandoned(pack_store.folder))
         size = sum(map(size_of, leftovers)) + sum(size_of(pack) - _bytes_of(kept) for pack, kept, _ in packs)
         unused = sum(count for _, _, count in packs)
@@ -256,24 +261,18 @@ def _compact(pack: Path, kept: np.ndarray) -> None:
         pack.unlink()
 
 
-def _to_rewrite(pack_store: PackStore, used: Iterable[np.ndarray]) -> Iterator[tuple[Path, np.ndarray, int]]:
-    """Each pack that has something unused or damaged, the entries that stay, and how many do not."""
-    marked = pack_store.marked_packs()
-    packs = list(pack_store.packs())
-    is_used = _are_among(
-        np.concatenate([np.empty(0, KEY), *(each["key"] for _, each in packs if each is not None)]), used
-    )
+def _to_rewrite(pack_stores: Sequence[PackStore], key_sets: Iterable[np.ndarray]) -> dict[PackStore, list[_Rewrite]]:
+    """Each folder's packs that have something unused or damaged."""
+    marked = {stem for each in pack_stores for stem in each.marked_packs()}
+    packs = [(each, pack, entries) for each in pack_stores for pack, entries in each.packs()]
+    keys = np.concatenate([np.empty(0, KEY), *(entries["key"] for *_, entries in packs if entries is not None)])
+    is_used = may_be_among(keys, key_sets)
+    rewrites: dict[PackStore, list[_Rewrite]] = {each: [] for each in pack_stores}
     first = 0
-    for pack, entries in packs:
+    for pack_store, pack, entries in packs:
         held = np.empty(0, ENTRY) if entries is None else entries
         stays = is_used[first : first + len(held)]
         first += len(held)
         if entries is None or not stays.all() or pack.stem in marked:
-            yield pack, held[stays], int((~stays).sum())
-
-
-def _are_among(keys: np.ndarray, key_sets: Iterable[np.ndarray]) -> np.ndarray:
-    found = np.zeros(len(keys), bool)
-    for key_set in key_sets:
-        found |= places_in(key_set, keys)[1]
-    return found
+            rewrites[pack_store].append(_Rewrite(pack, held[stays], int((~stays).sum())))
+    return rewrites

@@ -4,11 +4,13 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from pipeline_lib.randomness import scramble
 from pipeline_lib.store.pack import ENTRY
 from pipeline_lib.utils.arrays import opens_run
 
 KEY = ENTRY["key"]
 _SEARCHED_AT_ONCE = 2048
+_HASHED_AT_ONCE = 2**14
 
 
 def key_array(keys: Iterable[str] | np.ndarray) -> np.ndarray:
@@ -54,3 +56,25 @@ def places_in(held: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.ndarra
         within, found[some] = places_in(held[low : high + 1], wanted)
         places[some] = low + within
     return places, found
+
+
+def may_be_among(keys: np.ndarray, key_sets: Iterable[np.ndarray]) -> np.ndarray:
+    """True for each key that is in any set. They are compared by 64 bits, so very rarely it is true for another."""
+    numbers = _as_numbers(keys)
+    order = np.argsort(numbers)
+    numbers = numbers[order]
+    found = np.zeros(len(keys), bool)
+    for key_set in filter(len, key_sets):
+        held = np.sort(_as_numbers(key_set))
+        found |= held.take(np.searchsorted(held, numbers), mode="clip") == numbers
+    among = np.empty_like(found)
+    among[order] = found
+    return among
+
+
+def _as_numbers(keys: np.ndarray) -> np.ndarray:
+    words = keys.view("<u8").reshape(-1, 4)
+    numbers = np.empty(len(keys), np.uint64)
+    for first in range(0, len(keys), _HASHED_AT_ONCE):
+        numbers[first : first + _HASHED_AT_ONCE] = scramble(*words[first : first + _HASHED_AT_ONCE].T)
+    return numbers
