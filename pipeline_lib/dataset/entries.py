@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from pipeline_lib.dataset.manifests.columns import Row
 from pipeline_lib.dataset.row_filters import JUDGEMENT, RowFilters
 from pipeline_lib.tables import CAPTION_LISTS, LazyTable, Spill, check_row_count, spilled
+from pipeline_lib.utils.arrays import stands_alone
 
 _KEY = {"path": pa.large_string(), "start": pa.float64(), "end": pa.float64(), "in_frames": pa.bool_()}
 # A row has either a caption and a problem, or what data.filters makes of a manifest's values.
@@ -71,7 +72,7 @@ class EntryRows:
         frame = table.select(list(_KEY)).to_pandas(use_threads=False).fillna({"start": -1, "end": -1})
         opens = (frame != frame.shift()).any(axis=1).to_numpy()
         part = opens.cumsum() - 1
-        shared = ~opens | ~np.roll(opens, -1)
+        shared = ~stands_alone(opens)
         repeated = np.zeros(len(table), bool)
         repeated[shared] = pd.DataFrame(
             {"part": part[shared], "text": table["caption"].filter(shared).to_pandas()}

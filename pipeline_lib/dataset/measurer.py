@@ -75,24 +75,27 @@ class Measurer:
 
     def lacks(self, files: LazyTable) -> np.ndarray:
         """Whether each row's file has yet to be measured."""
-        if not self.accepts_first_version:
-            return files.compute(self._lacks_current, _KEYED)
-        return files.compute(lambda rows: self._lacks_current(rows, with_first_version=False), _KEYED)
+        return files.compute(self._lacks_any_accepted, _KEYED)
 
     def unsearched(self, files: LazyTable) -> int:
         """How many of these files have only measures that mark no transitions."""
         videos = files.filter(~files["is_image"])
-        is_old = videos.compute(lambda rows: self._lacks_current(rows, with_first_version=True), _KEYED)
-        return len(videos.filter(is_old).distinct("sha256"))
+        others = videos.filter(videos.compute(self._lacks_current, _KEYED))
+        return len(others.filter(others.compute(self._has_first_version, _KEYED)).distinct("sha256"))
 
-    def _lacks_current(self, files: pd.DataFrame, with_first_version: bool | None = None) -> np.ndarray:
-        """`with_first_version` counts only those that have release 1's measures, or only those that do not."""
+    def _lacks_any_accepted(self, files: pd.DataFrame) -> np.ndarray:
+        lacks = self._lacks_current(files)
+        if self.accepts_first_version:
+            lacks[lacks] = ~self._has_first_version(files[lacks])
+        return lacks
+
+    def _has_first_version(self, files: pd.DataFrame) -> np.ndarray:
+        return self.store.measures.lookup(_keys(files, FIRST_CACHE_VERSION))[0]
+
+    def _lacks_current(self, files: pd.DataFrame) -> np.ndarray:
         present, failed = self.store.measures.lookup(_keys(files))
         failed[failed] = [not self.retry and self._is_permanent_failure(key) for key in _keys(files[failed])]
-        lacks = ~(present | failed)
-        if with_first_version is not None:
-            lacks[lacks] = self.store.measures.lookup(_keys(files[lacks], FIRST_CACHE_VERSION))[0] == with_first_version
-        return lacks
+        return ~(present | failed)
 
     def _is_permanent_failure(self, key: str) -> bool:
         """Whether a stored failure is the file's own, and not the machine's."""

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline_lib.config.schema import Data
-from pipeline_lib.console import LISTED, listing, pluralize, printable, say, warn
+from pipeline_lib.console import listing, pluralize, printable, say, warn
 from pipeline_lib.dataset.captions import Notes, as_text, list_with_inputs
 from pipeline_lib.dataset.edits import captioned_paths
 from pipeline_lib.dataset.edits_file import EditsFile
@@ -26,7 +26,7 @@ from pipeline_lib.dataset.reasons import NO_CAPTION, ReasonCode, has_code
 from pipeline_lib.dataset.spans import FrameClock, spans_of, uncovered
 from pipeline_lib.errors import ReelmillError
 from pipeline_lib.store import Store
-from pipeline_lib.tables import FILES, LazyTable, Spill, check_row_count, has_captions
+from pipeline_lib.tables import FILES, LazyTable, Spill, check_row_count, has_captions, list_rows
 from pipeline_lib.utils import object_storage
 from pipeline_lib.utils.ray_tasks import Workers
 from pipeline_lib.utils.source_patterns import folder_of
@@ -208,13 +208,13 @@ def _announce(result: Scan, read: int, sources: Mapping[str, Path], data: Data, 
         places = ", ".join(str(place) for place in sources.values())
         what = "every file was rejected:" if len(files) else "there is no media there."
         raise ReelmillError(
-            f"no usable video or image in {places} (data.source): {what}{_listed(rejected, '')}{hints}\n"
+            f"no usable video or image in {places} (data.source): {what}{list_rows(rejected, '')}{hints}\n"
             "Point data.source at a folder of videos or images with their captions, or at a manifest."
         )
     if data.require_captions and len(uncaptioned):
         raise ReelmillError(
             f"data.require_captions is true, and there is no caption for {pluralize(len(uncaptioned), 'file')}:"
-            f"{_listed(uncaptioned, '')}{hints}"
+            f"{list_rows(uncaptioned, '')}{hints}"
         )
     if (data.columns.start or data.columns.end) and files["start"].isna().all() and not notes["already_cut"]:
         doubts = _noted(notes["doubts"], "")
@@ -229,7 +229,7 @@ def _announce(result: Scan, read: int, sources: Mapping[str, Path], data: Data, 
         line += f", {summary['missing_files']:,} missing"
     if summary["without_a_caption"]:
         line += f", {summary['without_a_caption']:,} without a caption"
-    say(f"{line} ({read:,} read, the rest unchanged){_listed(rejected, 'data/files.parquet')}{hints}")
+    say(f"{line} ({read:,} read, the rest unchanged){list_rows(rejected, 'data/files.parquet')}{hints}")
     with_inputs = files.filter(is_ok & ~files.has("extra_inputs", ""))
     if counts := counted(text for rows in with_inputs.batches(["extra_inputs"]) for text in rows["extra_inputs"]):
         kinds = ", ".join(f"{number:,} with a {role.noun}" for role, number in counts.items())
@@ -247,11 +247,6 @@ def _announce(result: Scan, read: int, sources: Mapping[str, Path], data: Data, 
 
 def _lack_a_control(rows: pd.DataFrame) -> list[bool]:
     return [not ExtraInputs.parse(text).control for text in rows["extra_inputs"]]
-
-
-def _listed(rows: LazyTable, full_list: str) -> str:
-    first = rows.head(LISTED).read(["path", "reason"])
-    return listing(first["path"].array, first["reason"].array, full_list, len(rows))
 
 
 def _noted(notes: list[dict[str, str]], full_list: str) -> str:

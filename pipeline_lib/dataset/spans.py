@@ -15,6 +15,7 @@ from pipeline_lib.dataset.reasons import ReasonCode
 from pipeline_lib.store import Store
 from pipeline_lib.store.file_cache import FileCache
 from pipeline_lib.utils.archives import source_sha256
+from pipeline_lib.utils.arrays import stands_alone
 from pipeline_lib.utils.ray_tasks import Workers, on_workers
 
 _PRECUT_SLACK_S = 0.5  # by which a clip that was cut may differ from the span that was asked for
@@ -97,8 +98,8 @@ def spans_of(entries: pa.Table, facts: pa.Table, clock: FrameClock) -> tuple[np.
     fits = (start > 0) & (length_error <= _PRECUT_SLACK_S) & (2 * length_error < end - duration)
     is_precut = is_part & (duration > 0) & (fits | is_elsewhere)
     if is_precut.any():
-        begins = begins_a_file(entries["path"])
-        is_precut &= begins & np.roll(begins, -1)  # Several rows are parts of one file, which may be cut short.
+        # Several rows are parts of one file, which may be cut short.
+        is_precut &= stands_alone(begins_a_file(entries["path"]))
     is_part &= ~is_precut
     return np.where(is_part, np.nan_to_num(start), np.nan), np.where(is_part, end, np.nan), is_precut
 

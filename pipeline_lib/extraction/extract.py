@@ -10,7 +10,7 @@ import pandas as pd
 from pipeline_lib.conditioning.cached import CachedCondition, ConditionKind
 from pipeline_lib.conditioning.cached_inputs import EncodedWindow
 from pipeline_lib.config.schema import Params
-from pipeline_lib.console import LISTED, listing, pluralize, say
+from pipeline_lib.console import listing, pluralize, say
 from pipeline_lib.dataset.extra_inputs import ExtraInputs, Role, counted
 from pipeline_lib.dataset.probe_cache import Probes
 from pipeline_lib.errors import ReelmillError
@@ -34,6 +34,7 @@ from pipeline_lib.tables import (
     completed,
     lazy,
     like,
+    list_rows,
 )
 from pipeline_lib.utils.ray_cluster import despite_lost_nodes
 from pipeline_lib.window import ON_SHOW, Window
@@ -235,10 +236,8 @@ def _remarks(rows: LazyTable) -> str:
             causes = "; ".join(f"{cause}: {number:,}" for cause, number in counts.items())
             report += f" Without, which train no sound weights: {sum(counts.values()):,} ({causes})."
     if len(failed := rows.filter(~rows.has("status", "ok"))):
-        files = failed.distinct("source", "path")
-        first = files.head(LISTED).read(["path", "reason"])
         report += f"\n{pluralize(len(failed), 'window')} failed to decode (runtime.retry_failed tries again):"
-        report += listing(first["path"].tolist(), first["reason"].tolist(), "data/latents.parquet", len(files))
+        report += list_rows(failed.distinct("source", "path"), "data/latents.parquet")
     return report
 
 

@@ -75,7 +75,7 @@ class Referenced:
         return found
 
     def keys(self, references: References) -> Iterator[np.ndarray]:
-        """Sorted arrays, one at a time: each may have tens of millions."""
+        """One array at a time: each may have tens of millions."""
         yield from map(_keys_in, self.tables)
         yield from references.keys(self.key_sets)
 

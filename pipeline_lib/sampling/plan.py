@@ -84,12 +84,13 @@ def plan_samples(clips: Rows, buckets: Buckets, grid: Grid, phases: Sequence[Pha
     # Neither ids nor order depend on names. Copies go by their captions.
     content = content_ids(kept)
     kept = kept.assign(content=content, copy=ranks_among_copies(kept, content, kept["start"].to_numpy()))
+    buckets = _usable(buckets, grid)
     samples = Spill(SAMPLES)
     counts = Counter[str]()
     notes = Counter[str]()
     dropped = []
     for batch in kept.batches([*_NUMBER_COLUMNS, *_TEXT_COLUMNS, "content", "copy"], kept.cuts(batches=1 / 4)):
-        part = _plan_batch(batch, _usable(buckets, grid), grid, phases, samples)
+        part = _plan_batch(batch, buckets, grid, phases, samples)
         counts.update(part.counts)
         notes.update(part.notes)
         dropped += part.dropped

@@ -6,7 +6,7 @@ import numpy as np
 
 from pipeline_lib.randomness import scramble
 from pipeline_lib.store.pack import ENTRY
-from pipeline_lib.utils.arrays import opens_run
+from pipeline_lib.utils.arrays import opens_run, stands_alone
 
 KEY = ENTRY["key"]
 _SEARCHED_AT_ONCE = 2048
@@ -24,8 +24,7 @@ def key_order(keys: np.ndarray, first: np.ndarray | None = None) -> np.ndarray:
     """
     beginnings = keys.astype("S8").view(">u8").astype(np.uint64)
     order = np.argsort(beginnings)
-    opens = opens_run(beginnings[order])
-    tied = np.flatnonzero(~(opens & np.roll(opens, -1)))
+    tied = np.flatnonzero(~stands_alone(opens_run(beginnings[order])))
     rows = np.sort(order[tied])
     order[tied] = rows[np.lexsort((keys[rows],) if first is None else (~first[rows], keys[rows]))]
     return order

@@ -50,19 +50,20 @@ def _merge(folder: Path, names: list[str]) -> None:
     joined: dict[str, _Joined] = {}
     with ExitStack() as writers:
         for name in names:
-            content = io.BytesIO((folder / name).read_bytes())
+            content = (folder / name).read_bytes()
+            file = io.BytesIO(content)
             try:
-                entries, metadata = index_of(content, folder / name)
+                entries, metadata = index_of(file, folder / name)
             except DamagedPack:
                 continue
-            items = [(key, item, failed) for key, item, failed in items_in(content, entries) if item is not None]
+            items = [(key, item, failed) for key, item, failed in items_in(file, entries) if item is not None]
             if len(items) < len(entries):
                 mark_damage(folder / name, entries)
                 continue
             if (kind := json.dumps(metadata, sort_keys=True)) not in joined:
                 writer = PackWriter(folder, metadata, max_bytes=2**62, max_seconds=math.inf)
                 joined[kind] = _Joined(folder, writers.enter_context(writer))
-            joined[kind].add(name, items, content.getbuffer().nbytes)
+            joined[kind].add(name, items, len(content))
         for each in joined.values():
             each.finish()
 

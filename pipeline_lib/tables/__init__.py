@@ -35,6 +35,7 @@ from pipeline_lib.tables.queries import (
     has_captions,
     joined_captions,
     largest_buckets,
+    list_rows,
     ranks_among_copies,
     usable_rows,
 )

@@ -7,10 +7,11 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from pipeline_lib.console import LISTED, listing
 from pipeline_lib.randomness import ids_of
 from pipeline_lib.tables.lazy_table import LazyTable, Rows, SameRows, lazy, like
 from pipeline_lib.tables.schemas import CAPTION_LISTS, DEFAULTS
-from pipeline_lib.utils.arrays import is_sorted, opens_run
+from pipeline_lib.utils.arrays import is_sorted, opens_run, stands_alone
 
 _SHAPE = ["frames", "height", "width"]
 
@@ -41,7 +42,7 @@ def ranks_among_copies(clips: LazyTable, content: np.ndarray, start: np.ndarray)
     """For each clip, how many with its `content` and `start` come before it, by their captions and then their names."""
     order = np.lexsort((start, content))
     opens = opens_run(content[order]) | opens_run(start[order])
-    is_copy = ~(opens & np.roll(opens, -1))
+    is_copy = ~stands_alone(opens)
     rows = order[is_copy]
     groups = opens[is_copy].cumsum()
     copies = clips.take(rows)
@@ -110,3 +111,9 @@ def audio_counts(latents: Rows) -> dict[str, int]:
 
 def bucket_names(rows: pd.DataFrame) -> list[str]:
     return [f"{height}×{width}×{frames}" for height, width, frames in rows[["height", "width", "frames"]].to_numpy()]
+
+
+def list_rows(rows: LazyTable, full_list: str) -> str:
+    """The first few rows' paths with their reasons, as `listing` gives them."""
+    first = rows.head(LISTED).read(["path", "reason"])
+    return listing(first["path"].array, first["reason"].array, full_list, len(rows))

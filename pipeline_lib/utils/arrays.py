@@ -17,3 +17,8 @@ def opens_run(values: np.ndarray) -> np.ndarray:
     opens = np.ones(len(values), bool)
     opens[1:] = values[1:] != values[:-1]
     return opens
+
+
+def stands_alone(opens: np.ndarray) -> np.ndarray:
+    """Whether each item is the only one of its run, from whether each opens a run."""
+    return opens & np.roll(opens, -1)
