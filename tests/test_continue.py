@@ -180,6 +180,26 @@ def test_params_that_the_run_cannot_go_on_with_are_left_as_they_are(workspace):
         main(["continue", "nothing"])
 
 
+def test_another_projects_run_of_a_later_format_does_not_stop_it(workspace):
+    [own] = (workspace.root / "data/store/runs").glob("[!.]*")
+    (later := own.with_name("0" * len(own.name)) / "step-000000003").mkdir(parents=True)
+    (later / "checkpoint.json").write_text(json.dumps({"format_version": 99}))
+    (later / "log.csv").write_text("step,loss\n1,0.5\n")
+    main(["continue", "--no-run"])
+    assert load_params("params.yaml").train.init_from == f"{own.name}/step-000000008"
+
+
+def test_a_run_whose_checkpoint_is_damaged_is_still_known_as_the_last(workspace):
+    main(["continue", "--no-run"])
+    workspace.run_stages(*STAGES)
+    [last] = (workspace.root / "data/store/runs").glob("*/step-000000010")
+    (last / "checkpoint.json").write_text("{")
+    before = (workspace.root / "params.yaml").read_bytes()
+    with pytest.raises(SystemExit, match=last.parent.name):
+        main(["continue", "--no-run", "--steps", "4"])
+    assert (workspace.root / "params.yaml").read_bytes() == before
+
+
 def test_a_false_start_is_passed_over(workspace, monkeypatch, capsys):
     [first_run] = (workspace.root / "data/store/runs").glob("[!.]*")
     add_clip(workspace.raw, "new.mp4", 10)

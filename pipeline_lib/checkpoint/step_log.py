@@ -6,10 +6,12 @@ are named by their SHA-256, so a checkpoint's size does not grow with its step.
 
 import hashlib
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from pipeline_lib.checkpoint.folders import LOG, Checkpoint
+from pipeline_lib.errors import ReelmillError
 from pipeline_lib.fileio import write_text
 
 PARTS_FOLDER = "log_parts"
@@ -53,6 +55,14 @@ def read_log(checkpoint: Checkpoint) -> StepLog:
     header, line_end, latest = own.partition(b"\n")
     is_intact = len(sound) == len(parts) and _sha256(own) == checkpoint.meta["files"].get(LOG)
     return StepLog(b"".join([header, line_end, *sound, latest]).decode(errors="replace"), is_intact)
+
+
+def known_log(folder: Path) -> str:
+    """The log of a checkpoint's folder. If its description is damaged or of a later format, only the latest rows."""
+    with suppress(ReelmillError):
+        if checkpoint := Checkpoint.read(folder):
+            return read_log(checkpoint).text
+    return _content(folder / LOG).decode(errors="replace")
 
 
 def log_md5(text: str) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 from pipeline_lib.checkpoint.folders import RECORD, Checkpoint, Checkpoints
 from pipeline_lib.checkpoint.init_from import InitSource
 from pipeline_lib.checkpoint.lineage import Lineage, StepChoice, find_run, read_record
-from pipeline_lib.checkpoint.step_log import log_md5, read_log
+from pipeline_lib.checkpoint.step_log import known_log, log_md5
 from pipeline_lib.config.edit import with_changes
 from pipeline_lib.config.load import ParamsError, flattened, read_params
 from pipeline_lib.config.schema import Params
@@ -112,13 +112,15 @@ def _last_run(root: Path, store: Store) -> Path:
 
 
 def _own_runs(root: Path, store: Store) -> Iterator[Path]:
-    """Those whose log is in dvc.lock, or begins the one in outputs/."""
+    """Those whose log is in dvc.lock, or is part of the one in outputs/."""
     locked_md5 = locked_outputs(read_lock(root)).get(_LOG)
     own_log = (root / _LOG).read_text("utf-8", "replace") if (root / _LOG).is_file() else ""
     for run_folder in run_folders(store):
-        logs = (read_log(each).text for each in map(Checkpoint.read, checkpoint_folders(run_folder)) if each)
-        if any(log and (log_md5(log) == locked_md5 or own_log.startswith(log)) for log in logs):
-            yield run_folder
+        for log in map(known_log, checkpoint_folders(run_folder)):
+            rows = log.partition("\n")[2]
+            if rows and (log_md5(log) == locked_md5 or f"\n{rows}" in own_log):
+                yield run_folder
+                break
 
 
 def _newest_step(run_folder: Path) -> int:
