@@ -30,6 +30,7 @@ from pipeline_lib.tables import (
 from pipeline_lib.training import rank_logs
 from pipeline_lib.training.run import train
 from pipeline_lib.training.trackers import _Tail
+from pipeline_lib.training.trained_files import changed_files, record_files
 from pipeline_lib.utils.hashing import file_md5
 from tests.support.footage import add_clip, add_scenes
 from tests.support.projects import load_project
@@ -193,3 +194,19 @@ def test_a_ranks_log_keeps_its_header_and_latest_lines_and_a_tracker_gets_each_o
     kept = pd.read_csv(path)["step"].tolist()
     assert len(kept) > 10 and kept == list(range(kept[0], 301))
     assert told == list(range(1, 301))
+
+
+def test_damage_deep_in_an_earlier_runs_list_of_files_is_passed_over(footage, tiny_wan, tmp_path, monkeypatch):
+    monkeypatch.setattr(lazy_table, "BATCH_ROWS", 2)
+    project = load_project(shutil.copytree(footage, tmp_path / "project"), {"model.name": tiny_wan})
+    rows = plan_project(project, curate_project(project, scan_project(project).table, None)).table
+    record_files(tmp_path, rows)
+    assert "no longer trained on" in changed_files(tmp_path, rows.head(2))
+
+    metadata = pq.read_metadata(path := tmp_path / "files.parquet")
+    assert metadata.num_row_groups > 1
+    start = metadata.row_group(metadata.num_row_groups - 1).column(0).data_page_offset
+    content = bytearray(path.read_bytes())
+    content[start : start + 16] = b"\xff" * 16
+    path.write_bytes(content)
+    assert changed_files(tmp_path, rows.head(2)) is None

@@ -27,9 +27,9 @@ def changed_files(run_folder: Path, rows: LazyTable) -> str | None:
     """How these rows' files differ from an earlier run's. None if they do not, or it has no record of them."""
     try:
         before = open_table(run_folder / _FILE, _SCHEMA, of_any_size=True)
+        changes = compare_fingerprints(before, _fingerprints(rows))  # A large table shows its damage only here.
     except ReelmillError:
         return None
-    changes = compare_fingerprints(before, _fingerprints(rows))
     changes = changes[changes["kind"] != "renamed"]  # A name is no part of a run's key.
     changes = changes.replace({"kind": {"gone": "no longer trained on"}, "how": {"gone": "no longer trained on"}})
     return describe_changes(changes) if len(changes) else None
