@@ -3,14 +3,17 @@
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from pipeline_lib.audio import Audio
 from pipeline_lib.media.audio import NO_TRACK, SILENT, read_whole_audio, read_window_audio
+from pipeline_lib.media.audio_sync import MARGIN_S, synchronised
 from pipeline_lib.media.read import read_window
 from pipeline_lib.media.write import write_mp4
 from pipeline_lib.models.ltx2.audio import log_mel
 from pipeline_lib.window import Window
-from tests.support.footage import Track, write_video
+from tests.support.footage import Track, clock_frames, frame_numbers, write_video
 
 RATE = 16000
 FLASHES_S = (1, 5)
@@ -36,12 +39,12 @@ def heard(path, start, fps=24, frames=25):
     return read_window(path, window), read_window_audio(path, window, fps, RATE, round(frames / fps * RATE))
 
 
-def assert_in_step(path, fps=24, moments=FLASHES_S):
+def assert_in_step(path, fps=24, moments=FLASHES_S, within=0.02):
     for moment in moments:
         frames, audio = heard(path, moment - 0.5, fps)
         flash_s = np.argmax(frames.mean((1, 2, 3)) > 128) / fps
         for channel in np.abs(audio.samples):
-            assert np.argmax(channel > 0.3 * channel.max()) / RATE == pytest.approx(flash_s, abs=0.02)
+            assert np.argmax(channel > 0.3 * channel.max()) / RATE == pytest.approx(flash_s, abs=within)
         assert flash_s > 0.4
 
 
@@ -85,6 +88,82 @@ def test_and_one_that_starts_before_the_first_frame(tmp_path, suffix):
 @pytest.mark.parametrize(("own", "trained"), [(25, 24), (24, 25), (30, 24), (60, 24), (48, 24), (12, 24)])
 def test_and_one_whose_frames_are_resampled(tmp_path, own, trained):
     assert_in_step(write_video(tmp_path / "a.mp4", flashing(own), own, track=clicking()), trained)
+
+
+@pytest.mark.parametrize(
+    ("video", "options"), [("mpeg4", {}), ("mpeg4", {"bf": "2"}), ("libx264", {}), ("libx264", {"bf": "0"})]
+)
+@pytest.mark.parametrize(
+    ("codec", "rate"),
+    [("libmp3lame", 48000), ("libmp3lame", 11025), ("aac", 22050), ("mp2", 22050), ("pcm_s16le", 8000)],
+)
+def test_and_one_in_avi_which_cannot_state_the_codecs_delay(tmp_path, video, options, codec, rate):
+    track = clicking(rate=rate, codec=codec)
+    path = write_video(tmp_path / "a.avi", flashing(24), 24, video, options=options | {"b": "2M"}, track=track)
+    assert_in_step(path, within=0.003)
+
+
+def write_clicks_on_each_frame(path, ticks, fps):
+    """Each frame's grey level tells its number, and so does the height of the click with which it begins."""
+    samples = np.zeros(round((ticks[-1] + 1) / fps * RATE))
+    samples[np.rint(np.array(ticks) / fps * RATE).astype(int)] = (10 + np.arange(len(ticks))) / 100
+    track = Track([(0, samples)], "pcm_s16le", RATE)
+    return write_video(path, clock_frames(len(ticks)), fps, ticks=ticks, track=track)
+
+
+def assert_each_new_frame_has_its_click(path, window, fps):
+    numbers = np.array(frame_numbers(read_window(path, window)))
+    audio = read_window_audio(path, window, fps, RATE, round(window.frames / fps * RATE))
+    new = np.flatnonzero(np.diff(numbers)) + 1
+    assert len(new) > 3
+    for place in new:
+        [click] = np.flatnonzero(abs(100 * audio.samples[0] - 10 - numbers[place]) < 0.1)
+        assert click / RATE == pytest.approx(place / fps, abs=0.02)
+
+
+@pytest.mark.parametrize(("own", "trained"), [(12, 25), (10, 24), (15, 24), (15, 16), (20, 16), (8, 24), (30, 24)])
+def test_every_frame_of_an_uneven_cadence_has_its_own_sound_once(tmp_path, own, trained):
+    path = write_clicks_on_each_frame(tmp_path / "a.mov", list(range(58)), own)
+    for start in (0, 0.13, 0.27):
+        assert_each_new_frame_has_its_click(path, Window("seconds", start, 1 / trained, 25, 32, 32), trained)
+
+
+def test_and_of_a_screen_recording_whose_window_begins_in_a_pause(tmp_path):
+    path = write_clicks_on_each_frame(tmp_path / "a.mov", [0, 1, *range(72, 100, 2), *range(130, 150)], 24)
+    assert_each_new_frame_has_its_click(path, Window("seconds", 2.5, 1 / 24, 81, 32, 32), 24)
+
+
+@given(st.lists(st.floats(-0.03, 0.03), min_size=2, max_size=30))
+def test_whatever_the_offsets_a_click_is_heard_once_and_within_20_ms(errors):
+    appears = (1 + np.arange(len(errors))) / 8
+    offsets = np.array(errors) + 0.03 + MARGIN_S
+    track = np.zeros((2, 5 * RATE), np.float32)
+    track[:, np.rint((appears + offsets) * RATE).astype(int)] = 1
+    samples = synchronised(track, RATE, appears, offsets, 4 * RATE)[0]
+    assert np.flatnonzero(samples) / RATE == pytest.approx(appears, abs=0.02)
+    assert samples.sum() == pytest.approx(len(appears))
+
+
+@pytest.mark.parametrize("hertz", [110, 440, 1234])
+def test_a_splice_keeps_a_tone_whole_and_a_beat_between_frames(hertz):
+    appears = np.arange(24) / 12
+    offsets = MARGIN_S + np.arange(24) % 6 / 100
+    tone = np.sin(2 * np.pi * hertz * np.arange(3 * RATE) / RATE).astype(np.float32)
+    spliced = synchronised(tone[None], RATE, appears, offsets, 2 * RATE)[0]
+    power = abs(np.fft.rfft(spliced)) ** 2
+    assert power[2 * hertz - 4 : 2 * hertz + 5].sum() > 0.99 * power.sum()
+
+    beats = np.zeros((1, 3 * RATE), np.float32)
+    beats[0, RATE // 10 + hertz : 30000 : 3100] = 1
+    small = MARGIN_S + np.arange(24) % 12 / 275  # as when 12 frames a second become 25
+    assert synchronised(beats, RATE, appears, small, 2 * RATE).sum() == pytest.approx(beats.sum())
+
+
+def test_sound_that_one_offset_suits_is_not_spliced():
+    track = np.random.default_rng(0).random((2, 2 * RATE), np.float32)
+    offsets = MARGIN_S + np.arange(24) / 600  # 24 of 25 frames a second
+    shift = round(offsets.mean() * RATE)
+    assert (synchronised(track, RATE, np.arange(24) / 24, offsets, RATE) == track[:, shift : shift + RATE]).all()
 
 
 def test_no_track_silence_and_another_speed_each_give_their_reason(tmp_path):

@@ -17,6 +17,8 @@ from pipeline_lib.models.spec import ControlInput, ModelSpec
 from pipeline_lib.randomness import Draws, Purpose, ids_of
 from pipeline_lib.utils.hashing import digest
 
+_AUDIO_VERSION = 2  # Raise it when the same window gets other sound.
+
 
 class EncodedWindow(NamedTuple):
     """What the keys need of a row of the latents table."""
@@ -107,7 +109,7 @@ class CachedInputs:
         """The store holds its latent or, as a failure, the reason why the window has no sound."""
         if self._spec.audio is None or window.frames == 1:
             return None
-        key = digest(ConditionKind.AUDIO, CACHE_VERSION, window.latent_key, self._audio_vae, self._spec.fps)
+        key = digest(ConditionKind.AUDIO, _AUDIO_VERSION, window.latent_key, self._audio_vae, self._spec.fps)
         return CachedCondition(ConditionKind.AUDIO, key)
 
     def _control(self, window: EncodedWindow, kind: str, mask: str, variant: int) -> Control:

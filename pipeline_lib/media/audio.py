@@ -1,5 +1,6 @@
 """Read the sound that goes with a window's frames, from a track of any codec, rate and channel layout."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,10 +12,11 @@ from av.container import InputContainer
 from av.stream import Disposition
 
 from pipeline_lib.audio import Audio
+from pipeline_lib.media.audio_sync import MARGIN_S, avi_lag, synchronised
 from pipeline_lib.media.read import opened, window_indexes
 from pipeline_lib.media.timeline import open_video
 from pipeline_lib.media.video import Video
-from pipeline_lib.window import Window
+from pipeline_lib.window import TIME_SLACK_S, Window
 
 NO_TRACK = "no audio track"
 SILENT = "silent"
@@ -38,20 +40,22 @@ def read_window_audio(path: Path, window: Window, fps: float, rate: int, length:
         if not isinstance(media, Video):
             return NO_TRACK
         indexes = window_indexes(media, window)
-        times = media.times[indexes]
         played = np.arange(window.frames) / fps
         speed = 1.0
         strides = np.diff(indexes)
         if window.frames > 1 and (window.unit == "frames" or (strides == strides[0]).all()) and strides.any():
-            speed = float((times[-1] - times[0]) / played[-1])
+            speed = float(np.ptp(media.times[indexes]) / played[-1])
         if abs(speed - 1) > _SPEED_TOLERANCE:
             return _OTHER_SPEED
-        # A frame that is shown several times counts once. Where frames are skipped unevenly, the errors are centred.
-        offsets = (times - speed * played)[np.insert(strides > 0, 0, True)]
-        start = media.first_frame_s + float(offsets.min() + offsets.max()) / 2
-        samples = _read(path, start, round(rate / speed), length, media.can_seek)
-    if isinstance(samples, str):
-        return samples
+        track_rate = round(rate / speed)  # Read at this rate and played at `rate`, it has the frames' speed.
+        appears, times = _first_appearances(media, window, indexes, played)
+        offsets = times * track_rate / rate - appears
+        earliest = float(offsets.min()) - MARGIN_S
+        spare = math.ceil((np.ptp(offsets) + 2 * MARGIN_S) * rate) + 1
+        track = _read(path, media, earliest * rate / track_rate, track_rate, length + spare)
+    if isinstance(track, str):
+        return track
+    samples = synchronised(track, rate, appears, offsets - earliest, length)
     return Audio(samples, rate) if np.abs(samples).max() >= _SILENCE else SILENT
 
 
@@ -60,24 +64,44 @@ def read_whole_audio(path: Path, rate: int) -> Audio | None:
     with opened(path) as media:
         if not isinstance(media, Video):
             return None
-        samples = _read(path, media.first_frame_s, rate, round(media.info.duration * rate), can_seek=False)
+        samples = _read(path, media, 0, rate, round(media.info.duration * rate))
     return None if isinstance(samples, str) else Audio(samples, rate)
 
 
-def _read(path: Path, start: float, rate: int, length: int, can_seek: bool) -> np.ndarray | str:
-    """From `start`, on the file's own clock. Wherever the track has nothing, there is silence."""
-    seeks = [start - each for each in _SEEK_BACKOFFS_S if can_seek and start > each]
+def _first_appearances(
+    video: Video, window: Window, indexes: np.ndarray, played: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """When each of a window's frames is first played, and when it begins in the file.
+
+    A long first frame is left out, since it may have begun well before the window, as in a screen recording.
+    """
+    is_new = np.insert(np.diff(indexes) > 0, 0, True)
+    if window.unit == "seconds" and window.frames > 1:
+        if not is_new[1:].any():
+            return played[:1], np.array([window.start])
+        is_new[0] = video.times[indexes[0] + 1] - video.times[indexes[0]] <= window.step + TIME_SLACK_S
+    return played[is_new], video.times[indexes[is_new]]
+
+
+def _read(path: Path, video: Video, start: float, rate: int, length: int) -> np.ndarray | str:
+    """From `start` seconds after the video's first frame. Wherever the track has nothing, there is silence."""
+    with open_video(path) as (container, pictures):
+        if (stream := _track(container)) is None:
+            return NO_TRACK
+        if stream.codec_context is None:
+            return _UNDECODABLE
+        number = list(container.streams.audio).index(stream)
+        start += video.first_frame_s
+        if container.format.name == "avi":
+            start += avi_lag(container, pictures, stream, video.can_seek)
+    end = start + length / rate + _GAP_S
+    seeks = [start - each for each in _SEEK_BACKOFFS_S if video.can_seek and start > each]
     for seek in [*seeks, None]:
-        samples = np.zeros((2, length), np.float32)
         with open_video(path) as (container, _):
-            if (stream := _track(container)) is None:
-                return NO_TRACK
             try:
-                if stream.codec_context is None:
-                    return _UNDECODABLE
                 if seek is not None:
                     container.seek(round(seek * av.time_base))
-                runs = list(_runs(container, stream, start - _LEAD_S, start + length / rate + _GAP_S, rate))
+                runs = list(_runs(container, container.streams.audio[number], start - _LEAD_S, end, rate))
             except MemoryError:
                 raise
             except (av.FFmpegError, ValueError):
@@ -86,6 +110,7 @@ def _read(path: Path, start: float, rate: int, length: int, can_seek: bool) -> n
             break
     if runs is None:
         return _UNDECODABLE
+    samples = np.zeros((2, length), np.float32)
     for begins, run in runs:
         place = round((begins - start) * rate)
         part = run[:, max(0, -place) : max(0, length - place)]
