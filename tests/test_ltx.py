@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import sys
 from dataclasses import replace
 from unittest.mock import patch
 
@@ -18,10 +19,12 @@ from pipeline_lib.conditioning import MaskGenerator
 from pipeline_lib.conditioning.control import Control
 from pipeline_lib.conditioning.visual import VisualConditioning
 from pipeline_lib.export import probe_inputs
+from pipeline_lib.extraction.extract import extract
 from pipeline_lib.fileio import read_json
 from pipeline_lib.inference.denoise import AudioNoise, Conditions, Denoising
 from pipeline_lib.media.audio import read_whole_audio
 from pipeline_lib.media.read import read_all
+from pipeline_lib.models.locate import BUILT_IN_FAMILIES
 from pipeline_lib.models.lora.load import read_adapters
 from pipeline_lib.models.ltx2.audio import LTX2AudioVAE
 from pipeline_lib.models.precision import CPU
@@ -29,6 +32,7 @@ from pipeline_lib.models.registry import open_family
 from pipeline_lib.randomness import Draws, Purpose
 from pipeline_lib.training.data import BatchReader, SampleRef
 from pipeline_lib.training.loss import add_noise, mse_loss
+from tests.support.projects import REPOSITORY, planned_samples
 from tests.support.stock import fed_to, pictures, run_card, stock_sample
 from tests.support.training import LORA, assert_same_run, on, weights_of
 from tests.support.variants import LTX
@@ -289,3 +293,34 @@ def test_checking_finds_it_equal_to_stock(zoo, name, traced, capsys):
     said = capsys.readouterr().out
     assert "audio" in said
     assert "All are within 0.002" in said
+
+
+def test_its_folder_does_the_same_as_another_package_under_another_name(benches, tmp_path, monkeypatch):
+    """So nothing outside the folder knows the family by its name, classes or modules."""
+    bench = benches("ltx-2.3", TASKS)
+    settings = LORA | EAGER | {"train.steps": 2, "evaluate.steps": 2}
+
+    def results(bench):
+        trained = bench.train(settings)
+        [samples, card] = bench.samples(settings, trained), bench.export(settings, trained) / "README.md"
+        return weights_of(trained), list(samples.values()), "Community License" in card.read_text("utf-8")
+
+    expected = results(bench)
+    (package := tmp_path / "renamed").mkdir()
+    for path in (REPOSITORY / "pipeline_lib/models/ltx2").glob("*.py"):
+        source = path.read_text("utf-8").replace("pipeline_lib.models.ltx2", "renamed").replace('"ltx2"', '"renamed"')
+        (package / path.name).write_text(source, "utf-8")
+        monkeypatch.setitem(sys.modules, f"pipeline_lib.models.ltx2.{path.stem}", None)
+    (metadata := tmp_path / "renamed-1.dist-info").mkdir()
+    (metadata / "METADATA").write_text("Name: renamed\nVersion: 1\n")
+    (metadata / "entry_points.txt").write_text("[reelmill.families]\nrenamed = renamed.spec:LTX2Spec\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(BUILT_IN_FAMILIES, "ltx2")
+
+    outside = bench.copy(tmp_path / "project")
+    project = outside.project(settings)
+    assert project.model.spec.family == "renamed"
+    outside.latents, outside.identity = extract(project, planned_samples(project))
+    assert not set(outside.latents["latent_key"]) & set(bench.latents["latent_key"])
+    assert_close(results(outside), expected)
+    assert expected[1] and expected[2]

@@ -20,13 +20,14 @@ from pipeline_lib.models.cogvideox.model import CogVideoXDenoiser
 from pipeline_lib.models.cogvideox.spec import CogVideoXSpec
 from pipeline_lib.models.cogvideox.vae import CogVideoXVAE
 from pipeline_lib.models.denoiser import Denoiser
+from pipeline_lib.models.inputs import ModelInputs, Prediction
 from pipeline_lib.models.loading.weights import assemble, random_source
 from pipeline_lib.models.ltx2.denoiser import LTX2Denoiser
 from pipeline_lib.models.ltx2.spec import LTX2Spec
 from pipeline_lib.models.ltx2.vae import LTX2VAE
 from pipeline_lib.models.optimizations.policy import ON_DEVICE, WeightPlacement
 from pipeline_lib.models.scratch.vae import ImageVAE
-from pipeline_lib.models.spec import ModelSpec
+from pipeline_lib.models.spec import PROMPT_EMBEDS, ModelSpec
 from pipeline_lib.models.vae import DiffusersVAE
 from pipeline_lib.models.wan.model import WanDenoiser
 from pipeline_lib.models.wan.spec import WanSpec
@@ -98,6 +99,14 @@ class StepCase(Case):
             guidance=1,
         )
 
+    def stock_prediction(self, model: Any, inputs: ModelInputs, dtype: torch.dtype) -> Prediction:
+        """Of diffusers' transformer, called as its pipeline calls it."""
+        noisy = inputs.latents.to(dtype)
+        text = inputs.text[PROMPT_EMBEDS].values.to(dtype)
+        if self.kind is CogVideoXTransformer3DModel:
+            return {"video": model(noisy.transpose(1, 2), text, inputs.timestep).sample.transpose(1, 2).float()}
+        return {"video": model(noisy, inputs.timestep, text).sample.float()}
+
 
 @dataclass(frozen=True)
 class LTX2StepCase(StepCase):
@@ -107,6 +116,25 @@ class LTX2StepCase(StepCase):
             models = self.kind(**self.config), AutoencoderKLLTX2Video(), AutoencoderKLLTX2Audio()
         transformer, vae, audio_vae = (dict(each.config) for each in models)
         return LTX2Spec.of_configs(transformer, vae, audio_vae, scheduler={})
+
+    def stock_prediction(self, model: Any, inputs: ModelInputs, dtype: torch.dtype) -> Prediction:
+        assert inputs.audio is not None
+        frames, height, width = inputs.latents.shape[2:]
+        video, audio = model(
+            inputs.latents.flatten(2).mT.to(dtype),
+            inputs.audio.mT.to(dtype),
+            *(each.values.to(dtype) for each in inputs.text.values()),
+            timestep=inputs.timestep,
+            sigma=inputs.timestep,
+            num_frames=frames,
+            height=height,
+            width=width,
+            fps=inputs.fps,
+            audio_num_frames=inputs.audio.shape[2],
+            use_cross_timestep=True,
+            return_dict=False,
+        )
+        return {"video": video.mT.reshape(inputs.latents.shape).float(), "audio": audio.mT.float()}
 
 
 def _sizes(layers: int, heads: int, head_dim: int, **others: int) -> dict[str, int]:

@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-from diffusers import CogVideoXTransformer3DModel, LTX2VideoTransformer3DModel
 from peft import LoraConfig
 from torch import Tensor, nn
 
@@ -17,7 +16,7 @@ from pipeline_lib.models.denoiser import Denoiser
 from pipeline_lib.models.inputs import ModelInputs, Predict, Prediction, TextEmbedding
 from pipeline_lib.models.optimizations.policy import ON_DEVICE, CheckpointPolicy, WeightPlacement
 from pipeline_lib.models.precision import allow_tf32
-from pipeline_lib.models.spec import PROMPT_EMBEDS, ModelSpec
+from pipeline_lib.models.spec import ModelSpec
 from pipeline_lib.parallel.devices import free_gpu_memory, usable_bytes
 
 _ROOM = 0.6  # of the device, for activations: the baseline's model is on it too
@@ -71,37 +70,10 @@ def stock_step(case: StepCase, device: torch.device, dtype: torch.dtype) -> tupl
     adapters = seeded([each for each in model.parameters() if each.requires_grad])
 
     def predict(inputs: ModelInputs) -> Prediction:
-        noisy = inputs.latents.to(dtype)
-        text = inputs.text[PROMPT_EMBEDS].values.to(dtype)
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-            if case.kind is LTX2VideoTransformer3DModel:
-                return _stock_ltx(model, inputs, dtype)
-            if case.kind is CogVideoXTransformer3DModel:
-                return {"video": model(noisy.transpose(1, 2), text, inputs.timestep).sample.transpose(1, 2).float()}
-            return {"video": model(noisy, inputs.timestep, text).sample.float()}
+            return case.stock_prediction(model, inputs, dtype)
 
     return stepper(predict, adapters), _training_bytes(model)
-
-
-def _stock_ltx(model: nn.Module, inputs: ModelInputs, dtype: torch.dtype) -> Prediction:
-    """Called as its pipeline calls it."""
-    assert inputs.audio is not None
-    frames, height, width = inputs.latents.shape[2:]
-    video, audio = model(
-        inputs.latents.flatten(2).mT.to(dtype),
-        inputs.audio.mT.to(dtype),
-        *(each.values.to(dtype) for each in inputs.text.values()),
-        timestep=inputs.timestep,
-        sigma=inputs.timestep,
-        num_frames=frames,
-        height=height,
-        width=width,
-        fps=inputs.fps,
-        audio_num_frames=inputs.audio.shape[2],
-        use_cross_timestep=True,
-        return_dict=False,
-    )
-    return {"video": video.mT.reshape(inputs.latents.shape).float(), "audio": audio.mT.float()}
 
 
 def optimized_denoiser(
