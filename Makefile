@@ -79,7 +79,8 @@ browser:
 		$$sudo apt-get update -qq && $$sudo apt-get install -qq --no-install-recommends chromium >/dev/null; }
 
 .venv/.installed: pyproject.toml constraints.txt Makefile
-	$(PYTHON) -m venv .venv
+# Made again by another Python, it would keep the first one's binary and get the second one's standard library.
+	.venv/bin/python -m pip --version >/dev/null 2>&1 || $(PYTHON) -m venv .venv
 	.venv/bin/python -m pip install --quiet --no-compile -c constraints.txt --editable '.[dev,ray,s3,tensorboard,wandb]'
 ifeq ($(shell uname),Linux)
 	.venv/bin/python -m pip install --quiet --no-compile -c constraints.txt --no-deps $(COLOSSALAI)

@@ -1,6 +1,8 @@
 """`reelmill init`, its presets, and what an installation is made from."""
 
 import re
+import shutil
+import subprocess
 import tomllib
 
 import pytest
@@ -117,3 +119,16 @@ def test_each_dependency_is_bounded_and_its_pin_is_within_the_bounds():
     for needed in map(Requirement, project["dependencies"] + extras["tensorboard"] + extras["wandb"]):
         assert {each.operator for each in needed.specifier} == {">=", "<"}, needed
         assert pinned[canonicalize_name(needed.name)] in needed.specifier, needed
+
+
+@pytest.mark.parametrize("has_environment", [True, False])
+def test_make_sets_up_an_environment_only_where_none_works(tmp_path, has_environment):
+    """Another Python must not be laid over the one that is there."""
+    for name in ("Makefile", "pyproject.toml", "constraints.txt"):
+        shutil.copy(REPOSITORY / name, tmp_path)
+    if has_environment:
+        (python := tmp_path / ".venv/bin/python").parent.mkdir(parents=True)
+        python.write_text("#!/bin/sh\n")
+        python.chmod(0o755)
+    subprocess.run(["make", "setup", "PYTHON=touch made --"], cwd=tmp_path, capture_output=True)
+    assert (tmp_path / "made").exists() != has_environment
