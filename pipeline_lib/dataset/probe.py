@@ -80,7 +80,7 @@ def _probe_one(item: tuple[int, Path | str]) -> tuple[Facts, str | None]:
     _, path = item
     try:
         before = source_signature(path)
-        cacheable = _cacheable_signature(path)
+        cacheable = before if all(map(_has_reliable_signature, disk_files(path))) else None
         facts: Facts = {"sha256": source_sha256(path), "reason": ""}
         try:
             facts |= asdict(probe(path))
