@@ -200,6 +200,17 @@ def test_a_run_whose_checkpoint_is_damaged_is_still_known_as_the_last(workspace)
     assert (workspace.root / "params.yaml").read_bytes() == before
 
 
+def test_a_short_finished_run_whose_checkpoint_is_damaged_is_no_false_start(workspace, capsys):
+    add_clip(workspace.raw, "new.mp4", 10)
+    workspace.set({"train.steps": 2})
+    workspace.run_stages(*STAGES)
+    [last] = (workspace.root / "data/store/runs").glob("*/step-000000002")
+    (last / "checkpoint.json").write_text("{")
+    with pytest.raises(SystemExit, match=last.parent.name):
+        main(["continue", "--no-run"])
+    assert "Passing over" not in capsys.readouterr().out
+
+
 def test_a_false_start_is_passed_over(workspace, monkeypatch, capsys):
     [first_run] = (workspace.root / "data/store/runs").glob("[!.]*")
     add_clip(workspace.raw, "new.mp4", 10)

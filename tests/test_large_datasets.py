@@ -205,8 +205,8 @@ def test_damage_deep_in_an_earlier_runs_list_of_files_is_passed_over(footage, ti
 
     metadata = pq.read_metadata(path := tmp_path / "files.parquet")
     assert metadata.num_row_groups > 1
-    start = metadata.row_group(metadata.num_row_groups - 1).column(0).data_page_offset
-    content = bytearray(path.read_bytes())
-    content[start : start + 16] = b"\xff" * 16
-    path.write_bytes(content)
-    assert changed_files(tmp_path, rows.head(2)) is None
+    sound = path.read_bytes()
+    last_group = metadata.row_group(metadata.num_row_groups - 1).column(0).data_page_offset
+    for start in (last_group, len(sound) - 8 - metadata.serialized_size):
+        path.write_bytes(sound[:start] + b"\xff" * 16 + sound[start + 16 :])
+        assert changed_files(tmp_path, rows.head(2)) is None

@@ -105,7 +105,7 @@ def _last_run(root: Path, store: Store) -> Path:
     # A run that was stopped on reading that it starts afresh is not the one to go on from.
     replaced = store.run_folder(Path(str(read_record(last).get("instead_of"))).name)
     first = Lineage.of(last).first_step
-    if not (newest and newest.meta["final"]) and step - first <= _FALSE_START * (_newest_step(replaced) - first):
+    if newest and not newest.meta["final"] and step - first <= _FALSE_START * (_newest_step(replaced) - first):
         say(f"Passing over the run {last.name}, which was a restart and was stopped at step {step:,}.")
         return replaced
     return last

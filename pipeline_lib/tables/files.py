@@ -41,7 +41,7 @@ def open_table(path: Path, schema: pa.Schema, of_any_size: bool = False) -> Lazy
     """
     try:
         file = pq.ParquetFile(path)
-    except (FileNotFoundError, pa.ArrowInvalid) as error:
+    except (OSError, pa.ArrowInvalid) as error:
         raise unreadable(path, error) from error
     version = (file.schema_arrow.metadata or {}).get(_VERSION_KEY, b"0").decode()
     check_format(path, FORMAT_VERSION if version == "1" else version, FORMAT_VERSION)
