@@ -1,5 +1,6 @@
 """Sound, read beside its frames. Each file has a flash and a click at the same moments."""
 
+import av
 import numpy as np
 import pytest
 import torch
@@ -7,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline_lib.audio import Audio
+from pipeline_lib.media import probe
 from pipeline_lib.media.audio import NO_TRACK, SILENT, read_whole_audio, read_window_audio
 from pipeline_lib.media.audio_sync import MARGIN_S, synchronised
 from pipeline_lib.media.read import read_window
@@ -103,6 +105,89 @@ def test_and_one_in_avi_which_cannot_state_the_codecs_delay(tmp_path, video, opt
     assert_in_step(path, within=0.003)
 
 
+def remuxed(source, target, moved=lambda packet: 0, content=bytes):
+    """By stream copy, with each packet `moved` by some seconds, and the sound's packets given other `content`."""
+    with av.open(str(source)) as old, av.open(str(target), "w") as new:
+        streams = [new.add_stream_from_template(each) for each in old.streams]
+        for packet in old.demux():
+            if packet.dts is not None:
+                ticks = round(moved(packet) / packet.time_base)
+                packet.pts, packet.dts = packet.pts + ticks, packet.dts + ticks
+                if packet.stream.type == "audio":
+                    packet.update(content(packet))
+                packet.stream = streams[packet.stream.index]
+                new.mux(packet)
+    return target
+
+
+def toned(tmp_path, codec="aac", layout="stereo", level=0.5, suffix="mkv"):
+    tone = level * np.sin(2 * np.pi * 220 * np.arange(7 * 48000) / 48000)
+    return write_video(tmp_path / f"tone.{suffix}", flashing(24), 24, track=Track([(0, tone)], codec, layout=layout))
+
+
+def share_of_tone(samples, hertz=220):
+    power = abs(np.fft.rfft(samples[:RATE])) ** 2
+    return power[hertz] / power.sum()
+
+
+@pytest.mark.parametrize("cut", [0.02, 0.295, 0.25])
+def test_and_one_whose_edit_list_begins_within_a_frame(tmp_path, cut):
+    whole = write_video(tmp_path / "a.mp4", flashing(24), 24, track=clicking())
+    path = remuxed(whole, tmp_path / "cut.mp4", lambda packet: -cut)
+    assert_in_step(path, moments=[each - cut for each in FLASHES_S], within=0.003)
+
+
+@pytest.mark.parametrize("spans", [[(0, 7)], [(0, 5.5)], []], ids=["whole", "ends early", "none"])
+def test_and_files_that_were_joined(tmp_path, spans):
+    usual = write_video(tmp_path / "a.ts", flashing(24), 24, track=clicking()).read_bytes()
+    middle = write_video(tmp_path / "b.ts", flashing(24), 24, track=clicking(spans) if spans else None).read_bytes()
+    (path := tmp_path / "joined.ts").write_bytes(usual + middle + usual + usual)
+    assert_in_step(path, moments=(1, 15, 19, 26), within=0.003)
+    assert (heard(path, 7.5)[1] == SILENT) == (not spans)
+
+
+def test_and_a_broadcast_whose_clock_wraps(tmp_path):
+    whole = write_video(tmp_path / "a.ts", flashing(24), 24, track=clicking())
+    path = remuxed(whole, tmp_path / "wraps.ts", lambda packet: 2**33 / 90000 - 3)
+    assert probe(path).frames == 168
+    assert_in_step(path, within=0.003)
+
+
+def test_and_an_avi_that_dropped_an_early_frame(tmp_path):
+    ticks = [0, 1, *range(3, 168)]
+    track = clicking(codec="libmp3lame")
+    assert_in_step(write_video(tmp_path / "a.avi", flashing(24)[ticks], 24, "mpeg4", ticks=ticks, track=track))
+
+
+def test_timestamps_that_jitter_make_no_holes(tmp_path):
+    random = np.random.default_rng(0)
+    path = remuxed(
+        toned(tmp_path), tmp_path / "a.mkv", lambda packet: random.uniform(0, 0.016) * (packet.stream.type == "audio")
+    )
+    assert share_of_tone(heard(path, 2)[1].samples[0]) > 0.999
+
+
+@pytest.mark.parametrize("layout", ["5.1", "7.1", "9 channels"])
+def test_many_loud_channels_are_mixed_down_without_clipping(tmp_path, layout):
+    samples = heard(toned(tmp_path, "pcm_s16le", layout, level=0.9), 2)[1].samples
+    assert 0.5 < abs(samples).max() <= 1
+    assert min(map(share_of_tone, samples)) > 0.999
+
+
+def test_a_damaged_track_is_not_called_silent(tmp_path):
+    path = remuxed(toned(tmp_path, "flac"), tmp_path / "a.mkv", content=lambda packet: b"\1" * packet.size)
+    assert "does not decode" in heard(path, 2)[1]
+
+
+@pytest.mark.parametrize("own", [23, 25, 26, 50])
+def test_a_short_window_of_another_rate_keeps_its_sound_and_pitch(tmp_path, own):
+    tone = 0.5 * np.sin(2 * np.pi * 1000 * np.arange(3 * RATE) / RATE)
+    path = write_video(tmp_path / "a.mkv", flashing(own), own, track=Track([(0, tone)], "flac", RATE))
+    for start in np.arange(8) / 7:
+        spectrum = abs(np.fft.rfft(heard(path, start, frames=9)[1].samples[0], RATE))
+        assert spectrum.argmax() == pytest.approx(1000, abs=3)
+
+
 def write_clicks_on_each_frame(path, ticks, fps):
     """Each frame's grey level tells its number, and so does the height of the click with which it begins."""
     samples = np.zeros(round((ticks[-1] + 1) / fps * RATE))
@@ -157,6 +242,23 @@ def test_a_splice_keeps_a_tone_whole_and_a_beat_between_frames(hertz):
     beats[0, RATE // 10 + hertz : 30000 : 3100] = 1
     small = MARGIN_S + np.arange(24) % 12 / 275  # as when 12 frames a second become 25
     assert synchronised(beats, RATE, appears, small, 2 * RATE).sum() == pytest.approx(beats.sum())
+
+
+def test_frames_in_quick_succession_after_a_pause_are_each_heard_once():
+    appears = np.array([1, 1 + 1 / 24, 1.5])
+    offsets = MARGIN_S + np.array([0.042, 0.017, 0])
+    track = np.zeros((1, 3 * RATE), np.float32)
+    track[0, np.rint((appears + offsets) * RATE).astype(int)] = 1
+    clicks = np.flatnonzero(synchronised(track, RATE, appears, offsets, 2 * RATE)[0]) / RATE
+    assert clicks == pytest.approx(appears, abs=0.02)
+
+
+def test_a_dropped_frame_is_spliced_around_and_the_cadence_is_not():
+    offsets = MARGIN_S + np.arange(120) % 4 / 120  # 24 of 30 frames a second
+    offsets[60] = MARGIN_S + 0.042
+    clock = np.arange(6 * RATE, dtype=np.float32)[None]
+    shifts = synchronised(clock, RATE, np.arange(120) / 24, offsets, 5 * RATE)[0] - clock[0, : 5 * RATE]
+    assert 0 < np.count_nonzero(np.diff(shifts[:: RATE // 24])) <= 2
 
 
 def test_sound_that_one_offset_suits_is_not_spliced():

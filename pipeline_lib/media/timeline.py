@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import av
 import numpy as np
@@ -30,6 +30,13 @@ _DOLBY_VISION_ONLY = ("dvhe", "dvh1", "dvav", "dva1")  # Those with a usual pict
 DOLBY_VISION_5 = "it is Dolby Vision profile 5, which decodes green and purple; convert it to SDR or HDR10"
 
 
+class Join(NamedTuple):
+    """Where a file was appended to another, so that the timestamps start again."""
+
+    position: int  # in bytes, of its first frame
+    shift_s: float  # which is added to its timestamps
+
+
 @dataclass(frozen=True)
 class Timeline:
     ticks: np.ndarray  # each frame's timestamp, sorted
@@ -38,6 +45,7 @@ class Timeline:
     stamped: bool  # False if a decoded frame's timestamp says nothing of when it is shown
     has_unshown: bool  # packets that refer to frames which were cut off
     shapes: dict[int, Shape]  # by the frame at which each begins; empty unless it changes
+    joins: list[Join]
 
     @property
     def times(self) -> np.ndarray:
@@ -66,7 +74,7 @@ class _EndsOnFailure:
 
 
 @contextmanager
-def open_video(path: Path) -> Iterator[tuple[InputContainer, VideoStream]]:
+def open_video(path: Path, **demuxer_options: str) -> Iterator[tuple[InputContainer, VideoStream]]:
     with ExitStack() as stack:
         source: Any = f"file:{path}"
         if is_url(path):
@@ -74,7 +82,7 @@ def open_video(path: Path) -> Iterator[tuple[InputContainer, VideoStream]]:
             source = _EndsOnFailure(stack.enter_context(open_source(path)))
         elif split_member(path)[1]:
             source = stack.enter_context(open_source(path))
-        options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "file"}
+        options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "file", **demuxer_options}
         try:
             # Opening may decode a frame, so the decoders must know the limit too.
             container = av.open(
@@ -127,6 +135,7 @@ def read_timeline(
     may_restart = container.format.name in ("mpegts", "mpeg")
     last_dts = None
     shift = 0
+    joins = []
     reached = 0
     for packet in packets:
         tick = packet.dts if by_dts or packet.pts is None else packet.pts
@@ -145,6 +154,7 @@ def read_timeline(
             if may_restart and last_dts is not None and packet.dts is not None and packet.dts < last_dts:
                 # Files were joined.
                 shift = reached - tick
+                joins.append(Join(packet.pos or 0, float(shift * packet.time_base)))
                 stamped = False
             tick = tick + shift
             last_dts = packet.dts
@@ -167,10 +177,12 @@ def read_timeline(
     last_length = max(stamps)[1] or usual
 
     promised_s = (container.duration or 0) / av.time_base
+    if may_restart:  # Where the 33-bit clock wraps, the times before it are negative.
+        end_s -= min(0, (container.start_time or 0) / av.time_base)
     if by_dts:  # The demuxer shrinks an AVI's duration to match the bytes that are left.
         promised_s = 0 if stream.frames == _UNKNOWN_AVI_LENGTH else stream.frames * tick_s
     if ends_corrupt or promised_s - end_s > max(_SHORTFALL_S, 2 * float(np.diff(ticks).max(initial=0)) * tick_s):
         raise MediaError(f"it is cut short: it ends at {end_s:.2f} s of {promised_s:.2f} s; fetch it again")
     duration = round(float(ticks[-1] + last_length - ticks[0]) * tick_s, 6)
     shapes = {int(np.searchsorted(ticks, tick)): shape for tick, shape in sorted(key_frames.shapes().items())}
-    return Timeline(ticks, tick_s, duration, stamped, has_unshown, shapes)
+    return Timeline(ticks, tick_s, duration, stamped, has_unshown, shapes, joins)

@@ -16,7 +16,7 @@ from pipeline_lib.media.colour import ColourTags, ToRgb
 from pipeline_lib.media.filters import cropped, deinterlaced
 from pipeline_lib.media.info import MediaError, MediaInfo, Size, check_size
 from pipeline_lib.media.shape import Interlacing, changes_aspect, container_crop, is_same_aspect, pixel_aspects
-from pipeline_lib.media.timeline import DOLBY_VISION_5, moving_streams, open_video, read_timeline
+from pipeline_lib.media.timeline import DOLBY_VISION_5, Join, moving_streams, open_video, read_timeline
 from pipeline_lib.utils import input_limits
 from pipeline_lib.window import even_period
 
@@ -111,6 +111,10 @@ class Video:
     def first_frame_s(self) -> float:
         """On the file's own clock, which its other tracks share."""
         return float(self._timeline.ticks[0] * self._timeline.tick_s)
+
+    @property
+    def joins(self) -> list[Join]:
+        return self._timeline.joins
 
     @property
     def can_seek(self) -> bool:
