@@ -174,6 +174,48 @@ def test_many_loud_channels_are_mixed_down_without_clipping(tmp_path, layout):
     assert min(map(share_of_tone, samples)) > 0.999
 
 
+def write_channels(path, layouts, channels):
+    """A master with a track for each of `layouts`, which take the rows of `channels` in turn."""
+    rows = iter(channels.astype(np.float32))
+    with av.open(str(write_video(path.with_suffix(".mp4"), flashing(24), 24))) as old, av.open(str(path), "w") as new:
+        pictures = new.add_stream_from_template(old.streams.video[0])
+        for track in [new.add_stream("pcm_s24le", RATE, layout=each) for each in layouts]:
+            planes = np.stack([next(rows) for _ in track.layout.channels])
+            frame = av.AudioFrame.from_ndarray(planes, "fltp", track.layout.name)
+            frame.sample_rate, frame.pts = RATE, 0
+            new.mux(track.encode(frame))
+        for packet in old.demux():
+            if packet.dts is not None:
+                packet.stream = pictures
+                new.mux(packet)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("tracks", "same_as"),
+    [
+        (["FL", "FR"], "stereo"),
+        (["FL", "FR", "FL", "FR"], "stereo"),
+        (["FL", "FR", "FC", "LFE", "SL", "SR", "stereo"], "5.1(side)"),
+        (["mono", "mono"], "mono"),
+    ],
+    ids=["stereo", "two languages", "surround and its downmix", "two microphones"],
+)
+def test_a_track_for_each_channel_sounds_as_one_track_with_them_all(tmp_path, tracks, same_as):
+    channels = np.random.default_rng(0).uniform(-0.2, 0.2, (8, 3 * RATE))
+    apart = heard(write_channels(tmp_path / "apart.mov", tracks, channels), 0.5)[1]
+    together = heard(write_channels(tmp_path / "together.mov", [same_as], channels), 0.5)[1]
+    np.testing.assert_allclose(apart.samples, together.samples, atol=1e-4)
+
+
+def test_a_wmv_whose_frames_begin_after_its_sound_is_whole_and_in_step(tmp_path):
+    track = clicking(late=1, codec="pcm_s16le")
+    track.parts.insert(0, (0, np.zeros(48000)))
+    path = write_video(tmp_path / "a.wmv", flashing(24), 24, "wmv2", ticks=range(24, 192), track=track)
+    assert probe(path).frames == 168
+    assert_in_step(path)
+
+
 def test_a_damaged_track_is_not_called_silent(tmp_path):
     path = remuxed(toned(tmp_path, "flac"), tmp_path / "a.mkv", content=lambda packet: b"\1" * packet.size)
     assert "does not decode" in heard(path, 2)[1]

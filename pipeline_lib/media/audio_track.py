@@ -1,5 +1,6 @@
 """Decode a stretch of a video's audio track, of any codec, rate and channel layout, to stereo."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import suppress
@@ -31,6 +32,17 @@ _RESTART_S = 0.2  # Timestamps that go back by more are those of a file that was
 _FADE_S = 0.001
 _MOST_NAMED_CHANNELS = 8
 _HIGHEST_PEAK = 4  # of a loud downmix. More is damage, which must not silence the rest.
+# As in FFmpeg's downmix, for a channel that has a track of its own, which comes 3 dB down on both sides.
+_CHANNEL_GAINS = {
+    "FL": (math.sqrt(2), 0.0),
+    "FR": (0.0, math.sqrt(2)),
+    "FC": (1.0, 1.0),
+    "LFE": (0.0, 0.0),
+    "SL": (1.0, 0.0),
+    "SR": (0.0, 1.0),
+    "BL": (1.0, 0.0),
+    "BR": (0.0, 1.0),
+}
 
 
 class _Timed(NamedTuple):
@@ -45,8 +57,38 @@ def read_track(path: Path, video: Video, start: float, rate: int, length: int) -
             return NO_TRACK
         if stream.codec_context is None:
             return _UNDECODABLE
-        number = list(container.streams.audio).index(stream)
+        gains = _tracks_to_mix(list(container.streams.audio), stream)
         start += video.first_frame_s + container_lag(path, video, container, pictures, stream)
+    samples = np.zeros((2, length), np.float32)
+    for number, gain in gains.items():
+        if (track := _decode(path, video, number, start, rate, length)) is None:
+            return _UNDECODABLE
+        samples += track * np.array(gain, np.float32)[:, None]
+    # Surround channels can add up to more than full scale.
+    return samples / max(1, float(np.abs(samples).max(initial=0)))
+
+
+def _default_track(container: InputContainer) -> AudioStream | None:
+    """The one that a player would take. The sort keeps the file's order among equals."""
+    tracks = sorted(container.streams.audio, key=lambda each: not each.disposition & Disposition.default)
+    return tracks[0] if tracks else None
+
+
+def _tracks_to_mix(tracks: list[AudioStream], default: AudioStream) -> dict[int, tuple[float, float]]:
+    """Each one's number, and its gains to the left and the right. A master may have a track for each channel."""
+    first = tracks.index(default)
+    gains = {}
+    unused = dict(_CHANNEL_GAINS)
+    for number, track in enumerate(tracks[first:], first):
+        names = [each.name for each in track.layout.channels] if track.codec_context else []
+        if len(names) != 1 or names[0] not in unused:
+            break
+        gains[number] = unused.pop(names[0])
+    return gains if unused.keys().isdisjoint(("FL", "FR")) else {first: (1, 1)}
+
+
+def _decode(path: Path, video: Video, number: int, start: float, rate: int, length: int) -> np.ndarray | None:
+    """One track as stereo, from `start` on its own clock, unless it is damaged."""
     span = start - _LEAD_S, start + length / rate + _LEAD_S
     seeks = [start - each for each in _SEEK_BACKOFFS_S if video.can_seek and start > each]
     for seek in [*seeks, None]:
@@ -63,18 +105,11 @@ def read_track(path: Path, video: Video, start: float, rate: int, length: int) -
         if seek is None or (runs and runs[0][0] <= start - _LEAD_S / 2):  # A seek may fail, or land late.
             break
     if runs is None:
-        return _UNDECODABLE
+        return None
     samples = np.zeros((2, length), np.float32)
     for begins, run in runs:
         _paste(samples, run, round((begins - start) * rate), round(_FADE_S * rate) if len(runs) > 1 else 1)
-    # Surround channels can add up to more than full scale.
-    return samples / max(1, float(np.abs(samples).max(initial=0)))
-
-
-def _default_track(container: InputContainer) -> AudioStream | None:
-    """The one that a player would take. The sort keeps the file's order among equals."""
-    tracks = sorted(container.streams.audio, key=lambda each: not each.disposition & Disposition.default)
-    return tracks[0] if tracks else None
+    return samples
 
 
 def _frames_within(

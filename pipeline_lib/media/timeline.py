@@ -179,6 +179,8 @@ def read_timeline(
     promised_s = (container.duration or 0) / av.time_base
     if may_restart:  # Where the 33-bit clock wraps, the times before it are negative.
         end_s -= min(0, (container.start_time or 0) / av.time_base)
+    if container.format.name == "asf":  # The demuxer adds a late track's start to a duration that already has it.
+        promised_s = (stream.duration or 0) * tick_s
     if by_dts:  # The demuxer shrinks an AVI's duration to match the bytes that are left.
         promised_s = 0 if stream.frames == _UNKNOWN_AVI_LENGTH else stream.frames * tick_s
     if ends_corrupt or promised_s - end_s > max(_SHORTFALL_S, 2 * float(np.diff(ticks).max(initial=0)) * tick_s):
