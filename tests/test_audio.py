@@ -146,6 +146,53 @@ def test_and_files_that_were_joined(tmp_path, spans):
     assert (heard(path, 7.5)[1] == SILENT) == (not spans)
 
 
+@pytest.mark.parametrize("cut", [0.1, 0.23, 0.4])
+def test_and_one_with_vorbis_whose_sound_is_moved_too(tmp_path, cut):
+    track = clicking(codec="vorbis", options={"strict": "experimental"})
+    whole = write_video(tmp_path / "a.mkv", flashing(24), 24, options={"bf": "0"}, track=track)
+    path = remuxed(whole, tmp_path / "cut.mp4", lambda packet: -cut)
+    assert_in_step(path, moments=[each - cut for each in FLASHES_S], within=0.003)
+
+
+def as_broadcast(path, track, codec="libx264", seconds=0):
+    """Its bytes, with a key frame each half second, and a clock that begins at `seconds`."""
+    options = {"g": "12", "bf": "2", "b": "2M", "sc_threshold": "1000000000" if codec == "mpeg2video" else "0"}
+    muxer = {"output_ts_offset": str(seconds), "max_interleave_delta": "0"}
+    return write_video(path, flashing(24), 24, codec, options=options, muxer=muxer, track=track).read_bytes()
+
+
+def captured(path, content):
+    """Without the first of its frames, which is a key frame."""
+    path.write_bytes(content)
+    with av.open(str(path)) as container:
+        return content[[each.pos for each in container.demux(video=0)][1] :]
+
+
+@pytest.mark.parametrize("codec", ["libx264", "mpeg2video"])
+def test_and_joined_captures_that_begin_between_key_frames(tmp_path, codec):
+    whole = as_broadcast(path := tmp_path / "a.ts", clicking(codec="mp2"), codec)
+    part = captured(path, whole)
+    path.write_bytes(part + whole + part)
+    assert (probe(path).frames, probe(path).corrections) == (156 + 168 + 156, "joined captures")
+    assert_in_step(path, moments=(4.5, 7.5, 11.5, 14, 18), within=0.003)
+
+
+@pytest.mark.parametrize("clocks", [(100, 0), (0, 5000)], ids=["back", "forward"])
+def test_and_joined_recordings_whose_clocks_are_far_apart(tmp_path, clocks):
+    path = tmp_path / "a.ts"
+    path.write_bytes(b"".join([as_broadcast(path, clicking(codec="mp2"), seconds=each) for each in clocks]))
+    assert (probe(path).duration, probe(path).corrections) == (14, "joined captures")
+    assert_in_step(path, moments=(5, 8, 12), within=0.003)
+
+
+def test_sound_that_outlasts_its_frames_ends_at_a_join(tmp_path):
+    path = tmp_path / "a.ts"
+    long = as_broadcast(path, Track([(0, np.sin(np.arange(11 * 48000) / 30))], "mp2"))
+    path.write_bytes(long + as_broadcast(path, clicking(codec="mp2")))
+    assert probe(path).corrections == ""
+    assert_in_step(path, moments=(8, 12), within=0.003)
+
+
 def test_and_a_broadcast_whose_clock_wraps(tmp_path):
     whole = write_video(tmp_path / "a.ts", flashing(24), 24, track=clicking())
     path = remuxed(whole, tmp_path / "wraps.ts", lambda packet: 2**33 / 90000 - 3)
@@ -214,6 +261,20 @@ def test_a_wmv_whose_frames_begin_after_its_sound_is_whole_and_in_step(tmp_path)
     path = write_video(tmp_path / "a.wmv", flashing(24), 24, "wmv2", ticks=range(24, 192), track=track)
     assert probe(path).frames == 168
     assert_in_step(path)
+
+
+@pytest.mark.parametrize("codec", ["ac3", "eac3"])
+def test_a_packet_that_a_broadcast_lost_costs_only_its_own_sound(tmp_path, codec):
+    whole = as_broadcast(path := tmp_path / "a.ts", Track([(0, 0.5 * np.sin(np.arange(7 * 48000) / 30))], codec))
+    packets = np.frombuffer(whole, np.uint8).reshape(-1, 188)
+    of_sound = np.flatnonzero((packets[:, 1] & 31 == 1) & (packets[:, 2] == 1))  # PID 0x101
+    path.write_bytes(np.delete(packets, of_sound[len(of_sound) * 5 // 14], 0).tobytes())
+    assert 0.85 < np.mean(abs(heard(path, 2)[1].samples) > 1e-4) < 0.99
+
+
+def test_ambisonic_sound_is_heard_from_all_directions(tmp_path):
+    track = clicking(codec="libopus", layout="ambisonic 1", options={"mapping_family": "2"})
+    assert_in_step(write_video(tmp_path / "a.mp4", flashing(24), 24, track=track))
 
 
 def test_a_damaged_track_is_not_called_silent(tmp_path):

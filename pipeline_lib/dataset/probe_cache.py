@@ -26,7 +26,7 @@ from pipeline_lib.utils.object_storage import is_url
 from pipeline_lib.utils.ray_tasks import Workers
 from pipeline_lib.utils.source_patterns import folder_of
 
-_SUFFIX = ".3.parquet"  # after the content's SHA-256. Raise this cache version when probing would give other answers.
+_SUFFIX = ".4.parquet"  # after the content's SHA-256. Raise this cache version when probing would give other answers.
 _SAVE_EVERY_S = 60
 UNKNOWN = {
     "sha256": "",

@@ -22,7 +22,7 @@ def container_lag(
     if container.format.name == "avi":
         return _avi_lag(video, container, pictures, _codec_delay(sound))
     if container.format.name.startswith("mov"):
-        return _edit_lag(path, container, pictures)
+        return _edit_shift(path, pictures.index) - _edit_shift(path, sound.index)
     return 0.0
 
 
@@ -52,16 +52,20 @@ def _codec_delay(sound: AudioStream) -> float:
     return samples / rate if rate else 0
 
 
-def _edit_lag(path: Path, container: InputContainer, pictures: VideoStream) -> float:
-    """Where an edit list begins within a frame, FFmpeg cuts the sound there, but moves the next whole frame to 0.
+def _edit_shift(path: Path, index: int) -> float:
+    """By how many seconds FFmpeg stamps a track early, where its edit list begins within a frame or between two.
 
     Its simple handling of edit lists gives the true time of the same packet.
     """
-    first = next(container.demux(pictures))
-    if not first.is_discard or first.pts is None:
-        return 0.0
-    with open_video(path, advanced_editlist="0") as (plain, stream):
-        if (stream.start_time or 0) < first.pts:  # A trim in QuickTime keeps all that lies before it.
-            plain.seek(first.pts, stream=stream)
-        same = next((each for each in plain.demux(stream) if each.pos == first.pos), None)
-        return float((same.pts - first.pts) * first.time_base) if same and same.pts is not None else 0.0
+    with open_video(path) as (container, _):
+        first = next(container.demux(container.streams[index]))
+        if first.pts is None:
+            return 0.0
+        stamped, tick_s, position = first.pts, first.time_base, first.pos
+    with open_video(path, advanced_editlist="0") as (plain, _):
+        stream = plain.streams[index]
+        earlier = stamped - round(1 / tick_s)
+        if (stream.start_time or 0) < earlier:  # A trim in QuickTime keeps all that lies before it.
+            plain.seek(earlier, stream=stream)
+        same = next((each for each in plain.demux(stream) if each.pos == position), None)
+        return float((same.pts - stamped) * tick_s) if same and same.pts is not None else 0.0

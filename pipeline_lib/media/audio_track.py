@@ -18,7 +18,8 @@ from av.stream import Disposition
 from numpy.lib.stride_tricks import sliding_window_view
 
 from pipeline_lib.media.audio_lag import container_lag
-from pipeline_lib.media.timeline import Join, open_video
+from pipeline_lib.media.joins import Join
+from pipeline_lib.media.timeline import open_video
 from pipeline_lib.media.video import Video
 
 NO_TRACK = "no audio track"
@@ -123,10 +124,15 @@ def _frames_within(
         time = reached if packet.pts is None else float(packet.pts * packet.time_base) + shift
         if time >= end:
             break
+        if packet.pts is not None and time < start - _SEEK_BACKOFFS_S[-1]:  # Without a seek, that may be hours.
+            reached = time
+            continue
         packets += time >= start and packet.size > 0
         try:
             frames = packet.decode()
-        except av.InvalidDataError:  # A player skips it too. After a seek, the first is often a part of one.
+        except MemoryError:
+            raise
+        except av.FFmpegError:  # A player skips it too. After a seek, the first is often a part of one.
             damaged += time >= start
             continue
         for frame in frames:
@@ -141,18 +147,23 @@ def _frames_within(
 
 
 def _with_shifts(packets: Iterator[av.Packet], joins: list[Join]) -> Iterator[tuple[av.Packet, float]]:
-    """In a file that was joined from several, each part's sound moves by as much as its frames do."""
+    """In a file that was joined from several, each part's sound moves as its frames do, and lasts no longer."""
     positions = [each.position for each in joins]
     shifts = [0.0, *(each.shift_s for each in joins)]
+    bounds = [-math.inf, *(each.begins_s for each in joins), math.inf]
     part = 0
-    latest = -np.inf
+    latest = -math.inf
+    is_within_part = True
     for packet in packets:
         if packet.pts is not None:
             time = float(packet.pts * packet.time_base)
             has_restarted = time < latest - _RESTART_S  # A part's sound may lie before its first frame in the file.
             part = min(len(joins), max(bisect_right(positions, packet.pos or 0), part + has_restarted))
             latest = time
-        yield packet, shifts[part]
+            length = float((packet.duration or 0) * packet.time_base)
+            is_within_part = bounds[part] - length <= time + shifts[part] < bounds[part + 1]
+        if is_within_part:
+            yield packet, shifts[part]
 
 
 def _runs(timed: list[_Timed]) -> Iterator[tuple[float, list[AudioFrame]]]:
@@ -182,7 +193,9 @@ def _stereo(frames: list[AudioFrame], rate: int) -> np.ndarray:
     graph = Graph()
     graph.threads = 1  # Callers decode several files at once.
     nodes = [graph.add("abuffer", sample_fmt=sample_format, channel_layout=layout, sample_rate=str(own_rate))]
-    if (channels := frames[0].layout.nb_channels) > _MOST_NAMED_CHANNELS:  # FFmpeg has no downmix for most of these.
+    if layout.startswith("ambisonic"):  # Its first channel hears all directions.
+        nodes.append(graph.add("pan", "stereo|c0=c0|c1=c0"))
+    elif (channels := frames[0].layout.nb_channels) > _MOST_NAMED_CHANNELS:  # FFmpeg has no downmix for most of these.
         left, right = ("+".join(f"c{each}" for each in range(side, channels, 2)) for side in (0, 1))
         nodes.append(graph.add("pan", f"stereo|c0<{left}|c1<{right}"))
     nodes.append(graph.add("aformat", sample_fmts="fltp", channel_layouts="stereo", sample_rates=str(rate)))

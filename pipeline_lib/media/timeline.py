@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import av
 import numpy as np
@@ -14,6 +14,7 @@ from av.video.stream import VideoStream
 
 from pipeline_lib.errors import StorageError
 from pipeline_lib.media.info import MediaError, check_size
+from pipeline_lib.media.joins import JOINABLE_FORMATS, Join, Parts
 from pipeline_lib.media.shape import KeyFrames, Shape
 from pipeline_lib.utils import input_limits
 from pipeline_lib.utils.archives import open_source, split_member
@@ -30,13 +31,6 @@ _DOLBY_VISION_ONLY = ("dvhe", "dvh1", "dvav", "dva1")  # Those with a usual pict
 DOLBY_VISION_5 = "it is Dolby Vision profile 5, which decodes green and purple; convert it to SDR or HDR10"
 
 
-class Join(NamedTuple):
-    """Where a file was appended to another, so that the timestamps start again."""
-
-    position: int  # in bytes, of its first frame
-    shift_s: float  # which is added to its timestamps
-
-
 @dataclass(frozen=True)
 class Timeline:
     ticks: np.ndarray  # each frame's timestamp, sorted
@@ -46,6 +40,7 @@ class Timeline:
     has_unshown: bool  # packets that refer to frames which were cut off
     shapes: dict[int, Shape]  # by the frame at which each begins; empty unless it changes
     joins: list[Join]
+    has_rough_join: bool  # of a part that begins mid-GOP, or whose clock is far from the others'
 
     @property
     def times(self) -> np.ndarray:
@@ -132,11 +127,8 @@ def read_timeline(
     stamped = True
     has_unshown = False
     key_frames = KeyFrames(stream)
-    may_restart = container.format.name in ("mpegts", "mpeg")
-    last_dts = None
-    shift = 0
-    joins = []
-    reached = 0
+    may_restart = container.format.name in JOINABLE_FORMATS
+    parts = Parts()
     for packet in packets:
         tick = packet.dts if by_dts or packet.pts is None else packet.pts
         if tick is not None:
@@ -147,18 +139,13 @@ def read_timeline(
             has_unshown = True
             continue
         ends_corrupt = packet.is_corrupt
+        if may_restart:
+            if not parts.place(packet):
+                continue
+            tick = packet.dts if packet.pts is None else packet.pts
         stamped &= packet.pts is not None
         if tick is None:
             tick = sum(stamps[-1]) if stamps else 0
-        else:
-            if may_restart and last_dts is not None and packet.dts is not None and packet.dts < last_dts:
-                # Files were joined.
-                shift = reached - tick
-                joins.append(Join(packet.pos or 0, float(shift * packet.time_base)))
-                stamped = False
-            tick = tick + shift
-            last_dts = packet.dts
-        reached = max(reached, tick + (packet.duration or 1))
         if packet.is_keyframe:
             key_frames.add(tick, packet)
         if not packet.is_discard:
@@ -187,4 +174,5 @@ def read_timeline(
         raise MediaError(f"it is cut short: it ends at {end_s:.2f} s of {promised_s:.2f} s; fetch it again")
     duration = round(float(ticks[-1] + last_length - ticks[0]) * tick_s, 6)
     shapes = {int(np.searchsorted(ticks, tick)): shape for tick, shape in sorted(key_frames.shapes().items())}
-    return Timeline(ticks, tick_s, duration, stamped, has_unshown, shapes, joins)
+    has_rough_join = parts.has_skipped or (bool(parts.joins) and len(ticks) < len(stamps))
+    return Timeline(ticks, tick_s, duration, stamped, has_unshown, shapes, parts.joins, has_rough_join)

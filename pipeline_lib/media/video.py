@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import tee
+from itertools import groupby, tee
 from pathlib import Path
 
 import av
@@ -15,8 +15,9 @@ from av.video.stream import VideoStream
 from pipeline_lib.media.colour import ColourTags, ToRgb
 from pipeline_lib.media.filters import cropped, deinterlaced
 from pipeline_lib.media.info import MediaError, MediaInfo, Size, check_size
+from pipeline_lib.media.joins import Join, Parts
 from pipeline_lib.media.shape import Interlacing, changes_aspect, container_crop, is_same_aspect, pixel_aspects
-from pipeline_lib.media.timeline import DOLBY_VISION_5, Join, moving_streams, open_video, read_timeline
+from pipeline_lib.media.timeline import DOLBY_VISION_5, moving_streams, open_video, read_timeline
 from pipeline_lib.utils import input_limits
 from pipeline_lib.window import even_period
 
@@ -94,6 +95,7 @@ class Video:
                 "open GOP": self._timeline.has_unshown,
                 "container crop": any(self._crop),
                 "changing shape": changes_aspect(shapes),
+                "joined captures": self._timeline.has_rough_join,
             }
         height, width = self._orientation.turn(stored)
         self.times = self._timeline.times
@@ -118,13 +120,13 @@ class Video:
 
     @property
     def can_seek(self) -> bool:
-        return self._timeline.stamped
+        return self._timeline.stamped and not self.joins
 
     def pictures(self, indexes: list[int], size: Size) -> Iterator[np.ndarray]:
         """The frames at rising `indexes`, resized to `size`."""
         to_rgb = ToRgb(self._tags)
         gaps = np.flatnonzero(np.diff(self.times[indexes]) > _WORTH_A_SEEK_S) + 1
-        for run in np.split(np.array(indexes), gaps if self._timeline.stamped else []):
+        for run in np.split(np.array(indexes), gaps if self.can_seek else []):
             frames = self._frames(run.tolist())
             if any(self._crop):
                 frames = cropped(frames, self._crop)
@@ -170,7 +172,7 @@ class Video:
         """Frames with their indexes, from `index` or earlier. A seek may land late, so it is checked."""
         timeline = self._timeline
         earlier = [timeline.ticks[index] - round(seconds / timeline.tick_s) for seconds in _SEEK_BACKOFFS_S]
-        for tick in [tick for tick in earlier if tick > timeline.ticks[0] and timeline.stamped]:
+        for tick in [tick for tick in earlier if tick > timeline.ticks[0] and self.can_seek]:
             with open_video(self._path) as (container, stream):
                 try:
                     # The first frame names the encoder, and old x264 streams decode wrongly without that.
@@ -185,13 +187,22 @@ class Video:
                     yield from numbered
                     return
         with open_video(self._path) as (container, stream):
-            frames = _decode(stream, container.demux(stream))
+            frames = (_decode_parts if self.joins else _decode)(stream, container.demux(stream))
             yield from self._number(frames) if timeline.stamped else enumerate(frames)
 
     def _number(self, frames: Iterator[VideoFrame]) -> Iterator[tuple[int, VideoFrame]]:
         for frame in frames:
             if frame.pts is not None:
                 yield int(np.searchsorted(self._timeline.ticks, frame.pts, "right")) - 1, frame
+
+
+def _decode_parts(stream: VideoStream, packets: Iterable[av.Packet]) -> Iterator[VideoFrame]:
+    """Each part of a joined file is decoded afresh, since its frames do not refer to the last one's."""
+    parts = Parts()
+    shown = (each for each in packets if each.size and parts.place(each))
+    for _, part in groupby(shown, lambda _: len(parts.joins)):
+        yield from _decode(stream, part)
+        stream.codec_context.flush_buffers()
 
 
 def _decode(stream: VideoStream, packets: Iterable[av.Packet]) -> Iterator[VideoFrame]:

@@ -37,6 +37,7 @@ class Track:
     codec: str = "aac"
     rate: int = 48000
     layout: str = "stereo"
+    options: dict | None = None
 
     def packets(self, stream):
         size = stream.codec_context.frame_size or 1024
@@ -61,7 +62,7 @@ def write_video(
         stream.pix_fmt = "yuv420p"
         convert = (prepare(stream) if prepare else None) or {}
         if track:
-            sound = container.add_stream(track.codec, track.rate, layout=track.layout)
+            sound = container.add_stream(track.codec, track.rate, track.options, layout=track.layout)
             container.start_encoding()
             container.mux(list(track.packets(sound)))
         for tick, pixels in zip(ticks or range(len(frames)), frames, strict=True):
