@@ -3,6 +3,7 @@
 import re
 import shutil
 import subprocess
+import sys
 import tomllib
 
 import pytest
@@ -132,3 +133,16 @@ def test_make_sets_up_an_environment_only_where_none_works(tmp_path, has_environ
         python.chmod(0o755)
     subprocess.run(["make", "setup", "PYTHON=touch made --"], cwd=tmp_path, capture_output=True)
     assert (tmp_path / "made").exists() != has_environment
+
+
+@pytest.mark.parametrize(("call", "is_tuned"), [("main()", True), ("main(sys.argv[1:])", False)])
+def test_the_command_tunes_garbage_collection_but_not_in_another_program(tmp_path, call, is_tuned):
+    script = f"""
+import atexit, gc, sys
+from pipeline_lib.cli.main import main
+threshold, frozen = gc.get_threshold(), gc.get_freeze_count()
+atexit.register(lambda: print(gc.get_threshold() > threshold, gc.get_freeze_count() > frozen))
+{call}
+"""
+    output = subprocess.check_output([sys.executable, "-c", script, "init", tmp_path / "project"], text=True)
+    assert output.splitlines()[-1] == f"{is_tuned} {is_tuned}"

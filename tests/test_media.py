@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import zlib
 from fractions import Fraction
 
@@ -188,3 +190,9 @@ def test_stills_in_hdr_or_in_floats_are_not_read_as_dim(tmp_path):
     Image.new("RGB", (64, 64), (148, 148, 148)).save(tmp_path / "white.heic", **tags)
     Image.new("F", (8, 8), 0.9).save(tmp_path / "white.tiff")
     assert min(read_frames(tmp_path / name, [0]).min() for name in ("white.heic", "white.tiff")) > 225
+
+
+@pytest.mark.parametrize("module", ["dataset.probe", "dataset.frame_analysis", "extraction.decode"])
+def test_what_decoder_processes_run_needs_no_large_library(module):
+    script = f"import sys, pipeline_lib.{module}; print(*{{'torch', 'pandas', 'pydantic'}} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == []

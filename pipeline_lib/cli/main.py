@@ -10,6 +10,7 @@ from pipeline_lib.cli.presets import PRESETS
 from pipeline_lib.cli.values import number, step, text, whole
 from pipeline_lib.console import quiet_libraries
 from pipeline_lib.errors import plain_errors
+from pipeline_lib.utils.environment import tune_garbage_collection
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -64,6 +65,8 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = _parser().parse_args(argv)
     quiet_libraries()
+    if argv is None:  # Otherwise the process is another program's.
+        tune_garbage_collection()
     with plain_errors(f"reelmill {arguments.command}"):
         if arguments.command == "init":
             from pipeline_lib.cli.init import init_project

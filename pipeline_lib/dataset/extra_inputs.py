@@ -6,9 +6,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import lru_cache
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from pipeline_lib.config.schema import Params
+if TYPE_CHECKING:  # Decoder processes import this module, and have no use for the schema, which is slow to build.
+    from pipeline_lib.config.schema import Params
 
 _ASPECT_TOLERANCE = 0.05  # Depth and pose models round a picture's sides to their own multiples.
 
@@ -83,7 +84,7 @@ class WantedInputs:
     has_control: bool = False  # of any kind, so that a file that is named as an input is no footage
 
     @classmethod
-    def of(cls, params: Params) -> "WantedInputs":
+    def of(cls, params: "Params") -> "WantedInputs":
         control = params.train.control
         has_loss_mask = params.train.loss_mask.enabled
         most = {

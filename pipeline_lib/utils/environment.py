@@ -1,5 +1,7 @@
 """Set up torch and the libraries that diffusers imports before they load, and find the user's caches."""
 
+import atexit
+import gc
 import importlib
 import logging
 import os
@@ -17,6 +19,12 @@ _SHARED_VARIABLES = ("NCCL_", "GLOO_", "TORCH", "PYTORCH_", "TRITON_", "OMP_", "
 def shared_variables() -> dict[str, str]:
     """What workers on other nodes are given of this process's environment, since ssh and Ray pass on nothing."""
     return {name: value for name, value in os.environ.items() if name.startswith(_SHARED_VARIABLES)}
+
+
+def tune_garbage_collection() -> None:
+    """For a process of our own, before it imports torch, whose many objects cost two seconds with the defaults."""
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)  # Or exiting would search them all for garbage.
 
 
 def use_expandable_segments() -> None:

@@ -1,6 +1,5 @@
 """What torchrun starts on each device."""
 
-import gc
 import json
 import os
 import signal
@@ -9,13 +8,14 @@ from pathlib import Path
 
 from pipeline_lib.console import quiet_libraries
 from pipeline_lib.lifetime import stop_with
+from pipeline_lib.utils.environment import tune_garbage_collection
 
 
 def main(folder: str, agent_pid: str, gpu_indexes: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Until there is work to save, a stop needs no traceback.
     stop_with(int(agent_pid))
     quiet_libraries()
-    gc.set_threshold(50_000)
+    tune_garbage_collection()
 
     import torch
 
