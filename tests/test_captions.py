@@ -219,6 +219,7 @@ def test_the_forecast_and_status_count_the_work_and_ask_for_none(server, tmp_pat
     assert set(workspace.table("samples")["captions"].explode()) == {each.caption for each in server.asked}
 
 
+@pytest.mark.slow
 def test_a_hub_model_is_fetched_only_once_a_clip_needs_it_and_two_processes_write_the_same(tmp_path, monkeypatch):
     model = save_tiny_qwen(tmp_path / "qwen")
     root = tmp_path / "project"

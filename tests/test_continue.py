@@ -226,6 +226,7 @@ def test_a_false_start_is_passed_over(workspace, monkeypatch, capsys):
     assert load_params("params.yaml").train.init_from == f"{first_run.name}/step-000000008"
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_the_command_trains_through_dvc_and_the_run_resumes_exactly(workspace):
     add_clip(workspace.raw, "new.mp4", 10)

@@ -175,6 +175,7 @@ def test_an_old_commit_retrains_as_documented_and_a_plain_run_names_the_footage_
     assert "in dvc.lock: 1 gone, 1 new\n  short-0.mp4: gone\n  new.mp4: new\n" in clone.dvc("repro", "scan")
 
 
+@pytest.mark.exhaustive
 def test_a_run_that_is_killed_and_interrupted_ends_as_an_unbroken_one(workspace):
     steps, log = 150, workspace.root / "outputs/train/log.csv"
     workspace.set({"train.steps": steps, "train.optimizer.lr": 5e-4, "runtime.evaluate_every": None})

@@ -153,6 +153,7 @@ def test_the_stock_pipeline_loads_the_lora(trained, tiny_wan):
     assert (sample(pipeline) - base).abs().max() > 1e-4
 
 
+@pytest.mark.exhaustive
 def test_full_training_with_nothing_held_out_exports_a_transformer(trained, tiny_wan, tmp_path):
     workspace = trained.copy(tmp_path / "project")
     workspace.set({"train.method": "full", "curate.holdout": 0, "evaluate.prompts": "auto"})

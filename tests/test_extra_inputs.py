@@ -221,6 +221,7 @@ def test_kinds_are_drawn_with_their_probabilities():
     assert {kind: drawn.count(kind) / 3000 for kind in shares} == pytest.approx(shares, abs=0.03)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["scratch", "wan2.2-5b", "cog-1.5", "ltx-2.3", "vace"])
 def test_a_loss_mask_weights_the_loss_by_region(benches, name):
     """The masks are white on the right."""

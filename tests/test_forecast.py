@@ -35,6 +35,7 @@ def size_of(folder):
     return sum(each.stat().st_size for each in folder.rglob("*") if each.is_file())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["wan2.1-i2v", "cog-1.5-i2v", "scratch-cog-clip"])
 def test_it_needs_no_weights_and_foretells_the_store_and_the_cut_captions(
     benches, zoo, name, tmp_path, monkeypatch, capsys

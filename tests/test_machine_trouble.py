@@ -53,6 +53,7 @@ def scanned(project, retry=False):
     return files[files["path"].str.endswith(".mp4")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", ["scan", "curate", "extract"])
 def test_only_a_crash_is_remembered_and_the_rest_is_tried_again(stage, tmp_path, monkeypatch):
     curation = {"curate.enabled": stage == "curate", "curate.holdout": 0}

@@ -95,6 +95,7 @@ def test_three_ranks_share_the_work_and_get_one_process_s_weights():
                 assert values == pytest.approx(expected[name][1][start : start + len(values)], abs=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "layouts"),
     [({}, [("zero2", 2), ("ddp", 2), ("fsdp2-seq", 2, 2)]), (LORA, [("fsdp2", 2), ("zero1", 2), ("zero2-seq", 2, 2)])],

@@ -76,6 +76,7 @@ def test_adam_in_8_bits_adds_its_decay_to_the_gradient_as_adam_does():
     assert after("adam") < after("adamw") < 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("plugin", ["zero2", "fsdp2"])
 @pytest.mark.parametrize(("name", "tolerance"), [("adam", 1e-4), ("adamw8bit", 2e-3), ("prodigy", 1e-4)])
 def test_an_optimizer_on_shards_follows_one_process_and_resumes_anywhere(bench, name, tolerance, plugin):

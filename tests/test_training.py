@@ -71,6 +71,7 @@ def test_saving_memory_and_evaluating_do_not_change_the_model(bench, method):
     assert_same_run(plain, bench.train(method | {"runtime.evaluate_every": 2}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("runtime", [on("single", 1), on("zero2", 2), on("fsdp2", 3)], ids=["single", "zero2", "fsdp2"])
 def test_a_non_finite_step_is_skipped_by_all_ranks_by_name_and_a_streak_stops_the_run(bench, runtime):
     rows, shelf = usable_rows(bench.latents, "train"), bench.project({}).store.latents

@@ -8,6 +8,7 @@ from tests.support.projects import SMALL, Workspace, stages_run
 from tests.support.training import LORA
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 @pytest.mark.two_gpus
 def test_dvc_repro_runs_from_footage_to_the_report(tiny_wan, tmp_path, monkeypatch):

@@ -18,6 +18,7 @@ context = multiprocessing.get_context("forkserver")
 context.set_forkserver_preload(["pipeline_lib.bench.proof.parts", "pipeline_lib.parallel.preload"])
 multiprocessing.get_context = lambda method: context
 """
+ONE_OF_EACH_KIND = ("checks", "wan-1.3b", "step", "vae", "loop", "extract")
 
 
 def prove(folder, *options):
@@ -30,11 +31,18 @@ def prove(folder, *options):
 
 
 @pytest.mark.slow
-def test_every_part_is_rehearsed_and_no_figure_is_passed_off_as_measured(tmp_path):
-    parts = prove(tmp_path, "--small")
-    assert {name: part["outcome"] for name, part in parts.items()} == dict.fromkeys(PROOF_PARTS, "done")
+@pytest.mark.parametrize(
+    "chosen",
+    [
+        pytest.param(ONE_OF_EACH_KIND, id="one of each kind"),
+        pytest.param((), id="all", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_the_parts_are_rehearsed_and_no_figure_is_passed_off_as_measured(tmp_path, chosen):
+    parts = prove(tmp_path, "--small", *(f"--part={name}" for name in chosen))
+    assert {name: part["outcome"] for name, part in parts.items()} == dict.fromkeys(chosen or PROOF_PARTS, "done")
     assert len(parts["checks"]["checks"]) == 12
-    for preset in ("wan-1.3b", "wan-14b"):
+    for preset in parts.keys() & {"wan-1.3b", "wan-14b"}:
         extract, train = parts[preset]["stages"]
         assert min(extract["peak_gib"], train["peak_gib"]) > 0
         assert not train["compiling_failed"]

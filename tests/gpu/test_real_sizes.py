@@ -44,6 +44,7 @@ CASES = {name: (name, 80 if name == "multi-node" else 24, {}) for name in PRESET
 SHARING = [("wan-14b", "wan-14b on 80 GB"), ("cogvideox-5b", "cogvideox-i2v"), ("wan-2.2-a14b", "wan-14b in fp8")]
 GROUPS = SHARING + [(name,) for name in CASES if not any(name in group for group in SHARING)]
 COMPILED_IN_CI = [("wan-1.3b",)]  # Each takes a minute or two.
+LEFT_OUT_OF_CI = ("ltx-2", "ltx-2-control", "wan-i2v", "wan-vace-14b")
 
 
 def run_case(name, folder, compiled):
@@ -64,7 +65,7 @@ def replay_mixed_steps(run, gib, expandable):
 def each_group_eager_and_compiled():
     for group in GROUPS:
         marks = [] if group == ("wan-1.3b",) else [pytest.mark.slow]
-        marks += [pytest.mark.exhaustive] * group[0].startswith("ltx-2")
+        marks += [pytest.mark.exhaustive] * (group[0] in LEFT_OUT_OF_CI)
         yield pytest.param(group, False, id=f"{', '.join(group)}-eager", marks=marks)
         marks = [pytest.mark.slow] if group in COMPILED_IN_CI else [pytest.mark.slow, pytest.mark.exhaustive]
         yield pytest.param(group, True, id=f"{', '.join(group)}-compiled", marks=marks)
