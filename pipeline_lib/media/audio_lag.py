@@ -4,6 +4,7 @@ import math
 from itertools import islice
 from pathlib import Path
 
+import av
 import numpy as np
 from av.audio.stream import AudioStream
 from av.container import InputContainer
@@ -22,7 +23,8 @@ def container_lag(
     if container.format.name == "avi":
         return _avi_lag(video, container, pictures, _codec_delay(sound))
     if container.format.name.startswith("mov"):
-        return _edit_shift(path, pictures.index) - _edit_shift(path, sound.index)
+        first = _first_packets(container, pictures, sound)
+        return _edit_shift(path, first[pictures.index]) - _edit_shift(path, first[sound.index])
     return 0.0
 
 
@@ -52,20 +54,27 @@ def _codec_delay(sound: AudioStream) -> float:
     return samples / rate if rate else 0
 
 
-def _edit_shift(path: Path, index: int) -> float:
+def _first_packets(container: InputContainer, pictures: VideoStream, sound: AudioStream) -> dict[int, av.Packet]:
+    """By the stream's index. A stream that has none gives the empty packet that ends it."""
+    first: dict[int, av.Packet] = {}
+    for packet in container.demux(pictures, sound):
+        first.setdefault(packet.stream.index, packet)
+        if len(first) == 2:
+            break
+    return first
+
+
+def _edit_shift(path: Path, first: av.Packet) -> float:
     """By how many seconds FFmpeg stamps a track early, where its edit list begins within a frame or between two.
 
     Its simple handling of edit lists gives the true time of the same packet.
     """
-    with open_video(path) as (container, _):
-        first = next(container.demux(container.streams[index]))
-        if first.pts is None:
-            return 0.0
-        stamped, tick_s, position = first.pts, first.time_base, first.pos
+    if first.pts is None:
+        return 0.0
     with open_video(path, advanced_editlist="0") as (plain, _):
-        stream = plain.streams[index]
-        earlier = stamped - round(1 / tick_s)
+        stream = plain.streams[first.stream.index]
+        earlier = first.pts - round(1 / first.time_base)
         if (stream.start_time or 0) < earlier:  # A trim in QuickTime keeps all that lies before it.
             plain.seek(earlier, stream=stream)
-        same = next((each for each in plain.demux(stream) if each.pos == position), None)
-        return float((same.pts - stamped) * tick_s) if same and same.pts is not None else 0.0
+        same = next((each for each in plain.demux(stream) if each.pos == first.pos), None)
+        return float((same.pts - first.pts) * first.time_base) if same and same.pts is not None else 0.0
