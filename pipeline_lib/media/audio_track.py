@@ -14,12 +14,11 @@ from av.audio.frame import AudioFrame
 from av.audio.stream import AudioStream
 from av.container import InputContainer
 from av.filter import Graph
-from av.stream import Disposition
 from numpy.lib.stride_tricks import sliding_window_view
 
 from pipeline_lib.media.audio_lag import container_lag
 from pipeline_lib.media.joins import Join
-from pipeline_lib.media.timeline import open_video
+from pipeline_lib.media.timeline import default_stream, open_video
 from pipeline_lib.media.video import Video
 
 NO_TRACK = "no audio track"
@@ -54,7 +53,7 @@ class _Timed(NamedTuple):
 def read_track(path: Path, video: Video, start: float, rate: int, length: int) -> np.ndarray | str:
     """[2, length] from `start` seconds after the video's first frame, or why not. Gaps in the track are silence."""
     with open_video(path) as (container, pictures):
-        if (stream := _default_track(container)) is None:
+        if (stream := default_stream(container.streams.audio)) is None:
             return NO_TRACK
         if stream.codec_context is None:
             return _UNDECODABLE
@@ -67,12 +66,6 @@ def read_track(path: Path, video: Video, start: float, rate: int, length: int) -
         samples += track * np.array(gain, np.float32)[:, None]
     # Surround channels can add up to more than full scale.
     return samples / max(1, float(np.abs(samples).max(initial=0)))
-
-
-def _default_track(container: InputContainer) -> AudioStream | None:
-    """The one that a player would take. The sort keeps the file's order among equals."""
-    tracks = sorted(container.streams.audio, key=lambda each: not each.disposition & Disposition.default)
-    return tracks[0] if tracks else None
 
 
 def _tracks_to_mix(tracks: list[AudioStream], default: AudioStream) -> dict[int, tuple[float, float]]:

@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import av
 import numpy as np
 from av.container import InputContainer
-from av.stream import Disposition
+from av.stream import Disposition, Stream
 from av.video.stream import VideoStream
 
 from pipeline_lib.errors import StorageError
@@ -30,6 +30,8 @@ _UNKNOWN_AVI_LENGTH = 2**30  # as FFmpeg writes it to a pipe
 _DOLBY_VISION_ONLY = ("dvhe", "dvh1", "dvav", "dva1")  # Those with a usual picture beneath have the usual tags.
 DOLBY_VISION_5 = "it is Dolby Vision profile 5, which decodes green and purple; convert it to SDR or HDR10"
 
+AnyStream = TypeVar("AnyStream", bound=Stream)
+
 
 @dataclass(frozen=True)
 class Timeline:
@@ -49,6 +51,11 @@ class Timeline:
 
 def moving_streams(container: InputContainer) -> list[VideoStream]:
     return [each for each in container.streams.video if not each.disposition & Disposition.attached_pic]
+
+
+def default_stream(streams: Iterable[AnyStream]) -> AnyStream | None:
+    """The one that a player would take: the first that is marked as the default, or else the first."""
+    return min(streams, key=lambda each: not each.disposition & Disposition.default, default=None)
 
 
 class _EndsOnFailure:
@@ -94,19 +101,17 @@ def open_video(path: Path, **demuxer_options: str) -> Iterator[tuple[InputContai
                 "not a video or image in a known format, or its header is damaged; convert it or fetch it again"
             ) from error
         stack.enter_context(container)
-        # The sort keeps the file's order among equals.
-        streams = sorted(moving_streams(container), key=lambda each: not each.disposition & Disposition.default)
-        if not streams:
+        if (stream := default_stream(moving_streams(container))) is None:
             raise MediaError("it has no video stream")
-        if streams[0].codec_context is None:
+        if stream.codec_context is None:
             raise MediaError("its video codec is unknown; convert it to H.264")
         with suppress(UnicodeDecodeError):  # PyAV reads a tag as ASCII, which not all are.
-            if streams[0].codec_context.codec_tag in _DOLBY_VISION_ONLY:
+            if stream.codec_context.codec_tag in _DOLBY_VISION_ONLY:
                 raise MediaError(DOLBY_VISION_5)
-        check_size(streams[0].codec_context.height, streams[0].codec_context.width, input_limits.VIDEO_PIXELS)
-        streams[0].codec_context.options = {"max_pixels": str(input_limits.VIDEO_PIXELS)}
+        check_size(stream.codec_context.height, stream.codec_context.width, input_limits.VIDEO_PIXELS)
+        stream.codec_context.options = {"max_pixels": str(input_limits.VIDEO_PIXELS)}
         try:
-            yield container, streams[0]
+            yield container, stream
         except av.FFmpegError as error:
             if isinstance(error, MemoryError):
                 raise
